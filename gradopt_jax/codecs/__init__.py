@@ -1,0 +1,1 @@
+"""Array to payload and back. Nothing here knows where it runs."""

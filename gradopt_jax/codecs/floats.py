@@ -1,0 +1,80 @@
+"""Between a leaf's own dtype and the real, at least 32-bit form that codecs compute in."""
+
+from typing import Any, Protocol
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+class Like(Protocol):
+    """An array, or a description of one."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> Any: ...
+
+
+def is_float(like: Like) -> bool:
+    """Whether the values are real or complex floating-point numbers."""
+    return jnp.issubdtype(like.dtype, jnp.inexact)
+
+
+def is_complex(like: Like) -> bool:
+    return jnp.issubdtype(like.dtype, jnp.complexfloating)
+
+
+def widened(like: Like) -> jax.ShapeDtypeStruct:
+    """The shape and dtype that `widen` returns."""
+    if not is_float(like):
+        raise TypeError(
+            f"A codec compresses floating-point arrays, but this one is {like.dtype}. "
+            "Cast it, or use gradopt_jax.Identity() for it."
+        )
+    shape = tuple(like.shape)
+    if is_complex(like):
+        shape = (*shape[:-1], 2 * shape[-1]) if shape else (2,)
+    dtype = jnp.float64 if jnp.finfo(like.dtype).bits == 64 else jnp.float32
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def widen(x: jax.Array) -> jax.Array:
+    """`x` as float32 or float64. A complex value becomes two neighbours on the last axis."""
+    x = jnp.asarray(x)
+    wide = widened(x)
+    if is_complex(x):
+        x = jnp.stack([x.real, x.imag], axis=-1).reshape(wide.shape)
+    return x.astype(wide.dtype)
+
+
+def narrow(x: jax.Array, like: Like) -> jax.Array:
+    """Undoes `widen`. A finite value too large for the dtype becomes the largest that fits."""
+    if is_complex(like):
+        pairs = x.reshape(*like.shape, 2)
+        return lax.complex(pairs[..., 0], pairs[..., 1]).astype(like.dtype)
+    if x.dtype == like.dtype:
+        return x
+    return rounded(clip_finite(x, float(jnp.finfo(like.dtype).max)), like.dtype)
+
+
+def rounded(x: jax.Array, dtype: Any) -> jax.Array:
+    """`x.astype(dtype)`, but the compiler cannot skip the rounding."""
+    # XLA may drop a cast down and up again, which would hide the error from the residual.
+    return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(dtype).nmant).astype(dtype)
+
+
+def clip_finite(x: jax.Array, limit: float) -> jax.Array:
+    """Clips to ±`limit`, but leaves an inf for the checks that look for one."""
+    return jnp.where(jnp.isinf(x), x, jnp.clip(x, -limit, limit))
+
+
+def inverse_or_zero(x: jax.Array) -> jax.Array:
+    """1 / x, and 0 where x is 0."""
+    return jnp.where(x == 0, 0, 1 / jnp.where(x == 0, 1, x))
+
+
+def nan_unless(finite: jax.Array, tree: Any) -> Any:
+    """`tree`, or NaN in all its floating arrays if `finite` is false."""
+    return jax.tree.map(lambda x: jnp.where(finite, x, jnp.nan) if is_float(x) else x, tree)

@@ -1,0 +1,22 @@
+"""The codec that keeps everything."""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+
+from gradopt_jax.codecs.base import BaseCodec, Merge, Payload
+from gradopt_jax.codecs.floats import Like
+
+
+@dataclasses.dataclass(frozen=True)
+class Identity(BaseCodec):
+    """Keeps everything. It makes no error, so no residual is stored for it."""
+
+    merge = Merge.EXACT
+
+    def encode(self, x: jax.Array, key: jax.Array | None = None) -> Payload:
+        return jnp.asarray(x)
+
+    def decode(self, payload: Payload, like: Like) -> jax.Array:
+        return payload.reshape(like.shape).astype(like.dtype)

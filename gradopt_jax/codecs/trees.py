@@ -1,0 +1,114 @@
+"""Codecs applied to whole pytrees."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradopt_jax.codecs import floats
+from gradopt_jax.codecs.base import BaseCodec, Codec, Payload, as_codec, key_or_default, nbytes
+from gradopt_jax.codecs.identity import Identity
+
+Rule = Callable[[str, jax.ShapeDtypeStruct], Codec | None]
+CodecOrRule = Codec | Rule | None
+ResolvedRule = Callable[[str, jax.ShapeDtypeStruct], BaseCodec]
+
+
+@dataclasses.dataclass(frozen=True)
+class Leaf:
+    """A leaf of a pytree without its values, and the codec chosen for it."""
+
+    path: str
+    like: jax.ShapeDtypeStruct
+    codec: BaseCodec
+
+    @property
+    def is_numeric(self) -> bool:
+        """Whether there are floating-point values to work on."""
+        return _is_numeric(self.like)
+
+
+def _is_numeric(like: jax.ShapeDtypeStruct) -> bool:
+    return like.size > 0 and floats.is_float(like)
+
+
+def as_rule(codec: CodecOrRule, owner: str) -> ResolvedRule:
+    """One form for a codec, a rule and None. A wrong codec fails here, not at first use."""
+
+    def checked(choice: object, role: str) -> BaseCodec:
+        return Identity() if choice is None else as_codec(choice, f"{owner}: {role}")
+
+    if callable(codec) and not isinstance(codec, type | Codec):
+        rule = codec
+        return lambda path, like: checked(rule(path, like), f'the rule\'s result for "{path}"')
+    fixed = checked(codec, "codec")
+    return lambda path, like: fixed
+
+
+def path_name(path: Sequence[Any]) -> str:
+    return jax.tree_util.keystr(tuple(path), simple=True, separator="/")
+
+
+def describe(tree: Any, rule: ResolvedRule) -> list[Leaf]:
+    """The leaves of `tree`, in order. Empty and integer leaves are not compressed."""
+    leaves = []
+    for path, x in jax.tree.leaves_with_path(tree):
+        name, like = path_name(path), jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x))
+        codec = rule(name, like) if _is_numeric(like) else Identity()
+        leaves.append(Leaf(name, like, codec))
+    return leaves
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Compressed:
+    """A compressed pytree. It is a pytree itself, whose arrays are what has to travel."""
+
+    payloads: tuple[Payload, ...]
+    leaves: tuple[Leaf, ...] = dataclasses.field(metadata={"static": True}, repr=False)
+    structure: Any = dataclasses.field(metadata={"static": True})
+
+    @property
+    def nbytes(self) -> int:
+        """The size of the payloads."""
+        return nbytes(self.payloads)
+
+
+def encode(codec: CodecOrRule, tree: Any, key: jax.Array | None = None) -> Compressed:
+    """Compresses each leaf of `tree`, with no error feedback.
+
+    Args:
+        codec: A codec, or a rule `(path, leaf) -> codec`.
+        tree: A pytree of arrays.
+        key: For random codecs. Without one they make the same choices on every call.
+
+    Examples:
+        >>> compressed = gx.encode(gx.Quantize(4), {"w": jnp.ones((32, 32))})
+        >>> compressed.nbytes
+        544
+        >>> gx.decode(compressed)["w"].shape
+        (32, 32)
+    """
+    leaves = describe(tree, as_rule(codec, "encode"))
+    arrays, structure = jax.tree.flatten(tree)
+    keys = jax.random.split(key_or_default(key), len(leaves))
+    payloads = []
+    for leaf, x, leaf_key in zip(leaves, arrays, keys, strict=True):
+        payload = leaf.codec.encode(jnp.asarray(x), leaf_key)
+        if leaf.codec != Identity():
+            payload = floats.nan_unless(jnp.isfinite(x).all(), payload)
+        payloads.append(payload)
+    return Compressed(tuple(payloads), tuple(leaves), structure)
+
+
+def decode(compressed: Compressed) -> Any:
+    """Returns the pytree that `compressed` stands for, with its shapes and dtypes."""
+    if not isinstance(compressed, Compressed):
+        raise TypeError(
+            f"decode: expected the result of gradopt_jax.encode or gradopt_jax.encoder, but got "
+            f"a {type(compressed).__name__}. For one payload, call codec.decode(payload, like)."
+        )
+    pairs = zip(compressed.leaves, compressed.payloads, strict=True)
+    return compressed.structure.unflatten([leaf.codec.decode(p, leaf.like) for leaf, p in pairs])

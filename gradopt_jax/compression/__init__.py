@@ -1,0 +1,1 @@
+"""Compression with error feedback on one device."""

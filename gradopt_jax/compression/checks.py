@@ -1,0 +1,91 @@
+"""Trace-time checks that gradients, parameters and state belong together."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradopt_jax.codecs.arguments import check_integer
+from gradopt_jax.codecs.trees import Leaf, path_name
+from gradopt_jax.compression.feedback import Feedback, Slots, factor_likes
+
+
+def check_count(owner: str, name: str, value: int | jax.Array) -> None:
+    """Checks a whole number that `inject_hyperparams` may have turned into an array."""
+    if not isinstance(value, jax.Array):
+        check_integer(owner, name, value, 0)
+
+
+def shapes_by_path(tree: Any) -> dict[str, tuple[int, ...]]:
+    return {path_name(path): jnp.shape(x) for path, x in jax.tree.leaves_with_path(tree)}
+
+
+def check_shape(owner: str, path: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+    if found == wanted:
+        return
+    fix = "Pass the gradients of the parameters that `init` was given."
+    if found[1:] == wanted:
+        fix = (
+            "It seems to be stacked, one a replica. Inside shard_map, drop that axis. Under plain "
+            "jit, put this transformation after all_reduce, or inside gradopt_jax.per_replica."
+        )
+    raise ValueError(
+        f'{owner}: the gradient of "{path}" has shape {found}, but its parameter has shape '
+        f"{wanted}. {fix}"
+    )
+
+
+def check_against_params(owner: str, gradients: Any, params: Any) -> None:
+    """Compares the leaves that both have; frameworks keep leaves without gradients in `params`."""
+    wanted = shapes_by_path(params)
+    for path, shape in shapes_by_path(gradients).items():
+        check_shape(owner, path, shape, wanted.get(path, shape))
+
+
+def read_state(
+    feedback: Feedback, leaves: Sequence[Leaf], residual: Any, factors: Any
+) -> tuple[Slots, Slots]:
+    """The stored residuals and factors, in the order of `leaves`."""
+    return (
+        _read_slots(feedback.owner, "residual", residual, leaves, feedback.residual_likes(leaves)),
+        _read_slots(feedback.owner, "factor", factors, leaves, factor_likes(leaves)),
+    )
+
+
+def _read_slots(
+    owner: str,
+    what: str,
+    stored: Any,
+    leaves: Sequence[Leaf],
+    likes: Sequence[jax.ShapeDtypeStruct | None],
+) -> Slots:
+    """The stored arrays in the order of `leaves`, if they are the ones that `likes` expects."""
+    found = [(path_name(path), x) for path, x in jax.tree.leaves_with_path(stored)]
+    wanted = [leaf.path for leaf, like in zip(leaves, likes, strict=True) if like]
+    if [path for path, _ in found] != wanted:
+        odd = sorted(set(wanted).symmetric_difference(dict(found))) or wanted
+        has = "has a" if odd[0] in dict(found) else "has no"
+        raise ValueError(
+            f'{owner}: the state {has} {what} for "{odd[0]}", which does not fit these gradients '
+            "and settings. Make the state with this transformation's `init`, from parameters "
+            "that have the gradients' structure."
+        )
+    arrays = iter(x for _, x in found)
+    slots = [next(arrays) if like else None for like in likes]
+    for leaf, like, x in zip(leaves, likes, slots, strict=True):
+        if like is None or x is None or x.shape == like.shape:
+            continue
+        if like.shape == leaf.like.shape:
+            check_shape(owner, leaf.path, like.shape, x.shape)
+        raise ValueError(
+            f'{owner}: the {what} of "{leaf.path}" has shape {x.shape}, but a gradient of shape '
+            f"{leaf.like.shape} needs {like.shape}. Make the state with this transformation's "
+            "`init`."
+        )
+    return slots
+
+
+def write_slots(stored: Any, slots: Slots) -> Any:
+    """`slots` in the structure of `stored`."""
+    return jax.tree.structure(stored).unflatten([x for x in slots if x is not None])

@@ -1,0 +1,100 @@
+"""Error feedback: `x = g + e`, `out = decode(encode(x))`, `e = β · (x − out)`."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradopt_jax.codecs import floats
+from gradopt_jax.codecs.arguments import check_real
+from gradopt_jax.codecs.base import Merge
+from gradopt_jax.codecs.power_sgd import PowerSGD
+from gradopt_jax.codecs.trees import Leaf
+
+Setting = bool | float | jax.Array | Literal["auto"]
+Slots = list[jax.Array | None]
+"""One entry a leaf, with None where the leaf stores nothing."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Feedback:
+    """The `error_feedback` argument, and the residuals that follow from it."""
+
+    owner: str
+    setting: Setting
+
+    def __post_init__(self) -> None:
+        value: Any = self.setting
+        if isinstance(value, jax.core.Tracer):
+            return
+        if isinstance(value, jax.Array | np.generic):
+            value = value.item()
+        if not isinstance(value, bool) and value != "auto":
+            allowed = 'from 0 to 1, True, False or "auto"'
+            check_real(self.owner, "error_feedback", value, allowed, lambda beta: 0 <= beta <= 1)
+
+    def beta(self, leaf: Leaf) -> float | jax.Array:
+        if isinstance(self.setting, str):
+            return leaf.codec.core.auto_feedback
+        return self.setting if isinstance(self.setting, jax.Array) else float(self.setting)
+
+    def carried(self, leaves: Sequence[Leaf], errors: Slots, unit: float = 1) -> Slots:
+        """The residuals that `errors` leave, in the output's units."""
+        pairs = zip(leaves, errors, strict=True)
+        return [None if error is None else self.beta(leaf) * unit * error for leaf, error in pairs]
+
+    def total_squares(
+        self, leaves: Sequence[Leaf], squares: Sequence[jax.Array], unit: float = 1
+    ) -> jax.Array:
+        """The `norms.squares` of all inputs, errors and residuals, given each leaf's first two."""
+        if not leaves:
+            return jnp.zeros((3, 2), jnp.float32)
+        each = jnp.stack(list(squares))
+        shares = jnp.asarray([self.beta(leaf) * unit for leaf in leaves], each.dtype)[:, None]
+        residuals = jnp.where(shares == 0, 0, shares**2 * each[:, 1])
+        return jnp.concatenate([each.sum(0), residuals.sum(0, keepdims=True)])
+
+    def residual_likes(self, leaves: Sequence[Leaf]) -> list[jax.ShapeDtypeStruct | None]:
+        # An array comes from `inject_hyperparams`, and may be 0 now but not later.
+        wanted = isinstance(self.setting, jax.Array) or bool(self.setting)
+        return [_residual_like(leaf.like) if wanted and is_lossy(leaf) else None for leaf in leaves]
+
+
+def is_lossy(leaf: Leaf) -> bool:
+    return leaf.codec.core.merge is not Merge.EXACT
+
+
+def _residual_like(like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+    dtype = like.dtype if like.dtype.itemsize >= 4 else jnp.float32
+    return jax.ShapeDtypeStruct(like.shape, dtype)
+
+
+def factor_likes(leaves: Sequence[Leaf]) -> list[jax.ShapeDtypeStruct | None]:
+    """The warm starts of the leaves whose codec has one."""
+    cores = [(leaf.codec.core, leaf.like) for leaf in leaves]
+    return [core.factor_like(like) if isinstance(core, PowerSGD) else None for core, like in cores]
+
+
+def zeros(likes: Sequence[jax.ShapeDtypeStruct | None], structure: Any) -> Any:
+    """The stored form of fresh slots: a pytree like the parameters."""
+    return structure.unflatten([like and jnp.zeros(like.shape, like.dtype) for like in likes])
+
+
+def commit(valid: jax.Array, old: Slots, new: Slots) -> Slots:
+    """The new residuals or factors, in the dtypes of the old ones, which stay unless `valid`."""
+
+    def pick(before: jax.Array | None, after: jax.Array | None) -> jax.Array | None:
+        if before is None or after is None:
+            return before
+        after = floats.narrow(after.astype(floats.widened(before).dtype), before)
+        return jnp.where(valid, after, before)
+
+    return [pick(before, after) for before, after in zip(old, new, strict=True)]
+
+
+def step_keys(seed: int | jax.Array, step: jax.Array, count: int) -> jax.Array:
+    """One key a leaf, new on every step."""
+    return jax.random.split(jax.random.fold_in(jax.random.key(seed), step), count)

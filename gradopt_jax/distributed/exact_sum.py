@@ -1,0 +1,52 @@
+"""`sum_all_reduce`: the exact sum of a pytree."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
+
+from gradopt_jax.codecs import floats
+from gradopt_jax.codecs.trees import path_name
+from gradopt_jax.distributed import inputs
+from gradopt_jax.distributed.wire import Wire
+from gradopt_jax.mesh import axes, layout
+from gradopt_jax.mesh.axes import AxisName
+
+
+def sum_all_reduce(xs: Any, axis_name: AxisName) -> Any:
+    """The sum of a pytree over the replicas, uncompressed, in a few large collectives.
+
+    Booleans and integers of under 32 bits come back as 32-bit integers, as from `jnp.sum`.
+
+    Args:
+        xs: This replica's arrays where the axis is bound. Under plain `jit`, stacked `[n, ...]`.
+        axis_name: The replica axis. With None, `xs` is returned unchanged.
+
+    Examples:
+        >>> total = jax.vmap(lambda x: gx.sum_all_reduce(x, "data"), axis_name="data")
+        >>> total({"tokens": jnp.array([3, 4])})["tokens"].tolist()
+        [7, 7]
+    """
+    axes.check_axis_name("sum_all_reduce", axis_name)
+    if axis_name is None:
+        return xs
+    owner = axes.label("sum_all_reduce", axis_name)
+    axis = axes.find(axis_name, owner)
+    xs = jax.tree.map(_wide_enough, xs)
+    if axis.bound:
+        return Wire(axis).all_reduce(xs)
+
+    def one(xs: Any) -> Any:
+        return sum_all_reduce(layout.drop_replica_axis(xs), axis_name)
+
+    for path, x in jax.tree.leaves_with_path(xs):
+        inputs.check_stacked(owner, f'"{path_name(path)}"', x.shape, axis)
+    return jax.jit(lambda xs: layout.map_replicas(one, axis, [xs], [P(axis_name)], P()))(xs)
+
+
+def _wide_enough(x: jax.typing.ArrayLike) -> jax.Array:
+    x = jnp.asarray(x)
+    if floats.is_float(x) or x.dtype.itemsize >= 4:
+        return x
+    return x.astype(jnp.uint32 if jnp.issubdtype(x.dtype, jnp.unsignedinteger) else jnp.int32)

@@ -1,0 +1,90 @@
+"""`value_and_grad`: each replica's own gradient, before JAX can sum it."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+from gradopt_jax.codecs.trees import path_name
+from gradopt_jax.mesh import axes, layout
+from gradopt_jax.mesh.axes import Axis, AxisName
+
+
+def value_and_grad(
+    fn: Callable[..., Any], axis_name: AxisName, *, has_aux: bool = False
+) -> Callable[..., tuple[Any, Any]]:
+    """Like `jax.value_and_grad`, but the gradients are each replica's own, for `all_reduce`.
+
+    The loss is averaged over the replicas. Under plain `jit`, the batch is split along its first
+    axis, the other arguments are shared, and the gradients and aux come back stacked `[n, ...]`.
+    Where the axis is bound, the batch, the gradients and aux are this replica's.
+
+    Args:
+        fn: `fn(params, batch, *rest)` returns the loss of one replica's part of the batch. The
+            axis is bound inside, so `jax.lax.axis_index(axis_name)` can be folded into a key.
+        axis_name: The replica axis. With None, this is `jax.value_and_grad`.
+        has_aux: `fn` returns `(loss, aux)`.
+
+    Examples:
+        >>> grad_fn = gx.value_and_grad(lambda w, x: jnp.mean(w * x), "data")
+        >>> replicas = jax.vmap(grad_fn, in_axes=(None, 0), axis_name="data")
+        >>> loss, grads = replicas(2.0, jnp.array([[1.0], [3.0]]))
+        >>> loss.tolist(), grads.tolist()
+        ([4.0, 4.0], [1.0, 3.0])
+    """
+    if not callable(fn):
+        raise TypeError(f"value_and_grad: the first argument is the loss function, not {fn!r}.")
+    axes.check_axis_name("value_and_grad", axis_name)
+    if axis_name is None:
+        return jax.value_and_grad(fn, has_aux=has_aux)
+    owner = axes.label("value_and_grad", axis_name)
+
+    def own(params: Any, args: Any, kwargs: Any) -> tuple[jax.Array, Any, Any]:
+        axis = axes.find(axis_name, owner)
+        # The gradient of shared parameters would be summed, densely, before anyone saw it.
+        params = axis.varying(params)
+        value, grads = jax.value_and_grad(fn, has_aux=has_aux)(params, *args, **kwargs)
+        loss, aux = value if has_aux else (value, None)
+        if axis.size > 1 or axis.checked:
+            wide = loss.astype(jnp.promote_types(loss.dtype, jnp.float32))
+            loss = lax.pmean(axis.varying(wide), axis_name).astype(loss.dtype)
+        return loss, aux, grads
+
+    def stacked(params: Any, batch: Any, rest: Any, kwargs: Any) -> tuple[jax.Array, Any]:
+        loss, aux, grads = own(params, (batch, *rest), kwargs)
+        return loss, layout.add_replica_axis((aux, grads))
+
+    @functools.wraps(fn)
+    def value_and_gradients(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        axis = axes.find(axis_name, owner)
+        if axis.bound:
+            loss, aux, grads = own(params, args, kwargs)
+        else:
+            _check_batch(owner, axis, args)
+            inputs, each = (params, args[0], args[1:], kwargs), P(axis_name)
+            loss, (aux, grads) = layout.map_replicas(
+                stacked, axis, inputs, (P(), each, P(), P()), (P(), each)
+            )
+        return (loss, aux) if has_aux else loss, grads
+
+    return value_and_gradients
+
+
+def _check_batch(owner: str, axis: Axis, args: tuple[Any, ...]) -> None:
+    if not args:
+        raise TypeError(
+            f"{owner}: there is no batch to split. Pass it by position after the parameters, as "
+            "in value_and_grad(loss_fn, axis_name)(params, batch), not through a closure."
+        )
+    for path, x in jax.tree.leaves_with_path(args[0]):
+        if layout.is_array(x) and (x.ndim == 0 or x.shape[0] % axis.size):
+            what = f'"{path_name(path)}" in the batch' if path else "the batch"
+            raise ValueError(
+                f"{owner}: {what} has shape {x.shape}, which does not split over {axis.size} "
+                f"replicas. Make its first axis a multiple of {axis.size}, or if all replicas "
+                "share it, pass it after the batch."
+            )

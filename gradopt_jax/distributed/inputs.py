@@ -1,0 +1,87 @@
+"""Trace-time checks of what a transformation across replicas is handed."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradopt_jax.codecs import floats
+from gradopt_jax.codecs.trees import path_name
+from gradopt_jax.compression import checks
+from gradopt_jax.mesh import axes
+from gradopt_jax.mesh.axes import Axis
+
+
+def check_gradients(owner: str, axis: Axis, gradients: Any, params: Any) -> None:
+    """Passes only each replica's own gradients: local if the axis is bound, and else stacked."""
+    if not axis.bound and params is None and jax.tree.leaves(gradients):
+        raise ValueError(
+            f"{owner}: under plain jit, `params` tells stacked gradients from summed ones. Call "
+            "tx.update(grads, state, params)."
+        )
+    wanted = checks.shapes_by_path(params)
+    for keys, gradient in jax.tree.leaves_with_path(gradients):
+        path, like = path_name(keys), jax.typeof(gradient)
+        if like.dtype == jax.dtypes.float0:
+            continue
+        if axis.bound:
+            summed = like.size > 0 and axis.is_shared(gradient)
+        else:
+            summed = like.shape == wanted.get(path)
+        if summed:
+            name = axes.quoted(axis.name)
+            raise ValueError(
+                f'{owner}: the gradient of "{path}" is already summed over {name}, so no replica '
+                f"has its own any more. Compute it with gradopt_jax.value_and_grad(loss_fn, {name})."
+            )
+        if axis.bound:
+            checks.check_shape(owner, path, like.shape, wanted.get(path, like.shape))
+        else:
+            check_stacked(owner, f'the gradient of "{path}"', like.shape, axis, wanted.get(path))
+
+
+def check_stacked(
+    owner: str, what: str, shape: tuple[int, ...], axis: Axis, each: tuple[int, ...] | None = None
+) -> None:
+    wanted = (axis.size, *(shape[1:] if each is None else each))
+    if shape != wanted:
+        parameter = "" if each is None else f" Its parameter has shape {each}."
+        raise ValueError(
+            f"{owner}: {what} has shape {shape}, but under plain jit it must be stacked, one a "
+            f"replica: {wanted}.{parameter}"
+        )
+
+
+def check_reducible(owner: str, gradients: Any) -> None:
+    for keys, gradient in jax.tree.leaves_with_path(gradients):
+        path, like = path_name(keys), jax.typeof(gradient)
+        if like.size and like.dtype != jax.dtypes.float0 and not floats.is_float(like):
+            raise TypeError(
+                f'{owner}: the gradient of "{path}" is {like.dtype}, not a floating-point type. '
+                "To add integers up, use gradopt_jax.sum_all_reduce."
+            )
+
+
+def check_unsharded(owner: str, axis: Axis, gradients: Any) -> None:
+    """Refuses leaves whose types say that they are split over another axis than the replicas'."""
+    for keys, gradient in jax.tree.leaves_with_path(gradients):
+        spec = jax.typeof(gradient).sharding.spec
+        others = {name for entry in spec for name in axes.axis_names(entry)} - {None, *axis.names}
+        if others:
+            raise ValueError(
+                f'{owner}: "{path_name(keys)}" is sharded over {axes.quoted(others.pop())}, and '
+                "sharded parameters are not supported. Replicate them."
+            )
+
+
+def replica_weight(owner: str, axis: Axis, weight: Any) -> jax.Array | None:
+    """The weight as float32: a scalar if the axis is bound, and else one a replica."""
+    if weight is None:
+        return None
+    weight = jnp.asarray(weight, jnp.float32)
+    if axis.bound and weight.size == 1:
+        return weight.reshape(())
+    if not axis.bound and weight.shape in ((), (axis.size,)):
+        return jnp.broadcast_to(weight, (axis.size,)) if weight.ndim == 0 else weight
+    wanted = "a scalar" if axis.bound else f"one number a replica, of shape {(axis.size,)}"
+    raise ValueError(f"{owner}: replica_weight has shape {weight.shape}. Here it must be {wanted}.")

@@ -1,0 +1,80 @@
+"""`per_replica`: any transformation, run on each replica's own gradient."""
+
+from typing import Any, NamedTuple
+
+import optax
+from jax.sharding import PartitionSpec as P
+
+from gradopt_jax.distributed import inputs
+from gradopt_jax.mesh import axes, layout
+from gradopt_jax.mesh.axes import AxisName
+
+
+class PerReplicaState(NamedTuple):
+    per_replica_state: optax.OptState
+
+
+def per_replica(
+    inner: optax.GradientTransformation, axis_name: AxisName
+) -> optax.GradientTransformationExtraArgs:
+    """Runs `inner` on each replica's own gradient, with a state of its own.
+
+    Whatever comes before `all_reduce` in a chain belongs in here: under plain `jit`, a bare clip
+    would take the replicas' stacked gradients for one. `inner` gets its replica's
+    `replica_weight`, and the other extra arguments as they are.
+
+    Args:
+        inner: Any Optax transformation.
+        axis_name: The replica axis. With None there is one replica.
+
+    Examples:
+        >>> tx = optax.chain(
+        ...     gx.per_replica(optax.clip(1.0), "data"), gx.all_reduce("data", op="sum")
+        ... )
+        >>> def reduce(grads):
+        ...     return tx.update(grads, tx.init(grads))[0]
+        >>> jax.vmap(reduce, axis_name="data")(jnp.array([0.5, 9.0])).tolist()
+        [1.5, 1.5]
+    """
+    if not (hasattr(inner, "init") and hasattr(inner, "update")):
+        raise TypeError(
+            f"per_replica: the first argument must be an Optax transformation, such as "
+            f"optax.clip_by_global_norm(1.0), but it is {inner!r}."
+        )
+    axes.check_axis_name("per_replica", axis_name)
+    owner = axes.label("per_replica", axis_name)
+    inner = optax.with_extra_args_support(inner)
+
+    def init(params: optax.Params) -> PerReplicaState:
+        return PerReplicaState(layout.init_per_replica(inner.init, axis_name, params))
+
+    def own(gradients: Any, state: Any, params: Any, extra: dict[str, Any]) -> tuple[Any, Any]:
+        updates, state = inner.update(gradients, layout.drop_replica_axis(state), params, **extra)
+        return updates, layout.add_replica_axis(state)
+
+    def stacked(split: Any, state: Any, params: Any, extra: dict[str, Any]) -> tuple[Any, Any]:
+        gradients, weight = layout.drop_replica_axis(split)
+        if weight is not None:
+            extra = extra | {"replica_weight": weight}
+        updates, state = own(gradients, state, params, extra)
+        return layout.add_replica_axis(updates), state
+
+    def update(
+        gradients: optax.Updates, state: PerReplicaState, params: optax.Params = None, **extra: Any
+    ) -> tuple[optax.Updates, PerReplicaState]:
+        stored = state.per_replica_state
+        if axis_name is None:
+            updates, stored = own(gradients, stored, params, extra)
+            return updates, PerReplicaState(stored)
+        axis = axes.find(axis_name, owner)
+        inputs.check_gradients(owner, axis, gradients, params)
+        layout.check_replica_count(stored, axis, owner)
+        if axis.bound:
+            updates, stored = axis.varying(own(gradients, stored, params, extra))
+        else:
+            weight = inputs.replica_weight(owner, axis, extra.pop("replica_weight", None))
+            args, each = ((gradients, weight), stored, params, extra), P(axis_name)
+            updates, stored = layout.map_replicas(stacked, axis, args, (each, each, P(), P()), each)
+        return updates, PerReplicaState(stored)
+
+    return optax.GradientTransformationExtraArgs(init, update)

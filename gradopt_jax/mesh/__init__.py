@@ -1,0 +1,1 @@
+"""Replica axes, and the layout of what each replica keeps for itself."""

@@ -1,0 +1,115 @@
+"""Where the code runs with respect to a replica axis. JAX's typing of manual axes lives here."""
+
+import dataclasses
+import math
+from collections.abc import Hashable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+AxisName = Hashable
+
+
+@dataclasses.dataclass(frozen=True)
+class Axis:
+    """A replica axis as the current trace sees it.
+
+    Attributes:
+        bound: The code runs once a replica: in `shard_map`, `pmap` or `vmap`. Otherwise it runs
+            under plain `jit`, and the axis is in the ambient mesh.
+        checked: JAX tracks which values differ between replicas (`check_vma=True`).
+    """
+
+    name: Any
+    size: int
+    bound: bool
+    checked: bool
+
+    @property
+    def names(self) -> tuple[Hashable, ...]:
+        return axis_names(self.name)
+
+    def is_shared(self, x: jax.Array) -> bool:
+        """Whether JAX knows `x` to be the same on all replicas."""
+        return bool(self._shared_over(x))
+
+    def _shared_over(self, x: jax.Array) -> tuple[Hashable, ...]:
+        if not self.checked:
+            return ()
+        return tuple(name for name in self.names if name not in jax.typeof(x).mat.varying)
+
+    def varying(self, tree: Any) -> Any:
+        """`tree`, typed as each replica's own. No value changes and nothing is sent."""
+
+        def cast(x: jax.Array) -> jax.Array:
+            names = self._shared_over(x)
+            return lax.pcast(x, names, to="varying") if names else x
+
+        return jax.tree.map(cast, tree)
+
+    def all_gather(self, x: jax.Array) -> jax.Array:
+        """Every replica's `x`, stacked, and typed as the same on all of them."""
+        if self.checked:
+            return lax.all_gather(self.varying(x), self.name, to="invarying")
+        return lax.all_gather(x, self.name)
+
+    def index(self) -> jax.Array:
+        return jnp.asarray(lax.axis_index(self.name))
+
+
+def axis_names(axis_name: AxisName) -> tuple[Hashable, ...]:
+    return axis_name if isinstance(axis_name, tuple) else (axis_name,)
+
+
+def label(function: str, axis_name: AxisName) -> str:
+    """How an error message starts."""
+    return f"{function}({quoted(axis_name)})"
+
+
+def quoted(axis_name: AxisName) -> str:
+    return repr(axis_name).replace("'", '"')
+
+
+def check_axis_name(function: str, axis_name: object) -> None:
+    """Catches the likely slip: the name left out, so that another argument took its place."""
+    if axis_name is None:
+        return
+    names = axis_name if isinstance(axis_name, tuple) else (axis_name,)
+    if not names or not all(isinstance(name, str | int) for name in names):
+        raise TypeError(
+            f'{function}: axis_name must be the name of an axis, such as "data", a tuple of names '
+            f"or None, but it is {axis_name!r}."
+        )
+
+
+def look_up(axis_name: AxisName) -> Axis | None:
+    """The axis, if it is bound or in the ambient mesh."""
+    if axis_name is None:
+        return None
+    try:
+        size = lax.axis_size(axis_name)
+    except NameError:
+        mesh, names = jax.sharding.get_abstract_mesh(), axis_names(axis_name)
+        if not set(names) <= set(mesh.axis_names):
+            return None
+        size = math.prod(mesh.shape[name] for name in names)
+        return Axis(axis_name, size, bound=False, checked=False)
+    # With checking off nothing is typed as varying, not even the replica's index.
+    checked = bool(jax.typeof(lax.axis_index(axis_name)).mat.varying)
+    return Axis(axis_name, size, bound=True, checked=checked)
+
+
+def find(axis_name: AxisName, owner: str) -> Axis:
+    """The axis, or an error that says how to provide it."""
+    axis = look_up(axis_name)
+    if axis is None:
+        known, name = jax.sharding.get_abstract_mesh().axis_names, quoted(axis_name)
+        situation = f"the mesh has the axes {quoted(known)}" if known else "no mesh is set"
+        raise ValueError(
+            f"{owner}: the axis {name} is unknown here, and {situation}. Call "
+            f"jax.set_mesh(jax.make_mesh((jax.device_count(),), ({name},))) first, or run inside "
+            "a shard_map, pmap or vmap that names it. For no replicas, pass axis_name=None."
+        )
+    return axis

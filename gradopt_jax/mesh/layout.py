@@ -1,0 +1,122 @@
+"""Per-replica arrays: `[n, ...]` outside a mapped region and `[1, ...]` inside."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec as P
+
+from gradopt_jax.mesh import axes
+from gradopt_jax.mesh.axes import Axis, AxisName
+
+# A state marks what each replica keeps for itself by the name of the field. A type would not
+# do: `nnx.split` and checkpoints turn NamedTuples into mappings.
+_PREFIX = "per_replica_"
+_FIELDS = (f"{_PREFIX}residual", f"{_PREFIX}state")
+
+
+def state_specs(state: Any, axis_name: AxisName) -> Any:
+    """The PartitionSpecs of an optimizer state, for `shard_map` and for checkpoints.
+
+    Args:
+        state: Any pytree that holds optimizer states, or its shapes from `jax.eval_shape`.
+        axis_name: The replica axis.
+
+    Returns:
+        A pytree like `state`: `P(axis_name)` for per-replica arrays, and `P()` for the others.
+    """
+    axes.check_axis_name("state_specs", axis_name)
+
+    def spec(path: tuple[Any, ...], _: Any) -> P:
+        own = any(jax.tree_util.keystr((entry,), simple=True) in _FIELDS for entry in path)
+        return P(axis_name) if own and axis_name is not None else P()
+
+    return jax.tree.map_with_path(spec, state)
+
+
+def add_replica_axis(tree: Any) -> Any:
+    return jax.tree.map(lambda x: jax.numpy.asarray(x)[None], tree)
+
+
+def drop_replica_axis(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x[0], tree)
+
+
+def init_per_replica(make: Callable[..., Any], axis_name: AxisName, *args: Any) -> Any:
+    """`make(*args)` once a replica, each copy on its own device. Without an axis, one copy."""
+    axis = axes.look_up(axis_name)
+
+    def one(*args: Any) -> Any:
+        return add_replica_axis(make(*args))
+
+    if axis is None:
+        return one(*args)
+    if axis.bound:
+        return axis.varying(one(*args))
+    return jax.jit(lambda *args: map_replicas(one, axis, args, [P()] * len(args), P(axis.name)))(
+        *args
+    )
+
+
+def check_replica_count(tree: Any, axis: Axis, owner: str) -> None:
+    """Refuses per-replica state that was made, or split, for another number of replicas."""
+    for x in jax.tree.leaves(tree):
+        count = x.shape[0] if x.ndim else 0
+        if axis.bound and count != 1:
+            raise ValueError(
+                f"{owner}: each replica was handed the state of {count} replicas, not its own. "
+                f"In shard_map, use gradopt_jax.state_specs(state, {axes.quoted(axis.name)}) as "
+                "its in_specs and out_specs. For pmap and vmap, map tx.init too."
+            )
+        if not axis.bound and count != axis.size:
+            raise ValueError(
+                f"{owner}: the state was made for {count} replica(s), but the mesh has "
+                f"{axis.size}. Call tx.init after jax.set_mesh."
+            )
+
+
+def is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray)
+
+
+def map_replicas(
+    fn: Callable[..., Any], axis: Axis, args: Sequence[Any], in_specs: Sequence[Any], out_specs: Any
+) -> Any:
+    """Runs `fn(*args)` once a replica from plain `jit`, with the axis bound and unchecked.
+
+    Unlike `shard_map`, it moves arguments to where their specs want them, and lets leaves that
+    are not arrays (flags, strings, functions) through untouched.
+    """
+    leaves, structure = jax.tree.flatten(tuple(args))
+    specs = structure.flatten_up_to(jax.tree.broadcast(tuple(in_specs), tuple(args)))
+    places = [i for i, x in enumerate(leaves) if is_array(x)]
+
+    def run(*arrays: jax.Array) -> Any:
+        local = dict(zip(places, arrays, strict=True))
+        return fn(*structure.unflatten([local.get(i, x) for i, x in enumerate(leaves)]))
+
+    mapped = jax.shard_map(
+        run,
+        in_specs=tuple(specs[i] for i in places),
+        out_specs=out_specs,
+        axis_names=set(axis.names),
+        check_vma=False,
+    )
+    return mapped(*(_moved(leaves[i], specs[i], axis) for i in places))
+
+
+def _moved(x: jax.Array, spec: P, axis: Axis) -> jax.Array:
+    """Reshards `x` along Explicit replica axes, where `shard_map` wants types to match specs."""
+    explicit = [
+        name for name in axis.names if name in jax.sharding.get_abstract_mesh().explicit_axes
+    ]
+    if not explicit:
+        return x
+    entries = [
+        [name for name in axes.axis_names(entry) if name is not None and name not in explicit]
+        for entry in jax.typeof(x).sharding.spec
+    ]
+    if spec != P():
+        entries[0] = explicit + entries[0]
+    return jax.sharding.reshard(x, P(*(tuple(entry) or None for entry in entries)))

@@ -1,0 +1,1 @@
+"""Counters, the totals that states keep, and the records that users read."""

@@ -1,0 +1,110 @@
+"""The statistics as users read them."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradopt_jax.stats import counter, display
+from gradopt_jax.stats.counter import Count
+from gradopt_jax.stats.totals import CompressionTotals, DistributedTotals
+
+
+class CompressionStats(NamedTuple):
+    """What compression has saved, and what it costs in accuracy.
+
+    Attributes:
+        compressions_count: Updates so far.
+        total_original_bytes: The size of one replica's gradients, over all updates.
+        total_compressed_bytes: The size of their payloads. A dense leaf counts in full.
+        average_compression_ratio: Compressed over original bytes.
+        best_compression_ratio: The lowest ratio of any update.
+        worst_compression_ratio: The highest ratio of any update.
+        bandwidth_savings: The share of the bytes saved, in per cent.
+        relative_error: The norm of what the last finite update left out, over the norm of what
+            it had to encode (gradient plus residual), with all leaves and replicas as one vector.
+        residual_norm: The norm of the residual that this update stored, likewise.
+    """
+
+    compressions_count: Count
+    total_original_bytes: Count
+    total_compressed_bytes: Count
+    average_compression_ratio: jax.Array
+    best_compression_ratio: jax.Array
+    worst_compression_ratio: jax.Array
+    bandwidth_savings: jax.Array
+    relative_error: jax.Array
+    residual_norm: jax.Array
+
+    def summary(self) -> str:
+        """The fields as lines of text."""
+        return display.text("Compression", self._asdict())
+
+    def _repr_html_(self) -> str:
+        return display.html("Compression", self._asdict())
+
+
+class DistributedStats(NamedTuple):
+    """What one replica has sent.
+
+    Attributes:
+        total_communications: Collectives run.
+        total_bytes_communicated: Bytes sent, counted as `audit` counts them.
+        gradient_syncs: Updates so far.
+        avg_communication_time_ms: NaN, since communication is not timed.
+        load_imbalance: From `replica_weight`, averaged over syncs: 0 is even, and 1 is one
+            replica doing everything. NaN if no weights were given.
+        nonfinite_steps: Updates in which some replica had a NaN or an inf.
+    """
+
+    total_communications: Count
+    total_bytes_communicated: Count
+    gradient_syncs: Count
+    avg_communication_time_ms: jax.Array
+    load_imbalance: jax.Array
+    nonfinite_steps: Count
+
+    def summary(self) -> str:
+        """The fields as lines of text."""
+        return display.text("Communication", self._asdict())
+
+    def _repr_html_(self) -> str:
+        return display.html("Communication", self._asdict())
+
+
+def _if_measured(measured: jax.Array, value: jax.Array) -> jax.Array:
+    return jnp.where(measured, value, jnp.nan)
+
+
+def _count(words: jax.Array) -> Count:
+    # A copy, so that the record outlives a state that is donated to the next step.
+    return Count(jnp.copy(words))
+
+
+def compression_record(totals: CompressionTotals) -> CompressionStats:
+    original = counter.to_float(totals.original_bytes)
+    used = original > 0
+    ratio = _if_measured(used, counter.to_float(totals.compressed_bytes) / jnp.maximum(original, 1))
+    return CompressionStats(
+        compressions_count=_count(totals.updates),
+        total_original_bytes=_count(totals.original_bytes),
+        total_compressed_bytes=_count(totals.compressed_bytes),
+        average_compression_ratio=ratio,
+        best_compression_ratio=_if_measured(used, totals.best_ratio),
+        worst_compression_ratio=_if_measured(used, totals.worst_ratio),
+        bandwidth_savings=100 * (1 - ratio),
+        relative_error=_if_measured(totals.error_measured, totals.relative_error),
+        residual_norm=_if_measured(totals.error_measured, totals.residual_norm),
+    )
+
+
+def distributed_record(totals: DistributedTotals) -> DistributedStats:
+    weighted = counter.to_float(totals.weighted_syncs) > 0
+    return DistributedStats(
+        total_communications=_count(totals.collectives),
+        total_bytes_communicated=_count(totals.sent_bytes),
+        gradient_syncs=_count(totals.syncs),
+        avg_communication_time_ms=jnp.full_like(totals.mean_imbalance, jnp.nan),
+        load_imbalance=_if_measured(weighted, totals.mean_imbalance),
+        nonfinite_steps=_count(totals.nonfinite_syncs),
+    )
