@@ -18,6 +18,7 @@ from gradopt_jax.distributed.exact_sum import sum_all_reduce
 from gradopt_jax.distributed.gradients import value_and_grad
 from gradopt_jax.distributed.per_replica import per_replica
 from gradopt_jax.mesh.layout import state_specs
+from gradopt_jax.reports.audit import audit
 from gradopt_jax.stats.getters import compression_stats, distributed_stats, metrics, reset_stats
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "Threshold",
     "TopK",
     "all_reduce",
+    "audit",
     "compress",
     "compression_stats",
     "decode",

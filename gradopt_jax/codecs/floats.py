@@ -26,6 +26,11 @@ def is_complex(like: Like) -> bool:
     return jnp.issubdtype(like.dtype, jnp.complexfloating)
 
 
+def is_narrow(like: Like) -> bool:
+    """Whether the dtype has fewer bits than codecs compute in."""
+    return like.dtype.itemsize < 4
+
+
 def widened(like: Like) -> jax.ShapeDtypeStruct:
     """The shape and dtype that `widen` returns."""
     if not is_float(like):

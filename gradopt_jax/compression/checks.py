@@ -62,7 +62,7 @@ def _read_slots(
 ) -> Slots:
     """The stored arrays in the order of `leaves`, if they are the ones that `likes` expects."""
     found = [(path_name(path), x) for path, x in jax.tree.leaves_with_path(stored)]
-    wanted = [leaf.path for leaf, like in zip(leaves, likes, strict=True) if like]
+    wanted = [leaf.path for leaf, like in zip(leaves, likes, strict=True) if like is not None]
     if [path for path, _ in found] != wanted:
         odd = sorted(set(wanted).symmetric_difference(dict(found))) or wanted
         has = "has a" if odd[0] in dict(found) else "has no"
@@ -72,7 +72,7 @@ def _read_slots(
             "that have the gradients' structure."
         )
     arrays = iter(x for _, x in found)
-    slots = [next(arrays) if like else None for like in likes]
+    slots = [None if like is None else next(arrays) for like in likes]
     for leaf, like, x in zip(leaves, likes, slots, strict=True):
         if like is None or x is None or x.shape == like.shape:
             continue
@@ -88,4 +88,4 @@ def _read_slots(
 
 def write_slots(stored: Any, slots: Slots) -> Any:
     """`slots` in the structure of `stored`."""
-    return jax.tree.structure(stored).unflatten([x for x in slots if x is not None])
+    return jax.tree.unflatten(jax.tree.structure(stored), [x for x in slots if x is not None])

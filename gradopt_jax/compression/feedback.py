@@ -49,11 +49,12 @@ class Feedback:
     def total_squares(
         self, leaves: Sequence[Leaf], squares: Sequence[jax.Array], unit: float = 1
     ) -> jax.Array:
-        """The `norms.squares` of all inputs, errors and residuals, given each leaf's first two."""
+        """The `norms.squares` of all inputs, errors and residuals, given the batches' first two."""
         if not leaves:
             return jnp.zeros((3, 2), jnp.float32)
-        each = jnp.stack(list(squares))
-        shares = jnp.asarray([self.beta(leaf) * unit for leaf in leaves], each.dtype)[:, None]
+        each = jnp.concatenate(list(squares))
+        shares = jnp.asarray([self.beta(leaf) * unit for leaf in leaves], each.dtype)
+        shares = shares[np.repeat(np.arange(len(leaves)), [len(batch) for batch in squares]), None]
         residuals = jnp.where(shares == 0, 0, shares**2 * each[:, 1])
         return jnp.concatenate([each.sum(0), residuals.sum(0, keepdims=True)])
 
@@ -68,7 +69,7 @@ def is_lossy(leaf: Leaf) -> bool:
 
 
 def _residual_like(like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-    dtype = like.dtype if like.dtype.itemsize >= 4 else jnp.float32
+    dtype = jnp.float32 if floats.is_narrow(like) else like.dtype
     return jax.ShapeDtypeStruct(like.shape, dtype)
 
 
@@ -80,7 +81,7 @@ def factor_likes(leaves: Sequence[Leaf]) -> list[jax.ShapeDtypeStruct | None]:
 
 def zeros(likes: Sequence[jax.ShapeDtypeStruct | None], structure: Any) -> Any:
     """The stored form of fresh slots: a pytree like the parameters."""
-    return structure.unflatten([like and jnp.zeros(like.shape, like.dtype) for like in likes])
+    return structure.unflatten([None if x is None else jnp.zeros(x.shape, x.dtype) for x in likes])
 
 
 def commit(valid: jax.Array, old: Slots, new: Slots) -> Slots:

@@ -22,10 +22,6 @@ class Source:
     residual: jax.Array | None
     combine: Callable[..., jax.Array] = dataclasses.field(metadata={"static": True})
 
-    @property
-    def like(self) -> jax.ShapeDtypeStruct:
-        return floats.widened(self.gradient)
-
     def value(self) -> jax.Array:
         """The values, as reals of at least 32 bits."""
         return self.combine(self.gradient, self.residual)
@@ -38,7 +34,7 @@ def corrected(
     weight: jax.Array | None = None,
     residual_scale: float = 1,
 ) -> Source:
-    """`weight · gradient + residual_scale · residual`. A weight of 0 hides even a NaN."""
+    """`weight · gradient + residual_scale · residual` of a batch. Weight 0 hides even a NaN."""
 
     def combine(gradient: jax.Array, residual: jax.Array | None) -> jax.Array:
         x = floats.widen(leaf.codec.prepare(gradient))
@@ -47,7 +43,7 @@ def corrected(
         return x if residual is None else x + residual_scale * residual.astype(x.dtype)
 
     def reals(x: jax.Array) -> jax.Array:
-        return floats.widen(x) if floats.is_complex(x) else jnp.asarray(x)
+        return jax.vmap(floats.widen)(x) if floats.is_complex(x) else x
 
     return Source(reals(gradient), jax.tree.map(reals, residual), combine)
 

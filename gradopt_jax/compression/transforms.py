@@ -1,5 +1,6 @@
 """`compress` and `encoder`: a codec and its error feedback as Optax transformations."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from gradopt_jax.codecs.base import Payload, nbytes
 from gradopt_jax.codecs.power_sgd import PowerSGD
 from gradopt_jax.codecs.trees import CodecOrRule, Compressed, Leaf
 from gradopt_jax.compression import checks, feedback, kernels, source
+from gradopt_jax.compression.batches import Batches
 from gradopt_jax.stats import norms
 from gradopt_jax.stats.totals import CompressionTotals
 
@@ -69,20 +71,12 @@ def encoder(
 class _Encoded(NamedTuple):
     payload: Payload
     squares: jax.Array
-    error: jax.Array | None = None
-    factor: jax.Array | None = None
+    error: jax.Array
+    factor: jax.Array | None
 
 
-def _encode_leaf(
-    leaf: Leaf,
-    gradient: jax.Array,
-    residual: jax.Array | None,
-    factor: jax.Array | None,
-    key: jax.Array,
-) -> _Encoded:
-    if not leaf.is_numeric:
-        return _Encoded(gradient, jnp.zeros((2, 2), jnp.float32))
-    codec, x = leaf.codec.core, source.corrected(leaf, gradient, residual)
+def _encode(leaf: Leaf, x: source.Source, factor: jax.Array | None, key: jax.Array) -> _Encoded:
+    codec = leaf.codec.core
     if isinstance(codec, PowerSGD) and factor is not None:
         basis = codec.basis(kernels.sketch(codec, x, factor, key))
         payload, squares = kernels.project(codec, x, basis)
@@ -123,15 +117,23 @@ def _transformation(
         leaves = trees.describe(gradients, rule)
         arrays, structure = jax.tree.flatten(gradients)
         residuals, factors = checks.read_state(carry, leaves, state.residual, state.factors)
-        keys = feedback.step_keys(seed, state.step, len(leaves))
-        encoded = list(map(_encode_leaf, leaves, arrays, residuals, factors, keys))
+        batches = Batches(leaves)
+        old = batches.stack(residuals), batches.stack(factors)
+        keys = batches.keys(feedback.step_keys(seed, state.step, len(leaves)))
+        encoded = [
+            jax.vmap(functools.partial(_encode, leaf))(source.corrected(leaf, g, e), factor, key)
+            for leaf, g, e, factor, key in zip(
+                batches.leaves, batches.stack(arrays), *old, keys, strict=True
+            )
+        ]
 
-        payloads = tuple(e.payload for e in encoded)
-        squares = carry.total_squares(leaves, [e.squares for e in encoded])
+        squares = carry.total_squares(batches.leaves, [e.squares for e in encoded])
         finite = norms.is_finite(squares[0])
-        carried = carry.carried(leaves, [e.error for e in encoded])
-        residuals = feedback.commit(finite, residuals, carried)
-        factors = feedback.commit(finite, factors, [e.factor for e in encoded])
+        carried = carry.carried(batches.leaves, [e.error for e in encoded])
+        residuals = batches.unstack(feedback.commit(finite, old[0], carried), residuals)
+        warm_starts = [e.factor for e in encoded]
+        factors = batches.unstack(feedback.commit(finite, old[1], warm_starts), factors)
+        payloads = tuple(batches.unstack([e.payload for e in encoded], arrays))
         totals = state.compression_totals.with_sizes(nbytes(arrays), nbytes(payloads))
         return finish(Compressed(payloads, tuple(leaves), structure)), CompressState(
             step=optax.safe_increment(state.step),

@@ -32,7 +32,7 @@ def check_gradients(owner: str, axis: Axis, gradients: Any, params: Any) -> None
             name = axes.quoted(axis.name)
             raise ValueError(
                 f'{owner}: the gradient of "{path}" is already summed over {name}, so no replica '
-                f"has its own any more. Compute it with gradopt_jax.value_and_grad(loss_fn, {name})."
+                f"has its own. Compute it with gradopt_jax.value_and_grad(loss_fn, {name})."
             )
         if axis.bound:
             checks.check_shape(owner, path, like.shape, wanted.get(path, like.shape))

@@ -1,11 +1,12 @@
-"""The ways in which one leaf is summed over the replicas.
+"""The ways in which a batch of leaves is summed over the replicas.
 
 A route is a generator. It yields what it has to send in a round and gets back what arrived, so
-it reads from top to bottom while `exchange` joins the messages of all leaves in each round.
+it reads from top to bottom while `exchange` joins the messages of all batches in each round.
 """
 
 import dataclasses
 import enum
+import functools
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
 
@@ -14,13 +15,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from gradopt_jax.codecs import floats
-from gradopt_jax.codecs.base import BaseCodec, Merge
+from gradopt_jax.codecs.base import BaseCodec, Merge, Payload
+from gradopt_jax.codecs.floats import Like
 from gradopt_jax.codecs.power_sgd import PowerSGD
 from gradopt_jax.codecs.trees import Leaf
 from gradopt_jax.compression import kernels, source
 from gradopt_jax.compression.source import Source
 from gradopt_jax.distributed import plan
 from gradopt_jax.mesh.axes import Axis
+from gradopt_jax.stats import norms
 
 
 class Round(enum.Enum):
@@ -50,7 +53,7 @@ class Outcome(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """One leaf on one replica. `key` and `factor` are the same on all replicas."""
+    """A batch of leaves like `leaf` on one replica. All replicas share `key` and `factor`."""
 
     axis: Axis
     leaf: Leaf
@@ -64,7 +67,15 @@ class Job:
 
     @property
     def own_key(self) -> jax.Array:
-        return jax.random.fold_in(self.key, self.axis.index())
+        return jax.vmap(jax.random.fold_in, (0, None))(self.key, self.axis.index())
+
+    def each(self, kernel: Callable[..., Any]) -> Callable[..., Any]:
+        """`kernel(codec, ...)`, mapped over the batch."""
+        return jax.vmap(functools.partial(kernel, self.codec))
+
+    def decode(self, payload: Payload, like: Like | None = None) -> jax.Array:
+        like = floats.widened(self.leaf.like) if like is None else like
+        return jax.vmap(lambda payload: self.codec.decode(payload, like))(payload)
 
 
 Route = Generator[Message, Any, Outcome]
@@ -72,61 +83,63 @@ Route = Generator[Message, Any, Outcome]
 
 def _dense(job: Job) -> Route:
     x, like = job.x.value(), job.leaf.like
+    if not floats.is_narrow(like):
+        squares = jax.vmap(norms.squares)(x)
+        total = yield Message(Round.LAST_SUM, x, jnp.stack([squares, jnp.zeros_like(squares)], 1))
+        return Outcome(total, jnp.zeros_like(x))
     # float16 would overflow in the sum. A power of two makes room without rounding.
     room = 2 ** (job.axis.size - 1).bit_length() if like.dtype == jnp.float16 else 1
-    sent = x if floats.is_complex(like) else floats.narrow(x / room, like)
+    sent = floats.narrow(x / room, like)
     kept = floats.widen(sent) * room
-    total = yield Message(Round.LAST_SUM, sent, kernels.measure(x, kept))
+    total = yield Message(Round.LAST_SUM, sent, jax.vmap(kernels.measure)(x, kept))
     return Outcome(floats.widen(total) * room, x - kept)
 
 
 def _add(job: Job) -> Route:
-    codec, like = job.codec, job.x.like
-    payload, squares = kernels.encode(codec, job.x, job.key)
+    payload, squares = job.each(kernels.encode)(job.x, job.key)
     parts, structure = jax.tree.flatten(payload)
-    sums = yield Message(
-        Round.LAST_SUM, [x if floats.is_float(x) else None for x in parts], squares
-    )
-    merged = structure.unflatten(x if s is None else s for x, s in zip(parts, sums, strict=True))
-    return Outcome(codec.decode(merged, like), job.x.value() - codec.decode(payload, like))
+    values = [x if floats.is_float(x) else None for x in parts]
+    sums = yield Message(Round.LAST_SUM, values, squares)
+    merged = [x if total is None else total for x, total in zip(parts, sums, strict=True)]
+    total = job.decode(jax.tree.unflatten(structure, merged))
+    return Outcome(total, job.x.value() - job.decode(payload))
 
 
 def _factor(job: Job) -> Route:
-    codec, like = job.codec, job.x.like
-    assert isinstance(codec, PowerSGD) and job.factor is not None
-    sketch = yield Message(Round.FIRST_SUM, kernels.sketch(codec, job.x, job.factor, job.key))
-    payload, squares = kernels.project(codec, job.x, codec.basis(sketch))
+    sketch = yield Message(Round.FIRST_SUM, job.each(kernels.sketch)(job.x, job.factor, job.key))
+    payload, squares = job.each(kernels.project)(job.x, job.each(PowerSGD.basis)(sketch))
     weights = yield Message(Round.LAST_SUM, payload["weights"], squares)
     merged = payload | {"weights": weights}
-    error = job.x.value() - codec.decode(payload, like)
-    return Outcome(codec.decode(merged, like), error, codec.next_factor(merged))
+    error = job.x.value() - job.decode(payload)
+    return Outcome(job.decode(merged), error, job.each(PowerSGD.next_factor)(merged))
 
 
 def _collect(job: Job) -> Route:
-    codec, like = job.codec, job.x.like
-    payload, squares = kernels.encode(codec, job.x, job.own_key)
+    payload, squares = job.each(kernels.encode)(job.x, job.own_key)
     payloads = yield Message(Round.GATHER, payload)
     yield Message(Round.LAST_SUM, None, squares)
-    total = _sum_over_replicas(lambda p: codec.decode(p, like), payloads, job.axis.size)
-    return Outcome(total, job.x.value() - codec.decode(payload, like))
+    total = _sum_over_replicas(job.decode, payloads, job.axis.size)
+    return Outcome(total, job.x.value() - job.decode(payload))
 
 
 def _recode(job: Job) -> Route:
-    """Replica i adds up row i of the leaf, and hands the sum out encoded."""
-    codec, like, n, me = job.codec, job.x.like, job.axis.size, job.axis.index()
+    """Replica i adds up row i of each leaf, and hands the sum out encoded."""
+    like, n, me = floats.widened(job.leaf.like), job.axis.size, job.axis.index()
     row = jax.ShapeDtypeStruct((plan.row_length(like.size, n),), like.dtype)
+    decode = functools.partial(job.decode, like=row)
+    decode_rows = jax.vmap(decode, out_axes=1)
 
+    @jax.vmap
     def to_rows(x: jax.Array) -> jax.Array:
         return jnp.pad(x.reshape(-1), (0, n * row.size - like.size)).reshape(n, row.size)
 
+    @jax.vmap
     def from_rows(rows: jax.Array) -> jax.Array:
         return rows.reshape(-1)[: like.size].reshape(like.shape)
 
-    def decode(payload: Any) -> jax.Array:
-        return codec.decode(payload, row)
-
-    rows, keys = jax.tree.map(to_rows, job.x), jax.random.split(job.own_key, n + 1)
-    payloads, squares = jax.vmap(lambda x, key: kernels.encode(codec, x, key))(rows, keys[:n])
+    rows = jax.tree.map(to_rows, job.x)
+    keys = jax.vmap(lambda key: jax.random.split(key, n + 1))(job.own_key)
+    payloads, squares = jax.vmap(job.each(kernels.encode), in_axes=1)(rows, keys[:, :n])
     arrived = yield Message(Round.SWAP, payloads)
 
     # A replica has its own row exactly, so only the second encoding errs there.
@@ -134,15 +147,15 @@ def _recode(job: Job) -> Route:
     others = _sum_over_replicas(
         lambda each: jnp.where(each[0], 0, decode(each[1])), (is_mine, arrived), n
     )
-    row_sum = others + jax.tree.map(lambda x: x[me], rows).value()
-    payload, second = kernels.encode(codec, source.plain(row_sum), keys[n])
+    row_sum = others + jax.tree.map(lambda x: x[:, me], rows).value()
+    payload, second = job.each(kernels.encode)(source.plain(row_sum), keys[:, n])
     sums = yield Message(Round.GATHER, payload)
 
-    squares = squares.at[:, 1].set(jnp.where(is_mine[:, None], second[1], squares[:, 1]))
-    yield Message(Round.LAST_SUM, None, squares.sum(0))
-    first_errors = rows.value() - jax.vmap(decode)(payloads)
-    errors = jnp.where(is_mine[:, None], row_sum - decode(payload), first_errors)
-    return Outcome(from_rows(jax.vmap(decode)(sums)), from_rows(errors))
+    left_out = jnp.where(is_mine[:, None, None], second[None, :, 1], squares[:, :, 1])
+    yield Message(Round.LAST_SUM, None, jnp.stack([squares[:, :, 0], left_out], 2).sum(0))
+    own_error = (row_sum - decode(payload))[:, None]
+    errors = jnp.where(is_mine[None, :, None], own_error, rows.value() - decode_rows(payloads))
+    return Outcome(from_rows(decode_rows(sums)), from_rows(errors))
 
 
 # Up to this many replicas the terms of a sum are written out, and fuse into one pass.

@@ -1,6 +1,7 @@
 """One sync as one replica runs it, with the axis bound."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from gradopt_jax.codecs import floats, trees
 from gradopt_jax.codecs.base import Merge, nbytes
 from gradopt_jax.codecs.trees import Leaf
 from gradopt_jax.compression import checks, feedback, source
+from gradopt_jax.compression.batches import Batches
 from gradopt_jax.distributed import plan, routes
 from gradopt_jax.distributed.exchange import exchange
 from gradopt_jax.distributed.wire import Wire
@@ -71,11 +73,11 @@ def _sync(
 ) -> tuple[optax.Updates, AllReduceState]:
     carry, wire, traffic = settings.feedback, Wire(axis), state.distributed_totals
     described = trees.describe(gradients, settings.rule)
-    leaves = [leaf for leaf in described if leaf.is_numeric]
-    pairs = zip(described, jax.tree.leaves(gradients), strict=True)
-    arrays = [gradient for leaf, gradient in pairs if leaf.is_numeric]
     stored = layout.drop_replica_axis(state.per_replica_residual)
-    residuals, factors = checks.read_state(carry, leaves, stored, state.factors)
+    slots = checks.read_state(carry, described, stored, state.factors)
+    batches = Batches(described)
+    leaves, arrays = batches.leaves, batches.stack(jax.tree.leaves(gradients))
+    residuals, factors = map(batches.stack, slots)
     choices = [choose(leaf) for leaf in leaves]
 
     # Codecs see gradients at their own scale, which a threshold refers to. `unit` converts the
@@ -87,7 +89,7 @@ def _sync(
         weight, active = _relative_weight(weight, weights, settings.mean), jnp.any(weights != 0)
         traffic = traffic.with_work(weights)
 
-    keys = feedback.step_keys(settings.seed, state.step, len(leaves))
+    keys = batches.keys(feedback.step_keys(settings.seed, state.step, len(described)))
     started = []
     for i, (leaf, choice) in enumerate(zip(leaves, choices, strict=True)):
         x = source.corrected(leaf, arrays[i], residuals[i], weight, 1 / unit)
@@ -97,36 +99,41 @@ def _sync(
     flagged = [i for i, choice in enumerate(choices) if choice.merge is not Merge.EXACT]
 
     def summarise(squares: list[jax.Array]) -> tuple[jax.Array, dict[int, jax.Array]]:
-        flags = {i: (~norms.is_finite(squares[i][0])).astype(jnp.float32) for i in flagged}
+        flags = {i: jnp.float32(~norms.is_finite(squares[i][:, 0])) for i in flagged}
         return carry.total_squares(leaves, squares, unit), flags
 
     outcomes, (squares, flags) = exchange(wire, started, summarise)
     finite = norms.is_finite(squares[0])
-
-    outputs, errors = [], feedback.Slots()
-    for i, (leaf, outcome) in enumerate(zip(leaves, outcomes, strict=True)):
-        wide = jnp.where(active, unit * outcome.total, 0)
-        output = floats.narrow(floats.nan_unless(flags.get(i, 0) == 0, wide), leaf.like)
-        error = outcome.error
-        if leaf.like.dtype.itemsize < 4:
-            error += (wide - floats.widen(output)) / (unit * axis.size)
-        outputs.append(output)
-        errors.append(error)
-
     valid = finite & active
-    residuals = feedback.commit(valid, residuals, carry.carried(leaves, errors, unit))
-    factors = feedback.commit(valid, factors, [outcome.factor for outcome in outcomes])
-    sizes = nbytes(arrays), sum(choice.payload_bytes for choice in choices)
-    reduced = iter(outputs)
-    updates = [next(reduced) if leaf.is_numeric else _nothing(leaf) for leaf in described]
-    return jax.tree.structure(gradients).unflatten(updates), AllReduceState(
+
+    def deliver(leaf: Leaf, outcome: routes.Outcome, flag: jax.Array | None) -> tuple[Any, Any]:
+        wide = jnp.where(active, unit * outcome.total, 0)
+        output = floats.narrow(
+            wide if flag is None else floats.nan_unless(flag == 0, wide), leaf.like
+        )
+        if not floats.is_narrow(leaf.like):
+            return output, outcome.error
+        # Each replica carries an equal part of what rounding the output loses.
+        return output, outcome.error + (wide - floats.widen(output)) / (unit * axis.size)
+
+    delivered = [
+        jax.vmap(functools.partial(deliver, leaf))(outcomes[i], flags.get(i))
+        for i, leaf in enumerate(leaves)
+    ]
+    updates = batches.unstack([output for output, _ in delivered], [*map(_nothing, described)])
+    carried = carry.carried(leaves, [error for _, error in delivered], unit)
+    residuals = batches.unstack(feedback.commit(valid, residuals, carried), slots[0])
+    warm_starts = [outcome.factor for outcome in outcomes]
+    factors = batches.unstack(feedback.commit(valid, factors, warm_starts), slots[1])
+    size = sum(len(x) * choice.payload_bytes for x, choice in zip(arrays, choices, strict=True))
+    compression = state.compression_totals.with_sizes(nbytes(arrays), size)
+    traffic = traffic.with_sync(finite).with_traffic(wire.collectives, wire.sent_bytes())
+    return jax.tree.unflatten(jax.tree.structure(gradients), updates), AllReduceState(
         step=optax.safe_increment(state.step),
         per_replica_residual=layout.add_replica_axis(checks.write_slots(stored, residuals)),
         factors=checks.write_slots(state.factors, factors),
-        compression_totals=state.compression_totals.with_sizes(*sizes).with_error(squares, valid),
-        distributed_totals=traffic.with_sync(finite).with_traffic(
-            wire.collectives, wire.sent_bytes()
-        ),
+        compression_totals=compression.with_error(squares, valid),
+        distributed_totals=traffic,
     )
 
 
@@ -139,5 +146,7 @@ def _relative_weight(own: jax.Array, weights: jax.Array, mean: bool) -> jax.Arra
 
 def _nothing(leaf: Leaf) -> Any:
     """The update of an empty leaf, or of an integer parameter's `float0` gradient."""
+    if leaf.is_numeric:
+        return None
     zeros = np.zeros if leaf.like.dtype == jax.dtypes.float0 else jnp.zeros
     return zeros(leaf.like.shape, leaf.like.dtype)

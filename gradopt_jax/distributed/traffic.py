@@ -10,10 +10,10 @@ def bytes_sent(kind: str, buffer_bytes: int, replicas: int) -> int:
         kind: The collective, by XLA's name for it.
     """
     others = fractions.Fraction(replicas - 1, replicas)
-    factor = {
+    factors: dict[str, fractions.Fraction | int] = {
         "all-reduce": 2 * others,
         "all-gather": replicas - 1,
         "all-to-all": others,
         "reduce-scatter": others,
-    }.get(kind, 1)
-    return round(buffer_bytes * factor)
+    }
+    return round(buffer_bytes * factors.get(kind, 1))

@@ -65,7 +65,7 @@ class Wire:
             sums = _through_buffers(add, [arrays[i].reshape(-1) for i in places], ())
             for i, total in zip(places, sums, strict=True):
                 arrays[i] = total.reshape(arrays[i].shape)
-        return structure.unflatten(arrays)
+        return jax.tree.unflatten(structure, arrays)
 
     def all_gather(self, tree: Any) -> Any:
         """Every replica's `tree`, stacked on a new first axis."""
@@ -94,10 +94,11 @@ class Wire:
         word = jnp.dtype(f"uint{8 * min([4, *(x.dtype.itemsize for x in plain)])}")
         rows = [x.reshape(*x.shape[:lead], math.prod(x.shape[lead:])).view(word) for x in plain]
         moved = _through_buffers(collective, rows, (self.axis.size,))
-        return structure.unflatten(
+        restored = [
             _from_plain(words.view(x.dtype).reshape(self.axis.size, *x.shape[lead:]), original)
             for words, x, original in zip(moved, plain, arrays, strict=True)
-        )
+        ]
+        return jax.tree.unflatten(structure, restored)
 
 
 def _to_plain(x: jax.Array) -> jax.Array:
@@ -137,7 +138,7 @@ def _through_buffers(
     collective: Callable[[jax.Array], jax.Array], parts: Sequence[jax.Array], lead: tuple[int, ...]
 ) -> list[jax.Array]:
     """`collective` of each part, joined along the last axis. `lead` is the results' other axes."""
-    results = {}
+    results: dict[int, jax.Array] = {}
     for bucket in buckets([nbytes(x) for x in parts], BUFFER_BYTES):
         buffer = collective(jnp.concatenate([parts[i] for i in bucket], axis=-1))
         ends = list(itertools.accumulate(parts[i].shape[-1] for i in bucket))

@@ -89,12 +89,12 @@ def map_replicas(
     are not arrays (flags, strings, functions) through untouched.
     """
     leaves, structure = jax.tree.flatten(tuple(args))
-    specs = structure.flatten_up_to(jax.tree.broadcast(tuple(in_specs), tuple(args)))
+    specs = jax.tree.leaves(jax.tree.broadcast(tuple(in_specs), tuple(args)))
     places = [i for i, x in enumerate(leaves) if is_array(x)]
 
     def run(*arrays: jax.Array) -> Any:
         local = dict(zip(places, arrays, strict=True))
-        return fn(*structure.unflatten([local.get(i, x) for i, x in enumerate(leaves)]))
+        return fn(*jax.tree.unflatten(structure, [local.get(i, x) for i, x in enumerate(leaves)]))
 
     mapped = jax.shard_map(
         run,

@@ -17,7 +17,7 @@ def squares(x: jax.Array) -> jax.Array:
 
 def is_finite(total: jax.Array) -> jax.Array:
     """Whether all the values that went into `total` were finite."""
-    return jnp.isfinite(total[0])
+    return jnp.isfinite(total[..., 0])
 
 
 def norm(total: jax.Array) -> jax.Array:

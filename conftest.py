@@ -1,0 +1,26 @@
+"""Eight simulated devices for the tests, and the names that docstring examples use."""
+
+import os
+
+# The tests spend their time compiling, and this halves it.
+os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
+
+import jax  # noqa: E402
+import optax  # noqa: E402
+import pytest  # noqa: E402
+
+import gradopt_jax as gx  # noqa: E402
+
+jax.config.update("jax_num_cpu_devices", 8)
+
+
+@pytest.fixture(autouse=True)
+def _example_names(doctest_namespace):
+    doctest_namespace.update(gx=gx, jax=jax, jnp=jax.numpy, optax=optax)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _drop_compiled_programs():
+    """Thousands of live executables exhaust the kernel's limit on memory maps."""
+    yield
+    jax.clear_caches()

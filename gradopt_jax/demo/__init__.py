@@ -1,0 +1,1 @@
+"""A small transformer trained across real processes: `python -m gradopt_jax.demo`."""

@@ -1,0 +1,90 @@
+"""Starts the workers on loopback, relays their reports, and leaves none of them behind."""
+
+import contextlib
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from gradopt_jax.demo.errors import DemoError
+
+_POLL_SECONDS = 0.1
+
+
+def run(
+    text: bytes,
+    names: Sequence[str],
+    steps: int,
+    processes: int,
+    on_report: Callable[[dict[str, Any]], None],
+) -> None:
+    """Trains once for each name, and hands each report to `on_report` as it comes."""
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gradopt_jax_")))
+        job = {"names": names, "steps": steps, "processes": processes, "address": _free_address()}
+        (folder / "job.json").write_text(json.dumps(job))
+        (folder / "text").write_bytes(text)
+        (folder / "reports").touch()
+        workers = []
+        for process_id in range(processes):
+            workers.append(stack.enter_context(_start(folder, process_id)))
+            stack.callback(workers[-1].kill)
+
+        seen = 0
+        while True:
+            codes = [worker.poll() for worker in workers]
+            # What follows the last newline may be half written.
+            lines = (folder / "reports").read_text().split("\n")[:-1]
+            for line in lines[seen:]:
+                on_report(json.loads(line))
+            seen = len(lines)
+            if any(codes):
+                raise DemoError(_failure(folder, codes))
+            if None not in codes:
+                return
+            time.sleep(_POLL_SECONDS)
+
+
+def _free_address() -> str:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"127.0.0.1:{probe.getsockname()[1]}"
+
+
+def _start(folder: Path, process_id: int) -> subprocess.Popen[bytes]:
+    # gRPC would send even loopback traffic to a proxy.
+    inherited = {name: x for name, x in os.environ.items() if not name.lower().endswith("_proxy")}
+    settings = {
+        "JAX_PLATFORMS": "cpu",
+        "JAX_NUM_CPU_DEVICES": "1",
+        "JAX_ENABLE_PREEMPTION_SERVICE": "0",  # It would swallow SIGTERM.
+    }
+    with (folder / f"{process_id}.log").open("wb") as log:
+        return subprocess.Popen(
+            [sys.executable, "-m", "gradopt_jax.demo.worker", str(folder), str(process_id)],
+            stdin=subprocess.PIPE,
+            stdout=log,
+            stderr=log,
+            env=inherited | settings,
+        )
+
+
+def _failure(folder: Path, codes: Sequence[int | None]) -> str:
+    # A killed worker makes its peers fail too, so a signal is the likelier cause.
+    code, culprit = min((code, i) for i, code in enumerate(codes) if code)
+    if code < 0:
+        how = f"was ended by signal {-code} ({signal.strsignal(-code)})"
+    else:
+        how = f"failed with exit status {code}"
+    message = f"Worker {culprit} {how}, so all workers were stopped."
+    if code < 0 and -code != signal.SIGABRT:
+        return message
+    log = (folder / f"{culprit}.log").read_text(errors="replace").splitlines()
+    return "\n".join([f"{message} Its last output:", *log[-15:]])

@@ -1,0 +1,67 @@
+"""The demo's results as a table, a JSON file and a picture."""
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+Report = dict[str, Any]
+Curves = dict[str, list[Report]]
+"""Each run's reports, by name, with the dense run first."""
+
+
+def progress(report: Report, steps: int) -> str:
+    return (
+        f"{report['name']:<9} step {report['step']:>{len(str(steps))}}/{steps}  "
+        f"held-out loss {report['held_out_loss']:.3f}  sent {report['bytes_sent'] / 1e6:.1f} MB"
+    )
+
+
+def table(curves: Curves) -> str:
+    dense = curves["dense"][-1]
+    rows = [("codec", "held-out loss", "MB sent", "fewer bytes", "ms a step", "relative error")]
+    for *_, last in curves.values():
+        sent = last["bytes_sent"]
+        rows.append(
+            (
+                last["name"],
+                f"{last['held_out_loss']:.3f}",
+                f"{sent / 1e6:.1f}",
+                f"{dense['bytes_sent'] / sent:.1f}x" if sent else "-",
+                f"{last['ms_per_step']:.1f}",
+                f"{last['relative_error']:.3f}",
+            )
+        )
+    return "\n".join(f"{name:<9}" + "".join(f"{x:>16}" for x in cells) for name, *cells in rows)
+
+
+def write_json(curves: Curves, path: Path) -> None:
+    """One row a run. JSON has no NaN, so a loss that diverged is null."""
+
+    def row(last: Report) -> Report:
+        numbers = {key: last[key] for key in ("held_out_loss", "bytes_sent", "ms_per_step")}
+        finite = {key: x if math.isfinite(x) else None for key, x in numbers.items()}
+        return {"name": last["name"]} | finite
+
+    path.write_text(json.dumps([row(curve[-1]) for curve in curves.values()], indent=2) + "\n")
+
+
+def draw(curves: Curves, path: Path) -> None:
+    """Loss against steps and against bytes. Raises ImportError without matplotlib."""
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    by_step, by_bytes = figure.subplots(1, 2, sharey=True)
+    for name, curve in curves.items():
+        losses = [report["held_out_loss"] for report in curve]
+        style: dict[str, Any] = {"label": name, "marker": "."}
+        if name == "dense":
+            style |= {"color": "black", "linestyle": "--", "zorder": 3}
+        by_step.plot([report["step"] for report in curve], losses, **style)
+        by_bytes.plot([report["bytes_sent"] / 1e6 for report in curve], losses, **style)
+    by_step.set(xlabel="steps", ylabel="held-out loss (nats a byte)")
+    by_bytes.set(xlabel="MB sent by one process")
+    if curves["dense"][-1]["bytes_sent"]:
+        by_bytes.set_xscale("log")
+    by_step.legend()
+    figure.savefig(path, dpi=120)

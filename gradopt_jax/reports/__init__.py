@@ -1,0 +1,1 @@
+"""What people read: the cost of a compiled step."""

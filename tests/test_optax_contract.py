@@ -1,0 +1,144 @@
+"""What Optax expects of a transformation. A new transformation is a new row."""
+
+import contextlib
+import dataclasses
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from support import assert_close, assert_same, mesh_of, normal, types
+
+import gradopt_jax as gx
+
+N = 2
+
+
+@dataclasses.dataclass
+class Row:
+    factory: Callable
+    arguments: dict
+    wrong: list
+    static_args: tuple = ()
+    takes_stacked: bool = False
+    finish: Callable = lambda updates: updates
+
+    def make(self, **changes):
+        return self.factory(**self.arguments | changes)
+
+    def gradients(self, params):
+        """Gradients of the kind that it takes, equal to `params` on every replica."""
+        if not self.takes_stacked:
+            return params
+        return jax.tree.map(lambda x: np.stack([np.asarray(x)] * N), params)
+
+
+_FEEDBACK = [{"error_feedback": 1.5}, {"error_feedback": "yes"}, {"codec": "int8"}, {"seed": 0.5}]
+_REDUCE = [{"op": "max"}, {"min_size": -1}, {"warmup_steps": -1}, {"axis_name": gx.Sign()}]
+ROWS = {
+    "compress": Row(gx.compress, {"codec": gx.Quantize(4), "error_feedback": 0.5}, _FEEDBACK),
+    "compress_factors": Row(gx.compress, {"codec": gx.PowerSGD(1)}, _FEEDBACK),
+    "encoder": Row(gx.encoder, {"codec": gx.TopK(2)}, _FEEDBACK, finish=gx.decode),
+    "all_reduce": Row(
+        gx.all_reduce,
+        {"axis_name": "data", "codec": gx.Sign(), "min_size": 8, "error_feedback": 0.5},
+        _FEEDBACK + _REDUCE,
+        static_args=("min_size",),
+        takes_stacked=True,
+    ),
+    "all_reduce_factors": Row(
+        gx.all_reduce,
+        {"axis_name": "data", "codec": gx.PowerSGD(1), "min_size": 8},
+        _FEEDBACK + _REDUCE,
+        static_args=("min_size",),
+        takes_stacked=True,
+    ),
+    "per_replica": Row(
+        gx.per_replica,
+        {"inner": optax.trace(0.5), "axis_name": "data"},
+        [{"inner": optax.trace}, {"axis_name": 0.5}],
+        takes_stacked=True,
+        finish=lambda updates: jax.tree.map(lambda x: x.mean(0, x.dtype), updates),
+    ),
+}
+PARAMS = normal({"w": (8, 6), "b": (3,)})
+ODD = {"none": None, "masked": optax.MaskedNode(), "scalar": np.float32(2), "list": [PARAMS["w"]]}
+
+
+@pytest.fixture(params=ROWS)
+def row(request):
+    row = ROWS[request.param]
+    with jax.set_mesh(mesh_of(N)) if row.takes_stacked else contextlib.nullcontext():
+        yield row
+
+
+def once(row, tx, params=PARAMS, **extra):
+    return tx.update(row.gradients(params), tx.init(params), params, **extra)
+
+
+@pytest.mark.parametrize("params", [{}, None, ODD, {"empty": np.zeros((0, 3), np.float32)}])
+def test_any_pytree_works_and_so_do_its_shapes(row, params):
+    tx = row.make()
+    updates, state = once(row, tx, params)
+    assert types(row.finish(updates)) == types(params)
+    shapes = jax.eval_shape(lambda: params)
+    assert types(jax.eval_shape(tx.init, params)) == types(tx.init(shapes)) == types(state)
+
+
+def test_a_step_with_donated_buffers_compiles_once(row):
+    tx, traces = row.make(), []
+    state, grads = tx.init(PARAMS), row.gradients(PARAMS)
+    step = jax.jit(lambda s: traces.append(1) or tx.update(grads, s, PARAMS)[1], donate_argnums=0)
+    for _ in range(3):
+        before, state = state, step(state)
+        assert types(state) == types(before)
+    assert len(traces) == 1 and all(x.is_deleted() for x in jax.tree.leaves(before))
+    scanned, _ = jax.lax.scan(lambda s, _: (step(s), None), tx.init(PARAMS), length=3)
+    assert_close(scanned, state)
+
+
+def test_dtypes_are_kept(row):
+    dtypes = [jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64, jnp.complex64]
+    with jax.enable_x64():
+        tx, params = row.make(), [normal((8, 6), dtype=dtype) for dtype in dtypes]
+        updates, state = once(row, tx, params)
+        assert types(row.finish(updates)) == types(params)
+        assert types(state) == types(tx.init(params))
+
+
+def test_it_works_in_the_combinators_and_ignores_unknown_arguments(row):
+    tx = row.make()
+    alone = row.finish(once(row, tx)[0])
+    chained = once(row, optax.chain(tx, optax.identity()), value=1.0, note="text")[0]
+    assert_same(row.finish(chained), alone)
+    injected = optax.inject_hyperparams(row.factory, row.static_args)(**row.arguments)
+    assert_close(row.finish(jax.jit(lambda: once(row, injected)[0])()), alone)
+    if row.factory is not gx.encoder:  # Its output is no longer a tree of gradients.
+        masked = optax.masked(tx, {"w": True, "b": True})
+        parts = optax.partition({"x": tx, "y": tx}, {"w": "x", "b": "y"})
+        assert_close(row.finish(once(row, masked)[0]), alone)
+        assert_close(row.finish(once(row, parts)[0])["b"], alone["b"])
+
+
+def test_the_state_suits_donation_checkpoints_and_optax_tree_get(row):
+    params = PARAMS if row.factory is gx.per_replica else PARAMS | {"empty": np.zeros(0)}
+    state = row.make().init(params)
+    leaves = jax.tree.leaves(state)
+    assert isinstance(state, tuple) and state._fields
+    assert all(isinstance(x, jax.Array) and x.size for x in leaves)
+    assert len({x.addressable_data(0).unsafe_buffer_pointer() for x in leaves}) == len(leaves)
+    assert optax.tree.get(state, "count") is None
+
+
+def test_a_wrong_argument_fails_in_the_factory(row):
+    for change in row.wrong:
+        with pytest.raises((TypeError, ValueError), match=row.factory.__name__):
+            row.make(**change)
+
+
+def test_a_wrong_shape_fails_with_the_path_and_both_shapes(row):
+    tx, grads = row.make(), row.gradients(PARAMS | {"w": PARAMS["w"].T})
+    with pytest.raises(ValueError, match=r'"w".*6, 8\).*8, 6\)'):
+        jax.eval_shape(tx.update, grads, tx.init(PARAMS), PARAMS)
