@@ -68,6 +68,10 @@ class BaseCodec(abc.ABC):
         """A length at whose multiples a vector can be cut, and the pieces' payloads joined."""
         return None
 
+    def coordinates(self, payload: Payload) -> jax.Array | None:
+        """If the round trip is an orthogonal projection: values with the norm of its result."""
+        return None
+
     @property
     def core(self) -> "BaseCodec":
         """The codec that is left once `prepare` has been applied."""

@@ -1,7 +1,8 @@
-"""Packs unsigned integers of 1 to 32 bits into 32-bit words.
+"""Packs unsigned integers of 1 to 32 bits, with no bit wasted.
 
 A width is split into powers of two (13 = 8 + 4 + 1), and each part is packed by itself. No code
-then straddles two words, so both directions are shifts and masks that vectorise.
+then straddles two words, so both directions are shifts and masks that vectorise. Parts of 8 and
+16 bits are arrays of that width, and the others share 32-bit words.
 """
 
 from collections.abc import Iterator
@@ -33,6 +34,9 @@ def pack(codes: jax.Array, bits: int) -> Packed:
     codes = codes.astype(jnp.uint32)
     words = []
     for offset, mask, places in _fields(bits):
+        if mask in (2**8 - 1, 2**16 - 1):
+            words.append((codes >> offset).astype(f"uint{WORD // len(places)}"))
+            continue
         field = jnp.pad((codes >> offset) & mask, (0, -codes.size % len(places)))
         words.append(jnp.sum(field.reshape(-1, len(places)) << places[None], 1, jnp.uint32))
     return tuple(words)
@@ -42,6 +46,9 @@ def unpack(packed: Packed, bits: int, count: int) -> jax.Array:
     """The first `count` codes of `packed`, as uint32."""
     codes = jnp.zeros(count, jnp.uint32)
     for words, (offset, mask, places) in zip(packed, _fields(bits), strict=True):
-        field = (words[:, None] >> places[None]) & mask
+        if words.dtype == jnp.uint32:
+            field = (words[:, None] >> places[None]) & mask
+        else:
+            field = words.astype(jnp.uint32)
         codes |= field.reshape(-1)[:count] << offset
     return codes

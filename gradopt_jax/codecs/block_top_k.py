@@ -44,3 +44,6 @@ class BlockTopK(VectorCodec):
         values = sparse.values_codec("BlockTopK", self.values)
         rows = jax.ShapeDtypeStruct((blocks.number, blocks.length), like.dtype)
         return blocks.join(sparse.decode_largest(payload, min(self.k, blocks.length), values, rows))
+
+    def coordinates(self, payload: Payload) -> jax.Array | None:
+        return payload["values"] if self.values is None else None

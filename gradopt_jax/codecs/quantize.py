@@ -6,6 +6,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from gradopt_jax.codecs import bits as bit_packing
 from gradopt_jax.codecs import noise
@@ -17,6 +18,7 @@ from gradopt_jax.codecs.floats import inverse_or_zero
 # For 1 and 2 bits: how many deviations from the mean the outer levels lie, in the evenly spaced
 # grid with the least squared error on normal data.
 _REACH = {1: 0.8, 2: 1.5}
+_MANTISSA = 23
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,6 +75,9 @@ class Quantize(VectorCodec):
         if self.stochastic:
             chance = noise.uniform(noise.seed_from(key), unit.size).reshape(unit.shape)
             level = jnp.where(chance < level - jnp.floor(level), jnp.ceil(level), jnp.floor(level))
+        if self.bits <= _MANTISSA and level.dtype == jnp.float32:
+            # The sum rounds to a whole number, which stands in its low bits. A cast is slower.
+            return lax.bitcast_convert_type(level + 2.0**_MANTISSA, jnp.uint32) & self._top
         # Above 24 bits, float32 rounds the top level up to one that does not exist.
         return jnp.minimum(jnp.round(level).astype(jnp.uint32), np.uint32(self._top))
 
@@ -93,5 +98,8 @@ class Quantize(VectorCodec):
     def _decode(self, payload: Payload, like: jax.ShapeDtypeStruct) -> jax.Array:
         blocks = Blocks(like.size, self.block_size)
         codes = blocks.split(bit_packing.unpack(payload["codes"], self.bits, like.size))
-        unit = codes.astype(like.dtype) / float(self._top)
+        # Signed integers convert faster.
+        unit = (codes.astype(jnp.int32) if self.bits < 32 else codes).astype(like.dtype) / float(
+            self._top
+        )
         return blocks.join(payload["low"][:, None] + unit * payload["span"][:, None])

@@ -49,3 +49,6 @@ class RandomK(VectorCodec):
         positions = self._positions(payload["seed"], like.size)
         zeros = jnp.zeros(like.shape, like.dtype)
         return zeros.at[positions].set(payload["values"], unique_indices=True)
+
+    def coordinates(self, payload: Payload) -> jax.Array:
+        return payload["values"]

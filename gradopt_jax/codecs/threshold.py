@@ -37,3 +37,6 @@ class Threshold(VectorCodec):
 
     def _decode(self, payload: Payload, like: jax.ShapeDtypeStruct) -> jax.Array:
         return TopK(ratio=self.max_ratio).decode(payload, like)
+
+    def coordinates(self, payload: Payload) -> jax.Array:
+        return payload["values"]

@@ -36,3 +36,6 @@ class TopK(VectorCodec):
         k = kept(like.size, self.k, self.ratio)
         row = jax.ShapeDtypeStruct((1, like.size), like.dtype)
         return sparse.decode_largest(payload, k, sparse.values_codec("TopK", self.values), row)[0]
+
+    def coordinates(self, payload: Payload) -> jax.Array | None:
+        return payload["values"] if self.values is None else None

@@ -46,8 +46,9 @@ class Batches:
         values = list(others)
         for group, tree in zip(self._groups, stacked, strict=True):
             if len(group) > 1:
-                # Or XLA compiles the whole computation again into each leaf's slice.
-                tree = jax.lax.optimization_barrier(tree)
+                # Or XLA compiles the whole computation again into each leaf's slice. One
+                # barrier for all arrays would type them all as varying if one is.
+                tree = jax.tree.map(jax.lax.optimization_barrier, tree)
             for place, i in enumerate(group):
                 values[i] = jax.tree.map(lambda x, place=place: x[place], tree)
         return values

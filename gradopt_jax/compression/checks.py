@@ -71,8 +71,7 @@ def _read_slots(
             "and settings. Make the state with this transformation's `init`, from parameters "
             "that have the gradients' structure."
         )
-    arrays = iter(x for _, x in found)
-    slots = [None if like is None else next(arrays) for like in likes]
+    slots = slots_like(likes, stored)
     for leaf, like, x in zip(leaves, likes, slots, strict=True):
         if like is None or x is None or x.shape == like.shape:
             continue
@@ -84,6 +83,12 @@ def _read_slots(
             "`init`."
         )
     return slots
+
+
+def slots_like(template: Sequence[Any], stored: Any) -> Slots:
+    """The arrays of `stored`, in the places where `template` is not None."""
+    arrays = iter(jax.tree.leaves(stored))
+    return [None if entry is None else next(arrays) for entry in template]
 
 
 def write_slots(stored: Any, slots: Slots) -> Any:

@@ -13,6 +13,7 @@ from gradopt_jax.codecs.arguments import check_real
 from gradopt_jax.codecs.base import Merge
 from gradopt_jax.codecs.power_sgd import PowerSGD
 from gradopt_jax.codecs.trees import Leaf
+from gradopt_jax.compression.source import Source
 
 Setting = bool | float | jax.Array | Literal["auto"]
 Slots = list[jax.Array | None]
@@ -41,10 +42,14 @@ class Feedback:
             return leaf.codec.core.auto_feedback
         return self.setting if isinstance(self.setting, jax.Array) else float(self.setting)
 
-    def carried(self, leaves: Sequence[Leaf], errors: Slots, unit: float = 1) -> Slots:
-        """The residuals that `errors` leave, in the output's units."""
-        pairs = zip(leaves, errors, strict=True)
-        return [None if error is None else self.beta(leaf) * unit * error for leaf, error in pairs]
+    def next_residual(
+        self, leaf: Leaf, x: Source, delivered: jax.Array, unit: float = 1
+    ) -> jax.Array:
+        """What is carried over from `x`, in the output's units.
+
+        Call it leaf by leaf, in the stored shape: after a reshape, XLA does not work in place.
+        """
+        return self.beta(leaf) * unit * (x.value() - delivered)
 
     def total_squares(
         self, leaves: Sequence[Leaf], squares: Sequence[jax.Array], unit: float = 1

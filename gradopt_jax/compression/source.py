@@ -34,7 +34,7 @@ def corrected(
     weight: jax.Array | None = None,
     residual_scale: float = 1,
 ) -> Source:
-    """`weight · gradient + residual_scale · residual` of a batch. Weight 0 hides even a NaN."""
+    """`weight · gradient + residual_scale · residual`. A weight of 0 hides even a NaN."""
 
     def combine(gradient: jax.Array, residual: jax.Array | None) -> jax.Array:
         x = floats.widen(leaf.codec.prepare(gradient))
@@ -43,7 +43,7 @@ def corrected(
         return x if residual is None else x + residual_scale * residual.astype(x.dtype)
 
     def reals(x: jax.Array) -> jax.Array:
-        return jax.vmap(floats.widen)(x) if floats.is_complex(x) else x
+        return floats.widen(x) if floats.is_complex(x) else x
 
     return Source(reals(gradient), jax.tree.map(reals, residual), combine)
 

@@ -70,26 +70,28 @@ def encoder(
 
 class _Encoded(NamedTuple):
     payload: Payload
-    squares: jax.Array
-    error: jax.Array
-    factor: jax.Array | None
+    factor: jax.Array | None = None
 
 
-def _encode(leaf: Leaf, x: source.Source, factor: jax.Array | None, key: jax.Array) -> _Encoded:
-    codec = leaf.codec.core
+def _encode(
+    leaf: Leaf,
+    gradient: jax.Array,
+    residual: jax.Array | None,
+    factor: jax.Array | None,
+    key: jax.Array,
+) -> tuple[_Encoded, jax.Array]:
+    codec, x = leaf.codec.core, source.corrected(leaf, gradient, residual)
     if isinstance(codec, PowerSGD) and factor is not None:
         basis = codec.basis(kernels.sketch(codec, x, factor, key))
         payload, squares = kernels.project(codec, x, basis)
         factor = codec.next_factor(payload)
     elif isinstance(codec, PowerSGD) or not feedback.is_lossy(leaf):
         whole = floats.narrow(x.value(), leaf.like)
-        payload, squares = codec.encode(whole), kernels.measure(x.value(), floats.widen(whole))
+        return _Encoded(codec.encode(whole)), kernels.measure(x.value(), floats.widen(whole))
     else:
         payload, squares = kernels.encode(codec, x, key)
-    error = x.value() - floats.widen(codec.decode(payload, leaf.like))
-    if feedback.is_lossy(leaf):
-        payload = floats.nan_unless(norms.is_finite(squares[0]), payload)
-    return _Encoded(payload, squares, error, factor)
+    # A codec may drop a NaN.
+    return _Encoded(floats.nan_unless(norms.is_finite(squares[0]), payload), factor), squares
 
 
 def _transformation(
@@ -118,22 +120,26 @@ def _transformation(
         arrays, structure = jax.tree.flatten(gradients)
         residuals, factors = checks.read_state(carry, leaves, state.residual, state.factors)
         batches = Batches(leaves)
-        old = batches.stack(residuals), batches.stack(factors)
         keys = batches.keys(feedback.step_keys(seed, state.step, len(leaves)))
-        encoded = [
-            jax.vmap(functools.partial(_encode, leaf))(source.corrected(leaf, g, e), factor, key)
-            for leaf, g, e, factor, key in zip(
-                batches.leaves, batches.stack(arrays), *old, keys, strict=True
-            )
+        inputs = zip(*map(batches.stack, (arrays, residuals, factors)), keys, strict=True)
+        results = [
+            jax.vmap(functools.partial(_encode, leaf))(*batch)
+            for leaf, batch in zip(batches.leaves, inputs, strict=True)
         ]
+        squares = carry.total_squares(batches.leaves, [squares for _, squares in results])
+        encoded = batches.unstack([each for each, _ in results], [*map(_Encoded, arrays)])
 
-        squares = carry.total_squares(batches.leaves, [e.squares for e in encoded])
+        def next_residual(i: int) -> jax.Array:
+            leaf = leaves[i]
+            delivered = floats.widen(leaf.codec.decode(encoded[i].payload, leaf.like))
+            x = source.corrected(leaf, arrays[i], residuals[i])
+            return carry.next_residual(leaf, x, delivered)
+
         finite = norms.is_finite(squares[0])
-        carried = carry.carried(batches.leaves, [e.error for e in encoded])
-        residuals = batches.unstack(feedback.commit(finite, old[0], carried), residuals)
-        warm_starts = [e.factor for e in encoded]
-        factors = batches.unstack(feedback.commit(finite, old[1], warm_starts), factors)
-        payloads = tuple(batches.unstack([e.payload for e in encoded], arrays))
+        carried = [None if e is None else next_residual(i) for i, e in enumerate(residuals)]
+        residuals = feedback.commit(finite, residuals, carried)
+        factors = feedback.commit(finite, factors, [each.factor for each in encoded])
+        payloads = tuple(map(kernels.after, residuals, [each.payload for each in encoded]))
         totals = state.compression_totals.with_sizes(nbytes(arrays), nbytes(payloads))
         return finish(Compressed(payloads, tuple(leaves), structure)), CompressState(
             step=optax.safe_increment(state.step),

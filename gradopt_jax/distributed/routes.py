@@ -44,10 +44,10 @@ class Message(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """The sum over the replicas, what this replica left out of it, and the next warm start."""
+    """The sum over the replicas, what stands in it for this replica, and the next warm start."""
 
     total: jax.Array
-    error: jax.Array
+    delivered: jax.Array
     factor: jax.Array | None = None
 
 
@@ -57,6 +57,7 @@ class Job:
 
     axis: Axis
     leaf: Leaf
+    choice: plan.Choice
     x: Source
     factor: jax.Array | None
     key: jax.Array
@@ -86,13 +87,13 @@ def _dense(job: Job) -> Route:
     if not floats.is_narrow(like):
         squares = jax.vmap(norms.squares)(x)
         total = yield Message(Round.LAST_SUM, x, jnp.stack([squares, jnp.zeros_like(squares)], 1))
-        return Outcome(total, jnp.zeros_like(x))
+        return Outcome(total, x)
     # float16 would overflow in the sum. A power of two makes room without rounding.
     room = 2 ** (job.axis.size - 1).bit_length() if like.dtype == jnp.float16 else 1
     sent = floats.narrow(x / room, like)
     kept = floats.widen(sent) * room
     total = yield Message(Round.LAST_SUM, sent, jax.vmap(kernels.measure)(x, kept))
-    return Outcome(floats.widen(total) * room, x - kept)
+    return Outcome(floats.widen(total) * room, kept)
 
 
 def _add(job: Job) -> Route:
@@ -102,7 +103,7 @@ def _add(job: Job) -> Route:
     sums = yield Message(Round.LAST_SUM, values, squares)
     merged = [x if total is None else total for x, total in zip(parts, sums, strict=True)]
     total = job.decode(jax.tree.unflatten(structure, merged))
-    return Outcome(total, job.x.value() - job.decode(payload))
+    return Outcome(total, job.decode(payload))
 
 
 def _factor(job: Job) -> Route:
@@ -110,8 +111,8 @@ def _factor(job: Job) -> Route:
     payload, squares = job.each(kernels.project)(job.x, job.each(PowerSGD.basis)(sketch))
     weights = yield Message(Round.LAST_SUM, payload["weights"], squares)
     merged = payload | {"weights": weights}
-    error = job.x.value() - job.decode(payload)
-    return Outcome(job.decode(merged), error, job.each(PowerSGD.next_factor)(merged))
+    warm_start = job.each(PowerSGD.next_factor)(merged)
+    return Outcome(job.decode(merged), job.decode(payload), warm_start)
 
 
 def _collect(job: Job) -> Route:
@@ -119,7 +120,7 @@ def _collect(job: Job) -> Route:
     payloads = yield Message(Round.GATHER, payload)
     yield Message(Round.LAST_SUM, None, squares)
     total = _sum_over_replicas(job.decode, payloads, job.axis.size)
-    return Outcome(total, job.x.value() - job.decode(payload))
+    return Outcome(total, job.decode(payload))
 
 
 def _recode(job: Job) -> Route:
@@ -153,9 +154,9 @@ def _recode(job: Job) -> Route:
 
     left_out = jnp.where(is_mine[:, None, None], second[None, :, 1], squares[:, :, 1])
     yield Message(Round.LAST_SUM, None, jnp.stack([squares[:, :, 0], left_out], 2).sum(0))
-    own_error = (row_sum - decode(payload))[:, None]
-    errors = jnp.where(is_mine[None, :, None], own_error, rows.value() - decode_rows(payloads))
-    return Outcome(from_rows(decode_rows(sums)), from_rows(errors))
+    own_row = (decode(payload) - others)[:, None]
+    delivered = jnp.where(is_mine[None, :, None], own_row, decode_rows(payloads))
+    return Outcome(from_rows(decode_rows(sums)), from_rows(delivered))
 
 
 # Up to this many replicas the terms of a sum are written out, and fuse into one pass.
@@ -172,10 +173,12 @@ def _sum_over_replicas(term: Callable[[Any], jax.Array], stacked: Any, replicas:
     return lax.fori_loop(1, replicas, add, first, unroll=replicas <= _UNROLLED)
 
 
-ROUTES: dict[Merge, Callable[[Job], Route]] = {
-    Merge.EXACT: _dense,
-    Merge.ADD: _add,
-    Merge.FACTOR: _factor,
-    Merge.COLLECT: _collect,
-    Merge.RECODE: _recode,
-}
+def start(job: Job) -> Route:
+    routes = {
+        Merge.EXACT: _dense,
+        Merge.ADD: _add,
+        Merge.FACTOR: _factor,
+        Merge.COLLECT: _collect,
+        Merge.RECODE: _recode,
+    }
+    return routes[job.choice.merge](job)

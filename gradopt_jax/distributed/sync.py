@@ -12,7 +12,7 @@ import optax
 from jax import lax
 
 from gradopt_jax.codecs import floats, trees
-from gradopt_jax.codecs.base import Merge, nbytes
+from gradopt_jax.codecs.base import nbytes
 from gradopt_jax.codecs.trees import Leaf
 from gradopt_jax.compression import checks, feedback, source
 from gradopt_jax.compression.batches import Batches
@@ -72,13 +72,9 @@ def _sync(
     weight: jax.Array | None,
 ) -> tuple[optax.Updates, AllReduceState]:
     carry, wire, traffic = settings.feedback, Wire(axis), state.distributed_totals
-    described = trees.describe(gradients, settings.rule)
-    stored = layout.drop_replica_axis(state.per_replica_residual)
-    slots = checks.read_state(carry, described, stored, state.factors)
-    batches = Batches(described)
-    leaves, arrays = batches.leaves, batches.stack(jax.tree.leaves(gradients))
-    residuals, factors = map(batches.stack, slots)
-    choices = [choose(leaf) for leaf in leaves]
+    leaves, arrays = trees.describe(gradients, settings.rule), jax.tree.leaves(gradients)
+    local = layout.drop_replica_axis(state.per_replica_residual)
+    residuals, factors = checks.read_state(carry, leaves, local, state.factors)
 
     # Codecs see gradients at their own scale, which a threshold refers to. `unit` converts the
     # sum of those, and each replica's error, to the output's units.
@@ -88,51 +84,49 @@ def _sync(
         weights = wire.all_gather(weight)
         weight, active = _relative_weight(weight, weights, settings.mean), jnp.any(weights != 0)
         traffic = traffic.with_work(weights)
+    corrected = functools.partial(source.corrected, weight=weight, residual_scale=1 / unit)
 
-    keys = batches.keys(feedback.step_keys(settings.seed, state.step, len(described)))
-    started = []
-    for i, (leaf, choice) in enumerate(zip(leaves, choices, strict=True)):
-        x = source.corrected(leaf, arrays[i], residuals[i], weight, 1 / unit)
-        started.append(routes.ROUTES[choice.merge](routes.Job(axis, leaf, x, factors[i], keys[i])))
-
-    # A codec may drop a NaN, so each compressed leaf has a flag. A dense sum shows it unaided.
-    flagged = [i for i, choice in enumerate(choices) if choice.merge is not Merge.EXACT]
-
-    def summarise(squares: list[jax.Array]) -> tuple[jax.Array, dict[int, jax.Array]]:
-        flags = {i: jnp.float32(~norms.is_finite(squares[i][:, 0])) for i in flagged}
-        return carry.total_squares(leaves, squares, unit), flags
-
-    outcomes, (squares, flags) = exchange(wire, started, summarise)
+    batches = Batches(leaves)
+    keys = batches.keys(feedback.step_keys(settings.seed, state.step, len(leaves)))
+    inputs = zip(
+        batches.leaves, *map(batches.stack, (arrays, residuals, factors)), keys, strict=True
+    )
+    jobs = [
+        routes.Job(
+            axis, leaf, choose(leaf), jax.vmap(functools.partial(corrected, leaf))(g, e), f, key
+        )
+        for leaf, g, e, f, key in inputs
+    ]
+    outcomes, squares = exchange(
+        wire, jobs, lambda squares: carry.total_squares(batches.leaves, squares, unit)
+    )
     finite = norms.is_finite(squares[0])
     valid = finite & active
 
-    def deliver(leaf: Leaf, outcome: routes.Outcome, flag: jax.Array | None) -> tuple[Any, Any]:
+    updates: list[Any] = [None if leaf.is_numeric else _nothing(leaf) for leaf in leaves]
+    stored = checks.slots_like(residuals, state.per_replica_residual)
+    carried, warm_starts = list(stored), list(factors)
+    for i, outcome in enumerate(batches.unstack(outcomes, [None] * len(leaves))):
+        if outcome is None:
+            continue
+        leaf, delivered, warm_starts[i] = leaves[i], outcome.delivered, outcome.factor
         wide = jnp.where(active, unit * outcome.total, 0)
-        output = floats.narrow(
-            wide if flag is None else floats.nan_unless(flag == 0, wide), leaf.like
-        )
-        if not floats.is_narrow(leaf.like):
-            return output, outcome.error
-        # Each replica carries an equal part of what rounding the output loses.
-        return output, outcome.error + (wide - floats.widen(output)) / (unit * axis.size)
+        updates[i] = floats.narrow(wide, leaf.like)
+        if floats.is_narrow(leaf.like):
+            # Each replica carries an equal part of what rounding the output loses.
+            delivered -= (wide - floats.widen(updates[i])) / (unit * axis.size)
+        x = corrected(leaf, jnp.expand_dims(arrays[i], 0), stored[i])
+        carried[i] = carry.next_residual(leaf, x, delivered, unit)
 
-    delivered = [
-        jax.vmap(functools.partial(deliver, leaf))(outcomes[i], flags.get(i))
-        for i, leaf in enumerate(leaves)
-    ]
-    updates = batches.unstack([output for output, _ in delivered], [*map(_nothing, described)])
-    carried = carry.carried(leaves, [error for _, error in delivered], unit)
-    residuals = batches.unstack(feedback.commit(valid, residuals, carried), slots[0])
-    warm_starts = [outcome.factor for outcome in outcomes]
-    factors = batches.unstack(feedback.commit(valid, factors, warm_starts), slots[1])
-    size = sum(len(x) * choice.payload_bytes for x, choice in zip(arrays, choices, strict=True))
-    compression = state.compression_totals.with_sizes(nbytes(arrays), size)
+    size = sum(len(job.key) * job.choice.payload_bytes for job in jobs)
+    original = nbytes([leaf.like for leaf in leaves if leaf.is_numeric])
+    compression = state.compression_totals.with_sizes(original, size).with_error(squares, valid)
     traffic = traffic.with_sync(finite).with_traffic(wire.collectives, wire.sent_bytes())
     return jax.tree.unflatten(jax.tree.structure(gradients), updates), AllReduceState(
         step=optax.safe_increment(state.step),
-        per_replica_residual=layout.add_replica_axis(checks.write_slots(stored, residuals)),
-        factors=checks.write_slots(state.factors, factors),
-        compression_totals=compression.with_error(squares, valid),
+        per_replica_residual=checks.write_slots(local, feedback.commit(valid, stored, carried)),
+        factors=checks.write_slots(state.factors, feedback.commit(valid, factors, warm_starts)),
+        compression_totals=compression,
         distributed_totals=traffic,
     )
 
@@ -146,7 +140,5 @@ def _relative_weight(own: jax.Array, weights: jax.Array, mean: bool) -> jax.Arra
 
 def _nothing(leaf: Leaf) -> Any:
     """The update of an empty leaf, or of an integer parameter's `float0` gradient."""
-    if leaf.is_numeric:
-        return None
     zeros = np.zeros if leaf.like.dtype == jax.dtypes.float0 else jnp.zeros
     return zeros(leaf.like.shape, leaf.like.dtype)

@@ -12,7 +12,11 @@ _DOWN, _UP = 2.0**-64, 2.0**40
 
 def squares(x: jax.Array) -> jax.Array:
     """The sum of squares of a real array, at both scales."""
-    return jnp.stack([jnp.sum(jnp.square(x * scale)) for scale in (_DOWN, _UP)])
+    scaled = [x * scale for scale in (_DOWN, _UP)]
+    if x.size == 1:
+        # Or XLA turns (x · c)² into x² · c².
+        scaled = [jnp.where(x == 0, 0, y) for y in scaled]
+    return jnp.stack([jnp.sum(jnp.square(y)) for y in scaled])
 
 
 def is_finite(total: jax.Array) -> jax.Array:

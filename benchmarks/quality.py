@@ -1,0 +1,96 @@
+"""What loss does each method reach on the same data, and on how many bytes?
+
+A method is a Python expression for the whole transformation. It can use gradopt_jax's names,
+`optax`, `jnp`, `adamw` (the task's optimizer) and `sync`, where `sync(codec, ...)` is short for
+`optax.chain(all_reduce("data", codec, ...), adamw)`. Finished runs are kept in `--log` and are
+not run again.
+"""
+
+import argparse
+import json
+import statistics
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+import tasks
+
+import gradopt_jax as gx
+
+DENSE = "sync()"
+METHOD = """\
+{task}: held-out loss after {steps} steps on {replicas} replicas, simulated by vmap. Bytes are all
+that one replica sent, from the statistics. Mean of seeds {seeds}, JAX {version}.
+"""
+
+
+def build(method: str, task: tasks.Task) -> optax.GradientTransformation:
+    def sync(*args: Any, **kwargs: Any) -> optax.GradientTransformation:
+        return optax.chain(gx.all_reduce("data", *args, **kwargs), task.optimizer())
+
+    names = {"optax": optax, "jnp": jnp, "adamw": task.optimizer(), "sync": sync}
+    return eval(method, vars(gx) | names)
+
+
+def train(method: str, task: tasks.Task, seed: int) -> dict[str, float]:
+    tx, n = build(method, task), task.REPLICAS
+
+    def update(grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    @jax.jit
+    def step(params: Any, state: Any, batch: Any) -> tuple[Any, Any]:
+        parts = jax.tree.map(lambda x: x.reshape(n, -1, *x.shape[1:]), batch)
+        grads = jax.lax.map(lambda each: jax.grad(task.loss)(*each), (params, parts))
+        return jax.vmap(update, axis_name="data")(grads, state, params)
+
+    params = jax.tree.map(lambda x: jnp.stack([x] * n), task.init(seed))
+    state = jax.jit(jax.vmap(tx.init, axis_name="data"))(params)
+    for i in range(task.STEPS):
+        params, state = jax.block_until_ready(step(params, state, task.batch(seed, i)))
+    return {
+        "loss": task.held_out_loss(jax.tree.map(lambda x: x[0], params)),
+        "bytes": int(gx.distributed_stats(state).total_bytes_communicated),
+    }
+
+
+def result(method: str, task: tasks.Task, name: str, seed: int, log: Path) -> dict[str, Any]:
+    key = {"task": name, "method": method, "seed": seed}
+    for line in log.read_text().splitlines() if log.exists() else []:
+        if key.items() <= (row := json.loads(line)).items():
+            return row
+    row = key | train(method, task, seed)
+    with log.open("a") as file:
+        print(json.dumps(row), file=file)
+    return row
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("methods", nargs="+", metavar="METHOD", help='such as "sync(Sign())"')
+    parser.add_argument("--text", type=Path, help="to train on (default: Python's help topics)")
+    parser.add_argument("--task", type=Path, help="a Python file with a task; see tasks.py")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0])
+    parser.add_argument("--log", type=Path, default=Path("benchmark_results/quality.jsonl"))
+    args = parser.parse_args()
+    task = tasks.from_file(args.task) if args.task else tasks.Characters(args.text)
+    name = (args.task or args.text or Path("pydoc")).name
+    args.log.parent.mkdir(parents=True, exist_ok=True)
+    sizes = {"steps": task.STEPS, "replicas": task.REPLICAS}
+    print(METHOD.format(task=name, seeds=args.seeds, version=jax.__version__, **sizes))
+
+    print(f"{'loss':>7}{'over dense':>12}{'fewer bytes':>13}  method")
+    dense = None
+    for method in dict.fromkeys([DENSE, *args.methods]):
+        rows = [result(method, task, name, seed, args.log) for seed in args.seeds]
+        loss, sent = (statistics.mean(row[key] for row in rows) for key in ("loss", "bytes"))
+        dense = dense or (loss, sent)
+        line = f"{loss:>7.3f}{loss / dense[0] - 1:>+12.1%}{dense[1] / sent:>12.1f}x  {method}"
+        print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()
