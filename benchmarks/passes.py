@@ -1,13 +1,10 @@
 """How long do a codec and its error feedback take, in passes over the gradient?"""
 
 import argparse
-import statistics
-import time
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+import stopwatch
 
 import gradopt_jax as gx
 
@@ -25,27 +22,8 @@ CODECS: dict[str, gx.Codec] = {
 METHOD = """\
 The time of a jitted gx.compress(codec).update on one {side} x {side} float32 gradient, statistics
 included, with the gradient and the state donated. A pass is a jitted a + b into a donated buffer,
-timed in turn with it. Medians of {repeats} calls, JAX {version}, on {device}.
+timed in turn with it. Medians of {repeats} calls, {machine}.
 """
-
-
-class Timer:
-    """Times `step(gradient, state) -> (output, state)`, each call on a fresh copy."""
-
-    def __init__(self, step: Callable[..., Any], gradient: jax.Array, state: Any) -> None:
-        self.step = jax.jit(step, donate_argnums=(0, 1)).lower(gradient, state).compile()
-        self.gradient, self.state = gradient, state
-        self.seconds: list[float] = []
-
-    def run(self) -> None:
-        gradient = jnp.copy(self.gradient).block_until_ready()
-        start = time.perf_counter()
-        _, self.state = jax.block_until_ready(self.step(gradient, self.state))
-        self.seconds.append(time.perf_counter() - start)
-
-    @property
-    def ms(self) -> float:
-        return 1000 * statistics.median(self.seconds[1:])
 
 
 def main() -> None:
@@ -54,18 +32,16 @@ def main() -> None:
     parser.add_argument("--side", type=int, default=4096)
     parser.add_argument("--repeats", type=int, default=15)
     args = parser.parse_args()
-    print(METHOD.format(**vars(args), version=jax.__version__, device=jax.devices()[0].device_kind))
+    print(METHOD.format(**vars(args), machine=stopwatch.machine()))
     gradient = jax.random.normal(jax.random.key(0), (args.side, args.side))
     print(f"{'codec':<30}{'ms':>8}{'ms a pass':>11}{'passes':>8}{'temporary MB':>14}")
     for name, codec in CODECS.items():
         if not name.startswith(tuple(args.names or [""])):
             continue
         tx = gx.compress(codec)
-        unit = Timer(lambda a, b: (a + b, b), gradient, jnp.copy(gradient))
-        timer = Timer(tx.update, gradient, tx.init(gradient))
-        for _ in range(args.repeats + 1):
-            unit.run()
-            timer.run()
+        unit = stopwatch.one_pass(gradient)
+        timer = stopwatch.Timer(tx.update, gradient, tx.init(gradient))
+        stopwatch.in_turn(args.repeats, unit, timer)
         temporary = timer.step.memory_analysis().temp_size_in_bytes / 1e6
         passes = timer.ms / unit.ms
         print(f"{name:<30}{timer.ms:>8.1f}{unit.ms:>11.1f}{passes:>8.1f}{temporary:>14.1f}")

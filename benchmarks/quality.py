@@ -1,9 +1,14 @@
 """What loss does each method reach on the same data, and on how many bytes?
 
 A method is a Python expression for the whole transformation. It can use gradopt_jax's names,
-`optax`, `jnp`, `adamw` (the task's optimizer) and `sync`, where `sync(codec, ...)` is short for
-`optax.chain(all_reduce("data", codec, ...), adamw)`. Finished runs are kept in `--log` and are
-not run again.
+`optax`, `jnp` and these, where `lr` multiplies the task's learning rate:
+
+    adamw(lr=1)               the task's optimizer
+    sync(codec, lr=1, ...)    optax.chain(all_reduce("data", codec, ...), adamw(lr))
+    local(steps, lr=1, ...)   diloco(adamw(lr), "data", sync_every=steps, ...)
+    rate(peak)                a learning rate with a warm-up and a cosine decay
+
+Finished runs are kept in `--log` and are not run again.
 """
 
 import argparse
@@ -27,10 +32,21 @@ that one replica sent, from the statistics. Mean of seeds {seeds}, JAX {version}
 
 
 def build(method: str, task: tasks.Task) -> optax.GradientTransformation:
-    def sync(*args: Any, **kwargs: Any) -> optax.GradientTransformation:
-        return optax.chain(gx.all_reduce("data", *args, **kwargs), task.optimizer())
+    def adamw(lr: float = 1) -> optax.GradientTransformation:
+        return optax.chain(task.optimizer(), optax.scale(lr))
 
-    names = {"optax": optax, "jnp": jnp, "adamw": task.optimizer(), "sync": sync}
+    def sync(*args: Any, lr: float = 1, **kwargs: Any) -> optax.GradientTransformation:
+        return optax.chain(gx.all_reduce("data", *args, **kwargs), adamw(lr))
+
+    def local(steps: int, lr: float = 1, **kwargs: Any) -> optax.GradientTransformation:
+        return gx.diloco(adamw(lr), "data", sync_every=steps, **kwargs)
+
+    def rate(peak: float) -> optax.GradientTransformation:
+        steps = task.STEPS
+        schedule = optax.warmup_cosine_decay_schedule(0, peak, steps // 15, steps, peak / 20)
+        return optax.scale_by_learning_rate(schedule)
+
+    names = {"optax": optax, "jnp": jnp} | {f.__name__: f for f in (adamw, sync, local, rate)}
     return eval(method, vars(gx) | names)
 
 
@@ -51,6 +67,8 @@ def train(method: str, task: tasks.Task, seed: int) -> dict[str, float]:
     state = jax.jit(jax.vmap(tx.init, axis_name="data"))(params)
     for i in range(task.STEPS):
         params, state = jax.block_until_ready(step(params, state, task.batch(seed, i)))
+    if hasattr(state, "global_params"):
+        params = gx.global_params(state)
     return {
         "loss": task.held_out_loss(jax.tree.map(lambda x: x[0], params)),
         "bytes": int(gx.distributed_stats(state).total_bytes_communicated),

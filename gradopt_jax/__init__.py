@@ -1,5 +1,6 @@
 """Optax transformations that make JAX training send less and show what its gradients do."""
 
+from gradopt_jax import plot
 from gradopt_jax.codecs.base import Codec
 from gradopt_jax.codecs.block_top_k import BlockTopK
 from gradopt_jax.codecs.cast import Cast
@@ -14,12 +15,38 @@ from gradopt_jax.codecs.top_k import TopK
 from gradopt_jax.codecs.trees import Compressed, decode, encode
 from gradopt_jax.compression.transforms import compress, encoder
 from gradopt_jax.distributed.all_reduce import all_reduce
+from gradopt_jax.distributed.decoupled_momentum import decoupled_momentum
+from gradopt_jax.distributed.diloco import diloco
 from gradopt_jax.distributed.exact_sum import sum_all_reduce
 from gradopt_jax.distributed.gradients import value_and_grad
+from gradopt_jax.distributed.local_copies import global_params, stack_replicas
 from gradopt_jax.distributed.per_replica import per_replica
 from gradopt_jax.mesh.layout import state_specs
+from gradopt_jax.processing.accumulation import accumulate
+from gradopt_jax.processing.controls import (
+    get_parameters,
+    get_strategy,
+    reset_processor,
+    set_parameters,
+    set_strategy,
+)
+from gradopt_jax.processing.entries import dropout, smooth, sparsify
+from gradopt_jax.processing.processor import processor
+from gradopt_jax.processing.scaling import (
+    clip_by_leaf_norm,
+    clip_spikes,
+    normalize,
+    scale_by_mean_norm,
+)
+from gradopt_jax.processing.tracking import track_gradients
 from gradopt_jax.reports.audit import audit
-from gradopt_jax.stats.getters import compression_stats, distributed_stats, metrics, reset_stats
+from gradopt_jax.stats.getters import (
+    compression_stats,
+    distributed_stats,
+    gradient_stats,
+    metrics,
+    reset_stats,
+)
 
 __all__ = [
     "BlockTopK",
@@ -34,18 +61,39 @@ __all__ = [
     "Sign",
     "Threshold",
     "TopK",
+    "accumulate",
     "all_reduce",
     "audit",
+    "clip_by_leaf_norm",
+    "clip_spikes",
     "compress",
     "compression_stats",
     "decode",
+    "decoupled_momentum",
+    "diloco",
     "distributed_stats",
+    "dropout",
     "encode",
     "encoder",
+    "get_parameters",
+    "get_strategy",
+    "global_params",
+    "gradient_stats",
     "metrics",
+    "normalize",
     "per_replica",
+    "plot",
+    "processor",
+    "reset_processor",
     "reset_stats",
+    "scale_by_mean_norm",
+    "set_parameters",
+    "set_strategy",
+    "smooth",
+    "sparsify",
+    "stack_replicas",
     "state_specs",
     "sum_all_reduce",
+    "track_gradients",
     "value_and_grad",
 ]

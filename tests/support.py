@@ -98,7 +98,7 @@ class Replicas:
                 )
             self.step = jax.jit(step)
 
-    def _arguments(self, grads, weight):
+    def arguments(self, grads, weight=None):
         if not self.mapped:
             grads, weight = jax.device_put((grads, weight), jax.NamedSharding(self.mesh, P("data")))
         return grads, self.state, weight
@@ -106,7 +106,7 @@ class Replicas:
     def update(self, grads, weight=None):
         """One step's output, after checking that all replicas hold the same bits."""
         with jax.set_mesh(self.mesh):
-            out, self.state = self.step(*self._arguments(grads, weight))
+            out, self.state = self.step(*self.arguments(grads, weight))
 
         def agreed(x):
             copies = np.asarray(x) if self.mapped else [s.data for s in x.addressable_shards]
@@ -118,7 +118,7 @@ class Replicas:
 
     def audit(self, grads, weight=None):
         with jax.set_mesh(self.mesh):
-            return gx.audit(self.step, *self._arguments(grads, weight))
+            return gx.audit(self.step, *self.arguments(grads, weight))
 
     def pending(self):
         """The residual, summed over the replicas."""

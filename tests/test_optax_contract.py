@@ -23,6 +23,7 @@ class Row:
     wrong: list
     static_args: tuple = ()
     takes_stacked: bool = False
+    stacked_params: bool = False
     finish: Callable = lambda updates: updates
 
     def make(self, **changes):
@@ -33,6 +34,9 @@ class Row:
         if not self.takes_stacked:
             return params
         return jax.tree.map(lambda x: np.stack([np.asarray(x)] * N), params)
+
+    def params(self, params):
+        return self.gradients(params) if self.stacked_params else params
 
 
 _FEEDBACK = [{"error_feedback": 1.5}, {"error_feedback": "yes"}, {"codec": "int8"}, {"seed": 0.5}]
@@ -62,6 +66,42 @@ ROWS = {
         takes_stacked=True,
         finish=lambda updates: jax.tree.map(lambda x: x.mean(0, x.dtype), updates),
     ),
+    "decoupled_momentum": Row(
+        gx.decoupled_momentum,
+        {"axis_name": "data", "k": 3, "tile": 4},
+        [{"decay": 2}, {"k": 0}, {"tile": 0.5}],
+        static_args=("k", "tile"),
+        takes_stacked=True,
+    ),
+    "diloco": Row(
+        gx.diloco,
+        {"inner": optax.sgd(0.1), "axis_name": "data", "sync_every": 1, "codec": gx.Sign()},
+        [*_FEEDBACK, {"sync_every": 0}, {"fragments": 2}, {"outer": 0.7}],
+        static_args=("sync_every", "fragments", "min_size"),
+        takes_stacked=True,
+        stacked_params=True,
+        finish=lambda updates: jax.tree.map(lambda x: x.mean(0, x.dtype), updates),
+    ),
+    "track_gradients": Row(gx.track_gradients, {}, []),
+    "clip_by_leaf_norm": Row(gx.clip_by_leaf_norm, {}, [{"clip_threshold": 0}]),
+    "normalize": Row(gx.normalize, {}, [{"norm_eps": -1}]),
+    "scale_by_mean_norm": Row(gx.scale_by_mean_norm, {}, [{"pull": 2}]),
+    "smooth": Row(gx.smooth, {}, [{"smoothing_factor": 0}]),
+    "dropout": Row(gx.dropout, {}, [{"dropout_prob": 1}, {"seed": "a"}]),
+    "sparsify": Row(gx.sparsify, {}, [{"compression_ratio": np.nan}]),
+    "clip_spikes": Row(gx.clip_spikes, {}, [{"z_score": 0}, {"decay": 1}, {"warmup_steps": 0.5}]),
+    "accumulate": Row(
+        gx.accumulate, {"accumulation_steps": 1}, [{"accumulation_steps": 0}, {"inner": 3}]
+    ),
+    "accumulate_replicas": Row(
+        gx.accumulate,
+        {"accumulation_steps": 2, "inner": gx.all_reduce("data"), "axis_name": "data"},
+        [{"axis_name": 0.5}],
+        takes_stacked=True,
+    ),
+    "processor": Row(
+        gx.processor, {"strategy": "smoothing", "switchable": True}, [{"strategy": 1}, {"pull": -1}]
+    ),
 }
 PARAMS = normal({"w": (8, 6), "b": (3,)})
 ODD = {"none": None, "masked": optax.MaskedNode(), "scalar": np.float32(2), "list": [PARAMS["w"]]}
@@ -75,7 +115,7 @@ def row(request):
 
 
 def once(row, tx, params=PARAMS, **extra):
-    return tx.update(row.gradients(params), tx.init(params), params, **extra)
+    return tx.update(row.gradients(params), tx.init(params), row.params(params), **extra)
 
 
 @pytest.mark.parametrize("params", [{}, None, ODD, {"empty": np.zeros((0, 3), np.float32)}])
@@ -90,7 +130,9 @@ def test_any_pytree_works_and_so_do_its_shapes(row, params):
 def test_a_step_with_donated_buffers_compiles_once(row):
     tx, traces = row.make(), []
     state, grads = tx.init(PARAMS), row.gradients(PARAMS)
-    step = jax.jit(lambda s: traces.append(1) or tx.update(grads, s, PARAMS)[1], donate_argnums=0)
+    step = jax.jit(
+        lambda s: traces.append(1) or tx.update(grads, s, row.params(PARAMS))[1], donate_argnums=0
+    )
     for _ in range(3):
         before, state = state, step(state)
         assert types(state) == types(before)
@@ -123,7 +165,9 @@ def test_it_works_in_the_combinators_and_ignores_unknown_arguments(row):
 
 
 def test_the_state_suits_donation_checkpoints_and_optax_tree_get(row):
-    params = PARAMS if row.factory is gx.per_replica else PARAMS | {"empty": np.zeros(0)}
+    params = (
+        PARAMS if row.factory in (gx.per_replica, gx.diloco) else PARAMS | {"empty": np.zeros(0)}
+    )
     state = row.make().init(params)
     leaves = jax.tree.leaves(state)
     assert isinstance(state, tuple) and state._fields
@@ -141,4 +185,4 @@ def test_a_wrong_argument_fails_in_the_factory(row):
 def test_a_wrong_shape_fails_with_the_path_and_both_shapes(row):
     tx, grads = row.make(), row.gradients(PARAMS | {"w": PARAMS["w"].T})
     with pytest.raises(ValueError, match=r'"w".*6, 8\).*8, 6\)'):
-        jax.eval_shape(tx.update, grads, tx.init(PARAMS), PARAMS)
+        jax.eval_shape(tx.update, grads, tx.init(PARAMS), row.params(PARAMS))

@@ -4,8 +4,8 @@ import dataclasses
 
 import jax
 
+from gradopt_jax.checks.arguments import check_integer
 from gradopt_jax.codecs import bits, sparse
-from gradopt_jax.codecs.arguments import check_integer
 from gradopt_jax.codecs.base import Codec, Payload, VectorCodec
 from gradopt_jax.codecs.blocks import Blocks
 

@@ -5,8 +5,8 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
+from gradopt_jax.checks.arguments import check_real
 from gradopt_jax.codecs import floats
-from gradopt_jax.codecs.arguments import check_real
 from gradopt_jax.codecs.base import BaseCodec, Codec, Payload, as_codec
 from gradopt_jax.codecs.floats import Like
 

@@ -26,3 +26,8 @@ def words(seed: jax.Array, count: int) -> jax.Array:
 def uniform(seed: jax.Array, count: int) -> jax.Array:
     """`count` random float32 values in [0, 1)."""
     return (words(seed, count) >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
+
+
+def next_seed(seed: jax.Array) -> jax.Array:
+    """The next of all 2**32 seeds, in steps of 2**32 over the golden ratio."""
+    return seed + np.uint32(0x9E3779B9)

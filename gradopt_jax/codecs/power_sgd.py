@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from gradopt_jax.checks.arguments import check_integer
 from gradopt_jax.codecs import floats, noise
-from gradopt_jax.codecs.arguments import check_integer
 from gradopt_jax.codecs.base import BaseCodec, Merge, Payload
 from gradopt_jax.codecs.floats import Like
 

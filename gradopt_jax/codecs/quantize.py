@@ -8,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from gradopt_jax.checks.arguments import check_integer
 from gradopt_jax.codecs import bits as bit_packing
 from gradopt_jax.codecs import noise
-from gradopt_jax.codecs.arguments import check_integer
 from gradopt_jax.codecs.base import Merge, Payload, VectorCodec
 from gradopt_jax.codecs.blocks import Blocks
 from gradopt_jax.codecs.floats import inverse_or_zero

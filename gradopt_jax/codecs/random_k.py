@@ -5,8 +5,8 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from gradopt_jax.codecs import noise
-from gradopt_jax.codecs.arguments import check_k_or_ratio, kept
+from gradopt_jax.checks.arguments import check_k_or_ratio
+from gradopt_jax.codecs import noise, sparse
 from gradopt_jax.codecs.base import Merge, Payload, VectorCodec
 
 
@@ -32,7 +32,7 @@ class RandomK(VectorCodec):
 
     def _positions(self, seed: jax.Array, size: int) -> jax.Array:
         """One position in each of k stretches: distinct without a sort."""
-        k = kept(size, self.k, self.ratio)
+        k = sparse.kept(size, self.k, self.ratio)
         length, longer = divmod(size, k)
         stretch = jnp.arange(k, dtype=jnp.uint32)
         starts = stretch * length + jnp.minimum(stretch, longer)

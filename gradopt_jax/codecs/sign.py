@@ -6,8 +6,8 @@ import math
 import jax
 import jax.numpy as jnp
 
+from gradopt_jax.checks.arguments import check_integer
 from gradopt_jax.codecs import bits
-from gradopt_jax.codecs.arguments import check_integer
 from gradopt_jax.codecs.base import Merge, Payload, VectorCodec
 from gradopt_jax.codecs.blocks import Blocks
 

@@ -12,6 +12,12 @@ from gradopt_jax.codecs.identity import Identity
 _FEW = 4
 
 
+def kept(size: int, k: int | None, ratio: float | None) -> int:
+    """How many of `size` values a sparsifier keeps: at least one, and at most all."""
+    wanted = k if ratio is None else round(ratio * size)
+    return min(int(wanted or 1), size)
+
+
 def values_codec(owner: str, values: Codec | None) -> BaseCodec:
     return Identity() if values is None else as_codec(values, f"{owner}: values")
 

@@ -6,7 +6,7 @@ import math
 import jax
 import jax.numpy as jnp
 
-from gradopt_jax.codecs.arguments import check_ratio, check_real
+from gradopt_jax.checks.arguments import check_ratio, check_real
 from gradopt_jax.codecs.base import Payload, VectorCodec
 from gradopt_jax.codecs.top_k import TopK
 

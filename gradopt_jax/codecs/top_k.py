@@ -4,8 +4,8 @@ import dataclasses
 
 import jax
 
+from gradopt_jax.checks.arguments import check_k_or_ratio
 from gradopt_jax.codecs import sparse
-from gradopt_jax.codecs.arguments import check_k_or_ratio, kept
 from gradopt_jax.codecs.base import Codec, Payload, VectorCodec
 
 
@@ -29,11 +29,11 @@ class TopK(VectorCodec):
         sparse.values_codec("TopK", self.values)
 
     def _encode(self, x: jax.Array, key: jax.Array | None) -> Payload:
-        k = kept(x.size, self.k, self.ratio)
+        k = sparse.kept(x.size, self.k, self.ratio)
         return sparse.encode_largest(x[None], k, sparse.values_codec("TopK", self.values), key)
 
     def _decode(self, payload: Payload, like: jax.ShapeDtypeStruct) -> jax.Array:
-        k = kept(like.size, self.k, self.ratio)
+        k = sparse.kept(like.size, self.k, self.ratio)
         row = jax.ShapeDtypeStruct((1, like.size), like.dtype)
         return sparse.decode_largest(payload, k, sparse.values_codec("TopK", self.values), row)[0]
 

@@ -1,12 +1,14 @@
 """Codecs applied to whole pytrees."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.codecs import floats
 from gradopt_jax.codecs.base import BaseCodec, Codec, Payload, as_codec, key_or_default, nbytes
 from gradopt_jax.codecs.identity import Identity
@@ -34,6 +36,12 @@ def _is_numeric(like: jax.ShapeDtypeStruct) -> bool:
     return like.size > 0 and floats.is_float(like)
 
 
+def no_update(leaf: Leaf) -> Any:
+    """The update of an empty leaf, or of an integer parameter's `float0` gradient."""
+    zeros = np.zeros if leaf.like.dtype == jax.dtypes.float0 else jnp.zeros
+    return zeros(leaf.like.shape, leaf.like.dtype)
+
+
 def as_rule(codec: CodecOrRule, owner: str) -> ResolvedRule:
     """One form for a codec, a rule and None. A wrong codec fails here, not at first use."""
 
@@ -45,10 +53,6 @@ def as_rule(codec: CodecOrRule, owner: str) -> ResolvedRule:
         return lambda path, like: checked(rule(path, like), f'the rule\'s result for "{path}"')
     fixed = checked(codec, "codec")
     return lambda path, like: fixed
-
-
-def path_name(path: Sequence[Any]) -> str:
-    return jax.tree_util.keystr(tuple(path), simple=True, separator="/")
 
 
 def describe(tree: Any, rule: ResolvedRule) -> list[Leaf]:

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradopt_jax.checks.arguments import check_setting
 from gradopt_jax.codecs import floats
-from gradopt_jax.codecs.arguments import check_real
 from gradopt_jax.codecs.base import Merge
 from gradopt_jax.codecs.power_sgd import PowerSGD
 from gradopt_jax.codecs.trees import Leaf
@@ -28,14 +28,11 @@ class Feedback:
     setting: Setting
 
     def __post_init__(self) -> None:
-        value: Any = self.setting
-        if isinstance(value, jax.core.Tracer):
-            return
-        if isinstance(value, jax.Array | np.generic):
-            value = value.item()
-        if not isinstance(value, bool) and value != "auto":
+        if not isinstance(self.setting, bool | np.bool_) and str(self.setting) != "auto":
             allowed = 'from 0 to 1, True, False or "auto"'
-            check_real(self.owner, "error_feedback", value, allowed, lambda beta: 0 <= beta <= 1)
+            check_setting(
+                self.owner, "error_feedback", self.setting, allowed, lambda b: 0 <= b <= 1
+            )
 
     def beta(self, leaf: Leaf) -> float | jax.Array:
         if isinstance(self.setting, str):
@@ -66,14 +63,14 @@ class Feedback:
     def residual_likes(self, leaves: Sequence[Leaf]) -> list[jax.ShapeDtypeStruct | None]:
         # An array comes from `inject_hyperparams`, and may be 0 now but not later.
         wanted = isinstance(self.setting, jax.Array) or bool(self.setting)
-        return [_residual_like(leaf.like) if wanted and is_lossy(leaf) else None for leaf in leaves]
+        return [wide_like(leaf.like) if wanted and is_lossy(leaf) else None for leaf in leaves]
 
 
 def is_lossy(leaf: Leaf) -> bool:
     return leaf.codec.core.merge is not Merge.EXACT
 
 
-def _residual_like(like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+def wide_like(like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
     dtype = jnp.float32 if floats.is_narrow(like) else like.dtype
     return jax.ShapeDtypeStruct(like.shape, dtype)
 

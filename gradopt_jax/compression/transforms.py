@@ -8,11 +8,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from gradopt_jax.checks.arguments import check_count
+from gradopt_jax.checks.shapes import check_against_params
 from gradopt_jax.codecs import floats, trees
 from gradopt_jax.codecs.base import Payload, nbytes
 from gradopt_jax.codecs.power_sgd import PowerSGD
 from gradopt_jax.codecs.trees import CodecOrRule, Compressed, Leaf
-from gradopt_jax.compression import checks, feedback, kernels, source
+from gradopt_jax.compression import feedback, kernels, slots, source
 from gradopt_jax.compression.batches import Batches
 from gradopt_jax.stats import norms
 from gradopt_jax.stats.totals import CompressionTotals
@@ -103,7 +105,7 @@ def _transformation(
 ) -> optax.GradientTransformationExtraArgs:
     rule = trees.as_rule(codec, owner)
     carry = feedback.Feedback(owner, error_feedback)
-    checks.check_count(owner, "seed", seed)
+    check_count(owner, "seed", seed)
 
     def init(params: optax.Params) -> CompressState:
         leaves, structure = trees.describe(params, rule), jax.tree.structure(params)
@@ -118,7 +120,7 @@ def _transformation(
     def step(gradients: optax.Updates, state: CompressState) -> tuple[Any, CompressState]:
         leaves = trees.describe(gradients, rule)
         arrays, structure = jax.tree.flatten(gradients)
-        residuals, factors = checks.read_state(carry, leaves, state.residual, state.factors)
+        residuals, factors = slots.read_state(carry, leaves, state.residual, state.factors)
         batches = Batches(leaves)
         keys = batches.keys(feedback.step_keys(seed, state.step, len(leaves)))
         inputs = zip(*map(batches.stack, (arrays, residuals, factors)), keys, strict=True)
@@ -143,15 +145,15 @@ def _transformation(
         totals = state.compression_totals.with_sizes(nbytes(arrays), nbytes(payloads))
         return finish(Compressed(payloads, tuple(leaves), structure)), CompressState(
             step=optax.safe_increment(state.step),
-            residual=checks.write_slots(state.residual, residuals),
-            factors=checks.write_slots(state.factors, factors),
+            residual=slots.write_slots(state.residual, residuals),
+            factors=slots.write_slots(state.factors, factors),
             compression_totals=totals.with_error(squares, finite),
         )
 
     def update(
         gradients: optax.Updates, state: CompressState, params: optax.Params = None, **_: Any
     ) -> tuple[Any, CompressState]:
-        checks.check_against_params(owner, gradients, params)
+        check_against_params(owner, gradients, params)
         return step(gradients, state)
 
     return optax.GradientTransformationExtraArgs(init, update)

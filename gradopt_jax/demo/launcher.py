@@ -28,7 +28,7 @@ def run(
     """Trains once for each name, and hands each report to `on_report` as it comes."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gradopt_jax_")))
-        job = {"names": names, "steps": steps, "processes": processes, "address": _free_address()}
+        job = {"names": names, "steps": steps, "processes": processes, "address": free_address()}
         (folder / "job.json").write_text(json.dumps(job))
         (folder / "text").write_bytes(text)
         (folder / "reports").touch()
@@ -52,27 +52,31 @@ def run(
             time.sleep(_POLL_SECONDS)
 
 
-def _free_address() -> str:
+def free_address() -> str:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
-def _start(folder: Path, process_id: int) -> subprocess.Popen[bytes]:
+def environment() -> dict[str, str]:
+    """The environment of a worker with one CPU device."""
     # gRPC would send even loopback traffic to a proxy.
     inherited = {name: x for name, x in os.environ.items() if not name.lower().endswith("_proxy")}
-    settings = {
+    return inherited | {
         "JAX_PLATFORMS": "cpu",
         "JAX_NUM_CPU_DEVICES": "1",
         "JAX_ENABLE_PREEMPTION_SERVICE": "0",  # It would swallow SIGTERM.
     }
+
+
+def _start(folder: Path, process_id: int) -> subprocess.Popen[bytes]:
     with (folder / f"{process_id}.log").open("wb") as log:
         return subprocess.Popen(
             [sys.executable, "-m", "gradopt_jax.demo.worker", str(folder), str(process_id)],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
-            env=inherited | settings,
+            env=environment(),
         )
 
 

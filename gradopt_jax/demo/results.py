@@ -5,6 +5,8 @@ import math
 from pathlib import Path
 from typing import Any
 
+import gradopt_jax as gx
+
 Report = dict[str, Any]
 Curves = dict[str, list[Report]]
 """Each run's reports, by name, with the dense run first."""
@@ -13,7 +15,8 @@ Curves = dict[str, list[Report]]
 def progress(report: Report, steps: int) -> str:
     return (
         f"{report['name']:<9} step {report['step']:>{len(str(steps))}}/{steps}  "
-        f"held-out loss {report['held_out_loss']:.3f}  sent {report['bytes_sent'] / 1e6:.1f} MB"
+        f"held-out loss {report['held_out_loss']:.3f}  gradient norm {report['norm']:.2f}  "
+        f"sent {report['bytes_sent'] / 1e6:.1f} MB"
     )
 
 
@@ -50,18 +53,17 @@ def draw(curves: Curves, path: Path) -> None:
     """Loss against steps and against bytes. Raises ImportError without matplotlib."""
     from matplotlib.figure import Figure
 
+    def column(curve: list[Report], key: str) -> list[float]:
+        return [report[key] for report in curve]
+
     figure = Figure(figsize=(10, 4), layout="constrained")
     by_step, by_bytes = figure.subplots(1, 2, sharey=True)
-    for name, curve in curves.items():
-        losses = [report["held_out_loss"] for report in curve]
-        style: dict[str, Any] = {"label": name, "marker": "."}
-        if name == "dense":
-            style |= {"color": "black", "linestyle": "--", "zorder": 3}
-        by_step.plot([report["step"] for report in curve], losses, **style)
-        by_bytes.plot([report["bytes_sent"] / 1e6 for report in curve], losses, **style)
+    runs = {
+        name: (column(c, "bytes_sent"), column(c, "held_out_loss")) for name, c in curves.items()
+    }
+    gx.plot.loss_against_bytes(runs, ax=by_bytes)
+    for curve in curves.values():
+        by_step.plot(column(curve, "step"), column(curve, "held_out_loss"), marker=".")
     by_step.set(xlabel="steps", ylabel="held-out loss (nats a byte)")
-    by_bytes.set(xlabel="MB sent by one process")
-    if curves["dense"][-1]["bytes_sent"]:
-        by_bytes.set_xscale("log")
-    by_step.legend()
+    by_bytes.set(ylabel="")
     figure.savefig(path, dpi=120)

@@ -42,9 +42,10 @@ def make_step(
 
 
 def optimizer(steps: int) -> optax.GradientTransformation:
-    """Clipped AdamW, with a warm-up and a cosine decay."""
+    """Clipped AdamW, with a warm-up and a cosine decay, that keeps statistics of its input."""
     schedule = optax.warmup_cosine_decay_schedule(0, 4e-3, steps // 15, steps, 2e-4)
-    return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.99))
+    adamw = optax.adamw(schedule, b2=0.99)
+    return optax.chain(gx.track_gradients(), optax.clip_by_global_norm(1.0), adamw)
 
 
 _init = jax.jit(model.init)
@@ -74,6 +75,7 @@ def train(name: str, tokens: np.ndarray, steps: int) -> Iterator[dict[str, Any]]
                 # The first step compiles.
                 "ms_per_step": 1000 * statistics.median(seconds[1:] or seconds),
                 "relative_error": float(metrics["compression/relative_error"]),
+                "norm": float(metrics["gradients/last"]),
             }
 
 

@@ -18,25 +18,30 @@ def _exit_with_launcher() -> None:
     os._exit(1)
 
 
-def _take_own_cores(process_id: int, processes: int) -> None:
+def take_own_cores(process_id: int, processes: int) -> None:
     if hasattr(os, "sched_setaffinity"):
         cores = sorted(os.sched_getaffinity(0))
         if len(cores) >= processes:
             os.sched_setaffinity(0, cores[process_id::processes])
 
 
-def main(folder: Path, process_id: int) -> None:
-    threading.Thread(target=_exit_with_launcher, daemon=True).start()
-    job = json.loads((folder / "job.json").read_text())
-    _take_own_cores(process_id, job["processes"])
+def join(address: str, processes: int, process_id: int) -> None:
+    """Connects to the other processes, and sets a mesh of all their devices."""
     jax.distributed.initialize(
-        coordinator_address=job["address"],
-        coordinator_bind_address=job["address"],
-        num_processes=job["processes"],
+        coordinator_address=address,
+        coordinator_bind_address=address,
+        num_processes=processes,
         process_id=process_id,
         cluster_detection_method="deactivate",
     )
     jax.set_mesh(jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType.Auto,)))
+
+
+def main(folder: Path, process_id: int) -> None:
+    threading.Thread(target=_exit_with_launcher, daemon=True).start()
+    job = json.loads((folder / "job.json").read_text())
+    take_own_cores(process_id, job["processes"])
+    join(job["address"], job["processes"], process_id)
     tokens = np.memmap(folder / "text", np.uint8, mode="r")
     for name in job["names"]:
         for report in training.train(name, tokens, job["steps"]):

@@ -1,22 +1,20 @@
 """`all_reduce`: the compressed reduction as an Optax transformation."""
 
+import dataclasses
 import functools
 from typing import Any, Literal
 
 import jax
-import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec as P
 
-from gradopt_jax.codecs import trees
-from gradopt_jax.codecs.arguments import check_integer
+from gradopt_jax.checks.arguments import check_count
 from gradopt_jax.codecs.trees import CodecOrRule
-from gradopt_jax.compression import checks, feedback
-from gradopt_jax.distributed import inputs
-from gradopt_jax.distributed.sync import AllReduceState, Settings, sync
-from gradopt_jax.mesh import axes, layout
+from gradopt_jax.compression import feedback
+from gradopt_jax.distributed.sync import AllReduceState, Settings, initial_state, sync
+from gradopt_jax.distributed.timing import Stopwatch
+from gradopt_jax.mesh import axes, inputs, layout
 from gradopt_jax.mesh.axes import Axis, AxisName
-from gradopt_jax.stats.totals import CompressionTotals, DistributedTotals
 
 
 def all_reduce(
@@ -27,6 +25,7 @@ def all_reduce(
     error_feedback: feedback.Setting = "auto",
     min_size: int = 1024,
     warmup_steps: int = 0,
+    timed: bool = False,
     seed: int = 0,
 ) -> optax.GradientTransformationExtraArgs:
     """Averages or sums the replicas' gradients, sending them compressed.
@@ -49,6 +48,8 @@ def all_reduce(
             With SGD, pass True.
         min_size: Leaves of fewer values are sent dense, as are those that would not shrink.
         warmup_steps: How many of the first steps are sent dense.
+        timed: Measure each sync and each replica's time between syncs, for `distributed_stats`.
+            It costs two host callbacks and one small collective a step.
         seed: For random codecs. It must be the same on all replicas.
 
     Examples:
@@ -62,29 +63,16 @@ def all_reduce(
     owner = axes.label("all_reduce", axis_name)
     if op not in ("mean", "sum"):
         raise ValueError(f'{owner}: op must be "mean" or "sum", but it is {op!r}.')
-    if isinstance(min_size, jax.Array):
-        raise TypeError(
-            f"{owner}: min_size decides shapes, so it cannot be an array. Give "
-            'optax.inject_hyperparams static_args=("codec", "min_size").'
-        )
-    check_integer(owner, "min_size", min_size, 0)
-    checks.check_count(owner, "warmup_steps", warmup_steps)
-    checks.check_count(owner, "seed", seed)
-    rule, carry = trees.as_rule(codec, owner), feedback.Feedback(owner, error_feedback)
-    settings = Settings(rule, carry, op == "mean", min_size, warmup_steps, seed)
+    check_count(owner, "warmup_steps", warmup_steps)
+    settings = dataclasses.replace(
+        Settings.checked(owner, codec, error_feedback, min_size, seed),
+        mean=op == "mean",
+        warmup_steps=warmup_steps,
+        stopwatch=Stopwatch() if timed else None,
+    )
 
     def init(params: optax.Params) -> AllReduceState:
-        if axis_name is None:
-            params = None
-        leaves, structure = trees.describe(params, rule), jax.tree.structure(params)
-        residual = functools.partial(feedback.zeros, carry.residual_likes(leaves), structure)
-        return AllReduceState(
-            step=jnp.zeros((), jnp.int32),
-            per_replica_residual=layout.init_per_replica(residual, axis_name),
-            factors=feedback.zeros(feedback.factor_likes(leaves), structure),
-            compression_totals=CompressionTotals.cleared(),
-            distributed_totals=DistributedTotals.cleared(),
-        )
+        return initial_state(settings, None if axis_name is None else params, axis_name)
 
     @functools.partial(jax.jit, static_argnums=0)
     def step(

@@ -6,11 +6,10 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
+from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.codecs import floats
-from gradopt_jax.codecs.trees import path_name
-from gradopt_jax.distributed import inputs
 from gradopt_jax.distributed.wire import Wire
-from gradopt_jax.mesh import axes, layout
+from gradopt_jax.mesh import axes, inputs, layout
 from gradopt_jax.mesh.axes import AxisName
 
 

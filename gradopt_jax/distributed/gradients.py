@@ -9,13 +9,17 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from gradopt_jax.codecs.trees import path_name
-from gradopt_jax.mesh import axes, layout
+from gradopt_jax.checks.shapes import path_name, shapes_by_path
+from gradopt_jax.mesh import axes, inputs, layout
 from gradopt_jax.mesh.axes import Axis, AxisName
 
 
 def value_and_grad(
-    fn: Callable[..., Any], axis_name: AxisName, *, has_aux: bool = False
+    fn: Callable[..., Any],
+    axis_name: AxisName,
+    *,
+    has_aux: bool = False,
+    stacked_params: bool = False,
 ) -> Callable[..., tuple[Any, Any]]:
     """Like `jax.value_and_grad`, but the gradients are each replica's own, for `all_reduce`.
 
@@ -28,6 +32,8 @@ def value_and_grad(
             axis is bound inside, so `jax.lax.axis_index(axis_name)` can be folded into a key.
         axis_name: The replica axis. With None, this is `jax.value_and_grad`.
         has_aux: `fn` returns `(loss, aux)`.
+        stacked_params: Each replica has its own parameters, from `stack_replicas`. The loss is
+            then each replica's own too, `[n]` under plain `jit`, and nothing is sent.
 
     Examples:
         >>> grad_fn = gx.value_and_grad(lambda w, x: jnp.mean(w * x), "data")
@@ -49,14 +55,15 @@ def value_and_grad(
         params = axis.varying(params)
         value, grads = jax.value_and_grad(fn, has_aux=has_aux)(params, *args, **kwargs)
         loss, aux = value if has_aux else (value, None)
-        if axis.size > 1 or axis.checked:
+        if (axis.size > 1 or axis.checked) and not stacked_params:
             wide = loss.astype(jnp.promote_types(loss.dtype, jnp.float32))
             loss = lax.pmean(axis.varying(wide), axis_name).astype(loss.dtype)
         return loss, aux, grads
 
     def stacked(params: Any, batch: Any, rest: Any, kwargs: Any) -> tuple[jax.Array, Any]:
+        params = layout.drop_replica_axis(params) if stacked_params else params
         loss, aux, grads = own(params, (batch, *rest), kwargs)
-        return loss, layout.add_replica_axis((aux, grads))
+        return loss[None] if stacked_params else loss, layout.add_replica_axis((aux, grads))
 
     @functools.wraps(fn)
     def value_and_gradients(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -65,9 +72,13 @@ def value_and_grad(
             loss, aux, grads = own(params, args, kwargs)
         else:
             _check_batch(owner, axis, args)
-            inputs, each = (params, args[0], args[1:], kwargs), P(axis_name)
+            each = P(axis_name)
+            copies = each if stacked_params else P()
+            for path, shape in shapes_by_path(params).items() if stacked_params else ():
+                inputs.check_stacked(owner, f'with stacked_params, "{path}"', shape, axis)
+            arguments = params, args[0], args[1:], kwargs
             loss, (aux, grads) = layout.map_replicas(
-                stacked, axis, inputs, (P(), each, P(), P()), (P(), each)
+                stacked, axis, arguments, (copies, each, P(), P()), (copies, each)
             )
         return (loss, aux) if has_aux else loss, grads
 

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import optax
 from jax.sharding import PartitionSpec as P
 
-from gradopt_jax.distributed import inputs
-from gradopt_jax.mesh import axes, layout
+from gradopt_jax.checks.arguments import check_transformation
+from gradopt_jax.mesh import axes, inputs, layout
 from gradopt_jax.mesh.axes import AxisName
 
 
@@ -36,11 +36,7 @@ def per_replica(
         >>> jax.vmap(reduce, axis_name="data")(jnp.array([0.5, 9.0])).tolist()
         [1.5, 1.5]
     """
-    if not (hasattr(inner, "init") and hasattr(inner, "update")):
-        raise TypeError(
-            f"per_replica: the first argument must be an Optax transformation, such as "
-            f"optax.clip_by_global_norm(1.0), but it is {inner!r}."
-        )
+    check_transformation("per_replica", "inner", inner)
     axes.check_axis_name("per_replica", axis_name)
     owner = axes.label("per_replica", axis_name)
     inner = optax.with_extra_args_support(inner)

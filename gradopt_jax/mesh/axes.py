@@ -56,7 +56,7 @@ class Axis:
         return lax.all_gather(x, self.name)
 
     def index(self) -> jax.Array:
-        return jnp.asarray(lax.axis_index(self.name))
+        return jnp.asarray(0 if self.name is None else lax.axis_index(self.name))
 
 
 def axis_names(axis_name: AxisName) -> tuple[Hashable, ...]:
@@ -113,3 +113,21 @@ def find(axis_name: AxisName, owner: str) -> Axis:
             "a shard_map, pmap or vmap that names it. For no replicas, pass axis_name=None."
         )
     return axis
+
+
+def zeros(likes: Any) -> Any:
+    """Zeros of exactly the types that `jax.eval_shape` found, as a branch of a `cond` needs."""
+
+    def one(like: jax.ShapeDtypeStruct) -> jax.Array:
+        x = jnp.zeros(like.shape, like.dtype)
+        if like.sharding is not None and any(like.sharding.spec):
+            x = jax.sharding.reshard(x, like.sharding.spec)
+        varying = tuple(like.manual_axis_type.varying) if like.manual_axis_type else ()
+        return lax.pcast(x, varying, to="varying") if varying else x
+
+    return jax.tree.map(one, likes)
+
+
+def find_or_alone(axis_name: AxisName, owner: str) -> Axis:
+    """`find`, where None stands for a single replica."""
+    return Axis(None, 1, bound=True, checked=False) if axis_name is None else find(axis_name, owner)

@@ -12,8 +12,7 @@ from gradopt_jax.mesh.axes import Axis, AxisName
 
 # A state marks what each replica keeps for itself by the name of the field. A type would not
 # do: `nnx.split` and checkpoints turn NamedTuples into mappings.
-_PREFIX = "per_replica_"
-_FIELDS = (f"{_PREFIX}residual", f"{_PREFIX}state")
+_FIELDS = ("per_replica_residual", "per_replica_state")
 
 
 def state_specs(state: Any, axis_name: AxisName) -> Any:

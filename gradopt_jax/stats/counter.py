@@ -16,9 +16,10 @@ def words(value: int) -> jax.Array:
 def add(total: jax.Array, amount: jax.Array) -> jax.Array:
     """`total + amount`, where `amount` is a pair too, or a bool that counts as one."""
     if amount.dtype == bool:
-        amount = jnp.where(amount, words(1), words(0))
-    low = total[1] + amount[1]
-    return jnp.stack([total[0] + amount[0] + (low < total[1]).astype(jnp.uint32), low])
+        amount = jnp.stack([jnp.zeros_like(amount), amount], -1).astype(jnp.uint32)
+    low = total[..., 1] + amount[..., 1]
+    carry = (low < total[..., 1]).astype(jnp.uint32)
+    return jnp.stack([total[..., 0] + amount[..., 0] + carry, low], -1)
 
 
 def to_float(total: jax.Array) -> jax.Array:

@@ -18,12 +18,16 @@ def human_bytes(amount: float) -> str:
 
 
 def _number(name: str, value: float) -> str:
+    if isinstance(value, float) and np.isnan(value):
+        return "not measured"
     if "bytes" in name:
         return human_bytes(value)
     if isinstance(value, int):
         return f"{value:,}"
-    if np.isnan(value):
-        return "not measured"
+    if name.endswith("_ms"):
+        return f"{value:.3g} ms" if value < 999.5 else f"{value / 1000:.3g} s"
+    if name == "sparsity":
+        return f"{100 * value:.4g}%"
     return f"{value:.4g}" + ("%" if name.endswith("savings") else "")
 
 
@@ -33,7 +37,8 @@ def _rows(fields: Mapping[str, Any]) -> list[tuple[str, str]]:
         # A record that is stacked over replicas or steps shows the range of its values.
         values = field.values() if isinstance(field, Count) else np.unique(field).tolist()
         low, high = _number(name, values[0]), _number(name, values[-1])
-        rows.append((name.replace("_", " "), low if low == high else f"{low} to {high}"))
+        label = name.removesuffix("_ms").replace("_", " ")
+        rows.append((label, low if low == high else f"{low} to {high}"))
     return rows
 
 

@@ -6,8 +6,11 @@ at two scales, `[for large values, for small values]`, and the one that is in ra
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 _DOWN, _UP = 2.0**-64, 2.0**40
+# From this size on, a pass over the values costs more than a conditional.
+LARGE = 2**18
 
 
 def squares(x: jax.Array) -> jax.Array:
@@ -19,11 +22,29 @@ def squares(x: jax.Array) -> jax.Array:
     return jnp.stack([jnp.sum(jnp.square(y)) for y in scaled])
 
 
+def squares_in_one_pass(x: jax.Array) -> jax.Array:
+    """`squares`. The CPU makes a pass for each scale, so there, values in range are not scaled."""
+
+    def unscaled_first() -> jax.Array:
+        plain = jnp.sqrt(jnp.sum(jnp.square(x)))
+        in_range = (plain > 1e-12) & jnp.isfinite(plain)
+        return lax.cond(in_range, lambda: squares(plain), lambda: squares(x))
+
+    if x.size < LARGE:
+        return squares(x)
+    return lax.platform_dependent(cpu=unscaled_first, default=lambda: squares(x))
+
+
+def of(x: jax.Array) -> jax.Array:
+    """The norm of a real array."""
+    return norm(squares_in_one_pass(x))
+
+
 def is_finite(total: jax.Array) -> jax.Array:
     """Whether all the values that went into `total` were finite."""
     return jnp.isfinite(total[..., 0])
 
 
 def norm(total: jax.Array) -> jax.Array:
-    large, small = jnp.sqrt(total)
+    large, small = jnp.unstack(jnp.sqrt(total), axis=-1)
     return jnp.where(jnp.isfinite(small), small / _UP, large / _DOWN)

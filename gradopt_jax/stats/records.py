@@ -5,9 +5,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradopt_jax.stats import counter, display
+from gradopt_jax.stats import counter, display, moments
 from gradopt_jax.stats.counter import Count
-from gradopt_jax.stats.totals import CompressionTotals, DistributedTotals
+from gradopt_jax.stats.totals import CompressionTotals, DistributedTotals, GradientTotals
 
 
 class CompressionStats(NamedTuple):
@@ -51,9 +51,10 @@ class DistributedStats(NamedTuple):
         total_communications: Collectives run.
         total_bytes_communicated: Bytes sent, counted as `audit` counts them.
         gradient_syncs: Updates so far.
-        avg_communication_time_ms: NaN, since communication is not timed.
-        load_imbalance: From `replica_weight`, averaged over syncs: 0 is even, and 1 is one
-            replica doing everything. NaN if no weights were given.
+        avg_communication_time_ms: With `timed=True`, how long a sync takes once the last replica
+            has its gradients, encoding and decoding included. Otherwise NaN.
+        load_imbalance: 0 is even work, and 1 is one replica doing all, averaged over syncs. Work
+            is the time between syncs with `timed=True`, or else `replica_weight`, or else NaN.
         nonfinite_steps: Updates in which some replica had a NaN or an inf.
     """
 
@@ -70,6 +71,41 @@ class DistributedStats(NamedTuple):
 
     def _repr_html_(self) -> str:
         return display.html("Communication", self._asdict())
+
+
+class GradientStats(NamedTuple):
+    """The norms of one leaf's gradients, or of the whole tree's as one vector.
+
+    Steps with a NaN or an inf count in `nonfinite_steps`, and in nothing else.
+
+    Attributes:
+        mean: Of the norms so far.
+        variance: The sample variance. It overflows float32 for deviations above 1e19.
+        std: Its square root, which does not overflow.
+        max: The largest norm.
+        min: The smallest norm.
+        last: The latest norm.
+        update_count: How many norms these figures cover.
+        sparsity: The running share of entries under 1e-8 in magnitude. A new step weighs 0.1.
+        nonfinite_steps: Steps with a NaN or an inf.
+    """
+
+    mean: jax.Array
+    variance: jax.Array
+    std: jax.Array
+    max: jax.Array
+    min: jax.Array
+    last: jax.Array
+    update_count: Count
+    sparsity: jax.Array
+    nonfinite_steps: Count
+
+    def summary(self) -> str:
+        """The fields as lines of text."""
+        return display.text("Gradient norm", self._asdict())
+
+    def _repr_html_(self) -> str:
+        return display.html("Gradient norm", self._asdict())
 
 
 def _if_measured(measured: jax.Array, value: jax.Array) -> jax.Array:
@@ -100,11 +136,31 @@ def compression_record(totals: CompressionTotals) -> CompressionStats:
 
 def distributed_record(totals: DistributedTotals) -> DistributedStats:
     weighted = counter.to_float(totals.weighted_syncs) > 0
+    timed = counter.to_float(totals.timed_syncs) > 0
     return DistributedStats(
         total_communications=_count(totals.collectives),
         total_bytes_communicated=_count(totals.sent_bytes),
         gradient_syncs=_count(totals.syncs),
-        avg_communication_time_ms=jnp.full_like(totals.mean_imbalance, jnp.nan),
+        avg_communication_time_ms=_if_measured(timed, totals.mean_milliseconds),
         load_imbalance=_if_measured(weighted, totals.mean_imbalance),
         nonfinite_steps=_count(totals.nonfinite_syncs),
+    )
+
+
+def gradient_record(totals: GradientTotals, row: int | jax.Array = 0) -> GradientStats:
+    # A state that is stacked over replicas has more axes in front of the rows.
+    axis = totals.last.ndim - 1
+    totals = jax.tree.map(lambda x: jnp.take(x, row, axis), totals)
+    n = counter.to_float(totals.updates)
+    std = _if_measured(n > 1, moments.sample_std(totals.scaled_variance, n, totals.largest))
+    return GradientStats(
+        mean=_if_measured(n > 0, totals.mean[..., 0]),
+        variance=std**2,
+        std=std,
+        max=_if_measured(n > 0, totals.largest),
+        min=_if_measured(n > 0, totals.smallest),
+        last=_if_measured(n > 0, totals.last),
+        update_count=Count(totals.updates),
+        sparsity=_if_measured(n > 0, totals.sparsity),
+        nonfinite_steps=Count(totals.nonfinite_updates),
     )

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradopt_jax.stats import counter, norms
+from gradopt_jax.stats import counter, moments, norms
 
 
 def _zero() -> jax.Array:
@@ -57,11 +57,13 @@ class DistributedTotals(NamedTuple):
     nonfinite_syncs: jax.Array
     weighted_syncs: jax.Array
     mean_imbalance: jax.Array
+    timed_syncs: jax.Array
+    mean_milliseconds: jax.Array
 
     @classmethod
     def cleared(cls) -> "DistributedTotals":
         words = counter.words
-        return cls(words(0), words(0), words(0), words(0), words(0), _zero())
+        return cls(words(0), words(0), words(0), words(0), words(0), _zero(), words(0), _zero())
 
     def with_traffic(self, collectives: int, sent_bytes: jax.Array) -> "DistributedTotals":
         return self._replace(
@@ -81,6 +83,53 @@ class DistributedTotals(NamedTuple):
         idle = 1 - work / jnp.where(valid, work.max(), 1)
         imbalance = (idle.sum() / max(work.size - 1, 1)).astype(jnp.float32)
         syncs = counter.add(self.weighted_syncs, valid)
-        change = (imbalance - self.mean_imbalance) / jnp.maximum(counter.to_float(syncs), 1)
-        mean = self.mean_imbalance + jnp.where(valid, change, 0)
+        mean = _next_mean(self.mean_imbalance, imbalance, syncs, valid)
         return self._replace(weighted_syncs=syncs, mean_imbalance=mean)
+
+    def with_duration(self, milliseconds: jax.Array) -> "DistributedTotals":
+        valid = jnp.isfinite(milliseconds)
+        syncs = counter.add(self.timed_syncs, valid)
+        mean = _next_mean(self.mean_milliseconds, milliseconds, syncs, valid)
+        return self._replace(timed_syncs=syncs, mean_milliseconds=mean)
+
+
+def _next_mean(mean: jax.Array, x: jax.Array, count: jax.Array, valid: jax.Array) -> jax.Array:
+    return jnp.where(valid, mean + (x - mean) / counter.to_float(count), mean)
+
+
+class GradientTotals(NamedTuple):
+    """Each array has one row for the whole tree, and then one a leaf."""
+
+    updates: jax.Array
+    nonfinite_updates: jax.Array
+    mean: jax.Array
+    scaled_variance: jax.Array
+    largest: jax.Array
+    smallest: jax.Array
+    last: jax.Array
+    sparsity: jax.Array
+
+    @classmethod
+    def cleared(cls, rows: int) -> "GradientTotals":
+        counts = [jnp.zeros((rows, 2), jnp.uint32) for _ in range(2)]
+        sums = [jnp.zeros((rows, 2), jnp.float32) for _ in range(2)]
+        return cls(*counts, *sums, *(jnp.zeros(rows, jnp.float32) for _ in range(4)))
+
+    def with_step(self, norm: jax.Array, sparsity: jax.Array) -> "GradientTotals":
+        """Adds one norm to each row. A row whose norm is not finite only counts that."""
+        finite = jnp.isfinite(norm)
+        updates = counter.add(self.updates, finite)
+        n, largest = counter.to_float(updates), jnp.maximum(self.largest, norm)
+        new = self._replace(
+            updates=updates,
+            mean=moments.next_mean(self.mean, norm, n),
+            scaled_variance=moments.next_variance(
+                self.scaled_variance, moments.deviation(self.mean, norm), n, self.largest, largest
+            ),
+            largest=largest,
+            smallest=jnp.where(n == 1, norm, jnp.minimum(self.smallest, norm)),
+            last=norm,
+            sparsity=jnp.where(n == 1, sparsity, self.sparsity + 0.1 * (sparsity - self.sparsity)),
+        )
+        kept = jax.tree.map(lambda a, b: jax.vmap(jnp.where)(finite, a, b), new, self)
+        return kept._replace(nonfinite_updates=counter.add(self.nonfinite_updates, ~finite))

@@ -1,46 +1,13 @@
-"""Trace-time checks that gradients, parameters and state belong together."""
+"""Between the stored residuals and factors, and lists with one entry a leaf."""
 
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
-from gradopt_jax.codecs.arguments import check_integer
-from gradopt_jax.codecs.trees import Leaf, path_name
+from gradopt_jax.checks.shapes import check_shape, path_name
+from gradopt_jax.codecs.trees import Leaf
 from gradopt_jax.compression.feedback import Feedback, Slots, factor_likes
-
-
-def check_count(owner: str, name: str, value: int | jax.Array) -> None:
-    """Checks a whole number that `inject_hyperparams` may have turned into an array."""
-    if not isinstance(value, jax.Array):
-        check_integer(owner, name, value, 0)
-
-
-def shapes_by_path(tree: Any) -> dict[str, tuple[int, ...]]:
-    return {path_name(path): jnp.shape(x) for path, x in jax.tree.leaves_with_path(tree)}
-
-
-def check_shape(owner: str, path: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
-    if found == wanted:
-        return
-    fix = "Pass the gradients of the parameters that `init` was given."
-    if found[1:] == wanted:
-        fix = (
-            "It seems to be stacked, one a replica. Inside shard_map, drop that axis. Under plain "
-            "jit, put this transformation after all_reduce, or inside gradopt_jax.per_replica."
-        )
-    raise ValueError(
-        f'{owner}: the gradient of "{path}" has shape {found}, but its parameter has shape '
-        f"{wanted}. {fix}"
-    )
-
-
-def check_against_params(owner: str, gradients: Any, params: Any) -> None:
-    """Compares the leaves that both have; frameworks keep leaves without gradients in `params`."""
-    wanted = shapes_by_path(params)
-    for path, shape in shapes_by_path(gradients).items():
-        check_shape(owner, path, shape, wanted.get(path, shape))
 
 
 def read_state(

@@ -5,9 +5,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradopt_jax.codecs import floats
-from gradopt_jax.codecs.trees import path_name
-from gradopt_jax.compression import checks
+from gradopt_jax.checks.shapes import check_shape, path_name, shapes_by_path
 from gradopt_jax.mesh import axes
 from gradopt_jax.mesh.axes import Axis
 
@@ -19,7 +17,7 @@ def check_gradients(owner: str, axis: Axis, gradients: Any, params: Any) -> None
             f"{owner}: under plain jit, `params` tells stacked gradients from summed ones. Call "
             "tx.update(grads, state, params)."
         )
-    wanted = checks.shapes_by_path(params)
+    wanted = shapes_by_path(params)
     for keys, gradient in jax.tree.leaves_with_path(gradients):
         path, like = path_name(keys), jax.typeof(gradient)
         if like.dtype == jax.dtypes.float0:
@@ -35,7 +33,7 @@ def check_gradients(owner: str, axis: Axis, gradients: Any, params: Any) -> None
                 f"has its own. Compute it with gradopt_jax.value_and_grad(loss_fn, {name})."
             )
         if axis.bound:
-            checks.check_shape(owner, path, like.shape, wanted.get(path, like.shape))
+            check_shape(owner, path, like.shape, wanted.get(path, like.shape))
         else:
             check_stacked(owner, f'the gradient of "{path}"', like.shape, axis, wanted.get(path))
 
@@ -55,7 +53,11 @@ def check_stacked(
 def check_reducible(owner: str, gradients: Any) -> None:
     for keys, gradient in jax.tree.leaves_with_path(gradients):
         path, like = path_name(keys), jax.typeof(gradient)
-        if like.size and like.dtype != jax.dtypes.float0 and not floats.is_float(like):
+        if (
+            like.size
+            and like.dtype != jax.dtypes.float0
+            and not jnp.issubdtype(like.dtype, jnp.inexact)
+        ):
             raise TypeError(
                 f'{owner}: the gradient of "{path}" is {like.dtype}, not a floating-point type. '
                 "To add integers up, use gradopt_jax.sum_all_reduce."

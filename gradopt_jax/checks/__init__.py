@@ -1,0 +1,1 @@
+"""Errors that name the cause and the fix, for every layer."""

@@ -1,0 +1,53 @@
+"""Trace-time checks that gradients, parameters and state belong together."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+
+def path_name(path: Sequence[Any]) -> str:
+    return jax.tree_util.keystr(tuple(path), simple=True, separator="/")
+
+
+def shapes_by_path(tree: Any) -> dict[str, tuple[int, ...]]:
+    return {path_name(path): jnp.shape(x) for path, x in jax.tree.leaves_with_path(tree)}
+
+
+def check_shape(owner: str, path: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+    if found == wanted:
+        return
+    fix = "Pass the gradients of the parameters that `init` was given."
+    if found[1:] == wanted:
+        fix = (
+            "It seems to be stacked, one a replica. Inside shard_map, drop that axis. Under plain "
+            "jit, put this transformation after all_reduce, or inside gradopt_jax.per_replica, or "
+            "give it axis_name if it takes one."
+        )
+    raise ValueError(
+        f'{owner}: the gradient of "{path}" has shape {found}, but its parameter has shape '
+        f"{wanted}. {fix}"
+    )
+
+
+def check_against_params(owner: str, gradients: Any, params: Any) -> None:
+    """Compares the leaves that both have; frameworks keep leaves without gradients in `params`."""
+    wanted = shapes_by_path(params)
+    for path, shape in shapes_by_path(gradients).items():
+        check_shape(owner, path, shape, wanted.get(path, shape))
+
+
+def entries_for(owner: str, gradients: Any, stored: Any) -> list[Any]:
+    """What `stored`, a pytree like the parameters, holds for each leaf of `gradients`."""
+    try:
+        return jax.tree.structure(gradients).flatten_up_to(stored)
+    except (ValueError, TypeError) as error:
+        known = [f"{path}/" for path in shapes_by_path(stored)]
+        paths = shapes_by_path(gradients)
+        new = [path for path in paths if not any(k.startswith(f"{path}/") for k in known)]
+        fault = f'has nothing for "{new[0]}"' if new else "was made for another pytree"
+        raise ValueError(
+            f"{owner}: the state {fault}. Make it with this transformation's `init`, from "
+            "parameters that have the gradients' structure."
+        ) from error

@@ -1,0 +1,284 @@
+"""`diloco`: replicas train apart, and agree on their parameters only now and then."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+from gradopt_jax.checks import shapes
+from gradopt_jax.checks.arguments import check_static_count, check_transformation
+from gradopt_jax.codecs import floats
+from gradopt_jax.codecs.trees import CodecOrRule
+from gradopt_jax.compression import feedback
+from gradopt_jax.distributed import local_copies, sync
+from gradopt_jax.distributed.wire import Wire
+from gradopt_jax.mesh import axes, inputs, layout
+from gradopt_jax.mesh.axes import Axis, AxisName
+
+
+class Local(NamedTuple):
+    inner_state: optax.OptState
+    work: jax.Array
+    """For each fragment, the sum of `replica_weight` since its last sync. NaN after a fault."""
+
+
+class DilocoState(NamedTuple):
+    step: jax.Array
+    global_params: optax.Params
+    per_replica_state: Local
+    outer_states: tuple[optax.OptState, ...]
+    reduction: sync.AllReduceState
+
+
+def diloco(
+    inner: optax.GradientTransformation,
+    axis_name: AxisName,
+    *,
+    sync_every: int,
+    outer: optax.GradientTransformation | None = None,
+    codec: CodecOrRule = None,
+    error_feedback: feedback.Setting = True,
+    fragments: int = 1,
+    min_size: int = 1024,
+    seed: int = 0,
+) -> optax.GradientTransformationExtraArgs:
+    """Each replica runs `inner` on its own copy of the parameters, and sends nothing between syncs.
+
+    At a sync, the mean of how far the copies have moved is the gradient of `outer`, and all
+    copies restart from its result (Douillard et al., 2023). Make the copies with
+    `stack_replicas`, their gradients with `value_and_grad(..., stacked_params=True)`, and read
+    the result with `global_params`. `update` needs the copies as `params`, and takes
+    `replica_weight`, which adds up between syncs.
+
+    A replica whose update is not finite skips that step, is left out of the next sync, and
+    restarts from the agreed parameters like the others.
+
+    For `optax.inject_hyperparams`, pass
+    `static_args=("sync_every", "codec", "fragments", "min_size")`.
+
+    Args:
+        inner: The optimizer of each replica.
+        axis_name: The replica axis. With None there is one replica.
+        sync_every: The steps from one sync of a parameter to its next.
+        outer: The optimizer of the agreed parameters. By default, SGD with Nesterov momentum.
+        codec: A codec or a rule for the outer gradient, as in `all_reduce`.
+        error_feedback: As in `all_reduce`.
+        fragments: Sync the leaves in this many parts of about equal size, on staggered steps
+            (Douillard et al., 2025). At most `sync_every`.
+        min_size: Leaves of fewer values are sent dense.
+        seed: For random codecs.
+
+    Examples:
+        >>> tx = gx.diloco(optax.sgd(1.0), "data", sync_every=2, outer=optax.sgd(1.0))
+        >>> def two_steps(params, gradient):
+        ...     state = tx.init(params)
+        ...     for _ in range(2):
+        ...         updates, state = tx.update(gradient, state, params)
+        ...         params = optax.apply_updates(params, updates)
+        ...     return params
+        >>> jax.vmap(two_steps, axis_name="data")(jnp.zeros(2), jnp.array([1.0, 3.0])).tolist()
+        [-4.0, -4.0]
+    """
+    check_transformation("diloco", "inner", inner)
+    axes.check_axis_name("diloco", axis_name)
+    owner = axes.label("diloco", axis_name)
+    check_static_count(owner, "sync_every", sync_every, 1)
+    check_static_count(owner, "fragments", fragments, 1, sync_every)
+    outer = optax.sgd(1.0, momentum=0.5, nesterov=True) if outer is None else outer
+    check_transformation(owner, "outer", outer)
+    settings = sync.Settings.checked(owner, codec, error_feedback, min_size, seed)
+    method = _Method(optax.with_extra_args_support(inner), outer, settings, sync_every, fragments)
+
+    def init(params: optax.Params) -> DilocoState:
+        axis = axes.look_up(axis_name)
+        if axis and jax.tree.leaves(params) and local_copies.is_stacked(params, axis):
+            params = _first_copy(params, axis)
+        agreed = jax.tree.map(_own_buffer, params)
+        return DilocoState(
+            step=jnp.zeros((), jnp.int32),
+            global_params=agreed,
+            per_replica_state=layout.init_per_replica(method.start, axis_name, agreed),
+            outer_states=tuple(outer.init(_wide(x)) for x in method.parts(agreed, agreed)),
+            reduction=sync.initial_state(settings, agreed, axis_name),
+        )
+
+    def one(split: Any, state: DilocoState, extra: Any) -> tuple[Any, DilocoState]:
+        gradients, params, weight = layout.drop_replica_axis(split)
+        updates, state = method.step(
+            axes.find(axis_name, owner), gradients, state, params, weight, extra
+        )
+        return layout.add_replica_axis(updates), state
+
+    def update(
+        gradients: optax.Updates, state: DilocoState, params: optax.Params = None, **extra: Any
+    ) -> tuple[optax.Updates, DilocoState]:
+        axis = axes.find_or_alone(axis_name, owner)
+        _check_copies(owner, axis, gradients, params, state.global_params)
+        layout.check_replica_count(state.per_replica_state, axis, owner)
+        weight = inputs.replica_weight(owner, axis, extra.pop("replica_weight", None))
+        if axis.bound:
+            return method.step(axis, gradients, state, params, weight, extra)
+        each, specs = P(axis_name), layout.state_specs(state, axis_name)
+        args = (gradients, params, weight), state, extra
+        return layout.map_replicas(one, axis, args, (each, specs, P()), (each, specs))
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Method:
+    """The algorithm, as one replica runs it."""
+
+    inner: optax.GradientTransformationExtraArgs
+    outer: optax.GradientTransformation
+    settings: sync.Settings
+    sync_every: int
+    fragments: int
+
+    def start(self, params: optax.Params) -> Local:
+        return Local(self.inner.init(params), jnp.zeros(self.fragments, jnp.float32))
+
+    def parts(self, params: Any, tree: Any) -> list[Any]:
+        """`tree`, which is like `params`, once a fragment, with None for the others' leaves."""
+        leaves, structure = jax.tree.flatten(params)
+        places = assign([x.size if floats.is_float(x) else 0 for x in leaves], self.fragments)
+        entries = structure.flatten_up_to(tree)
+        return [
+            structure.unflatten(
+                [x if at == i else None for x, at in zip(entries, places, strict=True)]
+            )
+            for i in range(self.fragments)
+        ]
+
+    def step(
+        self, axis: Axis, gradients: Any, state: DilocoState, params: Any, weight: Any, extra: Any
+    ) -> tuple[optax.Updates, DilocoState]:
+        before: Local = layout.drop_replica_axis(state.per_replica_state)
+        extra = extra if weight is None else extra | {"replica_weight": weight}
+        updates, inner_state = self.inner.update(gradients, before.inner_state, params, **extra)
+        # Updates are added, so parameters that became NaN could never be mended.
+        finite = _is_finite((gradients, updates))
+        updates = jax.tree.map(
+            lambda x, p: jnp.where(finite, x, 0).astype(p.dtype), updates, params
+        )
+        inner_state = optax.tree.where(finite, inner_state, before.inner_state)
+        work = jnp.where(finite, before.work + (1 if weight is None else weight), jnp.nan)
+        updates, work = axis.varying((updates, work))
+
+        # The last fragment syncs at the multiples of `sync_every`, and the others evenly between.
+        place = state.step % self.sync_every + 1
+        due = place == np.arange(1, self.fragments + 1) * self.sync_every // self.fragments
+        shared = state._replace(per_replica_state=None)  # type: ignore[arg-type]
+        syncs = [
+            functools.partial(self._sync, axis, i, params, work[i], weight is not None)
+            for i in range(self.fragments)
+        ]
+        branch = jnp.where(due.any(), due.argmax() + 1, 0)
+        updates, shared = lax.switch(branch, [lambda *same: same, *syncs], updates, shared)
+        local = axis.varying(layout.add_replica_axis(Local(inner_state, jnp.where(due, 0, work))))
+        return updates, shared._replace(step=place % self.sync_every, per_replica_state=local)
+
+    def _sync(
+        self,
+        axis: Axis,
+        fragment: int,
+        params: Any,
+        work: jax.Array,
+        weighted: bool,
+        updates: Any,
+        state: DilocoState,
+    ) -> tuple[optax.Updates, DilocoState]:
+        def part(tree: Any) -> Any:
+            return self.parts(params, tree)[fragment]
+
+        def merged(tree: Any, new: Any) -> Any:
+            return jax.tree.map(lambda _, old, x: old if x is None else x, params, tree, new)
+
+        old, whole = _wide(part(state.global_params)), state.reduction
+        moved = jax.tree.map(lambda a, p, u: a - p - u, old, part(params), part(updates))
+        healthy = jnp.isfinite(work) & _is_finite(moved)
+        residual, factors = whole.per_replica_residual, whole.factors
+        piece = whole._replace(per_replica_residual=part(residual), factors=part(factors))
+        wire = Wire(axis)
+        works = wire.all_gather(jnp.where(healthy, work, jnp.nan))
+        weights = jnp.where(jnp.isnan(works), 0, works)
+        gradient, piece = sync.reduce(
+            self.settings, wire, moved, piece, weights, jnp.isnan(works).any()
+        )
+        if weighted:
+            piece = piece._replace(distributed_totals=piece.distributed_totals.with_work(works))
+
+        outer_states = list(state.outer_states)
+        change, outer_state = self.outer.update(gradient, outer_states[fragment], old)
+        stepped = (weights > 0).any() & _is_finite(change)
+        new = optax.tree.where(stepped, optax.apply_updates(old, change), old)
+        outer_states[fragment] = optax.tree.where(stepped, outer_state, outer_states[fragment])
+        agreed = optax.tree.cast_like(new, part(params))
+        restart = axis.varying(jax.tree.map(jnp.subtract, agreed, part(params)))
+        return merged(updates, restart), state._replace(
+            global_params=merged(state.global_params, agreed),
+            outer_states=tuple(outer_states),
+            reduction=piece._replace(
+                per_replica_residual=merged(residual, piece.per_replica_residual),
+                factors=merged(factors, piece.factors),
+            ),
+        )
+
+
+def assign(sizes: Sequence[int], fragments: int) -> list[int | None]:
+    """Each leaf's fragment: largest first, to the emptiest. Stored outer states depend on it."""
+    places: list[int | None] = [None] * len(sizes)
+    filled = [0] * fragments
+    for i in sorted(np.flatnonzero(sizes), key=lambda i: -sizes[i]):
+        places[i] = place = filled.index(min(filled))
+        filled[place] += sizes[i]
+    return places
+
+
+def _wide(tree: Any) -> Any:
+    return jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), tree)
+
+
+def _is_finite(tree: Any) -> jax.Array:
+    checks = [jnp.isfinite(x).all() for x in jax.tree.leaves(tree) if floats.is_float(x)]
+    return functools.reduce(jnp.logical_and, checks, jnp.asarray(True))
+
+
+def _own_buffer(x: Any) -> jax.Array:
+    """A copy, since the parameters and the state are donated separately."""
+    if isinstance(x, jax.ShapeDtypeStruct):
+        return jnp.zeros(x.shape, x.dtype)
+    return jnp.array(x, jnp.result_type(x))
+
+
+def _first_copy(params: Any, axis: Axis) -> Any:
+    def take(params: Any) -> Any:
+        return layout.map_replicas(layout.drop_replica_axis, axis, [params], [P(axis.name)], P())
+
+    return jax.jit(take)(jax.tree.map(_own_buffer, params))
+
+
+def _check_copies(owner: str, axis: Axis, gradients: Any, params: Any, agreed: Any) -> None:
+    if params is None and jax.tree.leaves(gradients):
+        raise ValueError(f"{owner}: it needs the parameters. Call tx.update(grads, state, params).")
+    shapes.entries_for(owner, params, agreed)
+    lead, found = () if axis.bound else (axis.size,), shapes.shapes_by_path(params)
+    for path, shape in shapes.shapes_by_path(agreed).items():
+        if found[path] != (*lead, *shape):
+            raise ValueError(
+                f'{owner}: the parameter "{path}" has shape {found[path]}, not {(*lead, *shape)}. '
+                "Under plain jit, pass the result of gradopt_jax.stack_replicas; where the axis is "
+                "bound, this replica's copy without the replica axis. `init` can be given the "
+                "parameters before they are stacked."
+            )
+    if axis.bound:
+        inputs.check_gradients(owner, axis, gradients, params)
+    else:
+        shapes.check_against_params(owner, gradients, params)

@@ -1,0 +1,55 @@
+"""Parameters of which each replica trains its own copy."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradopt_jax.mesh import axes, layout
+from gradopt_jax.mesh.axes import Axis, AxisName
+from gradopt_jax.stats import search
+
+
+def stack_replicas(params: Any, axis_name: AxisName) -> Any:
+    """One copy of `params` a replica, for `diloco` and `value_and_grad(stacked_params=True)`.
+
+    With a mesh, leaves become `[n, ...]`, each copy on its own device. Where the axis is bound,
+    they keep their shapes and become this replica's own.
+
+    Args:
+        params: A pytree of arrays.
+        axis_name: The replica axis. With None, `params` is returned unchanged.
+    """
+    axes.check_axis_name("stack_replicas", axis_name)
+    if axis_name is None:
+        return params
+    axis = axes.find(axis_name, axes.label("stack_replicas", axis_name))
+    if axis.bound:
+        return axis.varying(params)
+    return layout.init_per_replica(lambda copy: copy, axis_name, params)
+
+
+def is_stacked(params: Any, axis: Axis) -> bool:
+    """Whether `params` is what `stack_replicas` returns, as far as shapes and placement tell."""
+
+    def looks_stacked(x: Any) -> bool:
+        if jnp.shape(x)[:1] != (axis.size,):
+            return False
+        if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
+            explicit = set(axis.names) <= set(jax.sharding.get_abstract_mesh().explicit_axes)
+            typed = isinstance(x, jax.core.Tracer) and explicit
+            return not typed or jax.typeof(x).sharding.spec[0] is not None
+        spec = getattr(getattr(x, "sharding", None), "spec", None)
+        return spec is not None and (axis.size == 1 or any(spec[:1]))
+
+    return not axis.bound and all(map(looks_stacked, jax.tree.leaves(params)))
+
+
+def global_params(state: Any) -> Any:
+    """The parameters that the replicas last agreed on, from a state that includes `diloco`.
+
+    Use them for evaluation and export. Works under `jit`.
+    """
+    holder = search.only(state, "global_params", "global_params", "agreed parameters", "diloco")
+    # Copies outlive a state that is donated to the next step.
+    return jax.tree.map(jnp.copy, holder.subtree(state, "global_params"))

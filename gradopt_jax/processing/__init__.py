@@ -1,0 +1,1 @@
+"""Transformations that watch or reshape gradients, and send nothing."""

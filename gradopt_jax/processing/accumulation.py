@@ -1,0 +1,145 @@
+"""`accumulate`: one step of an optimizer for several batches."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from gradopt_jax.checks import shapes
+from gradopt_jax.checks.arguments import check_transformation
+from gradopt_jax.mesh import axes, inputs, layout
+from gradopt_jax.mesh.axes import AxisName
+from gradopt_jax.processing import settings
+from gradopt_jax.processing.leafwise import is_numeric, wide_zeros
+
+
+class Pending(NamedTuple):
+    """The weighted sum of the gradients since the last step, and the sum of their weights."""
+
+    total: Any
+    weight: jax.Array
+
+
+class AccumulateState(NamedTuple):
+    """Holds what is pending in `per_replica_state` if there is an axis, and else in `pending`."""
+
+    calls: jax.Array
+    pending: Pending | None
+    per_replica_state: Pending | None
+    inner_state: optax.OptState
+
+
+def accumulate(
+    accumulation_steps: int | jax.Array = 4,
+    inner: optax.GradientTransformation | None = None,
+    *,
+    axis_name: AxisName = None,
+) -> optax.GradientTransformationExtraArgs:
+    """Hands `inner` the mean gradient on every `accumulation_steps`th call, and else gives zeros.
+
+    Between those calls `inner` does not run, so it sends nothing. Put the optimizer in `inner`:
+    chained after this, Adam would move on the zeros too. A NaN or an inf makes one mean
+    non-finite, and the next starts clean.
+
+    Args:
+        accumulation_steps: How many calls make one step.
+        inner: Any Optax transformation. Without one, the output is the mean itself.
+        axis_name: The replica axis, if the gradients are each replica's own. Each replica then
+            keeps its own mean, weighted by `replica_weight`, and `inner` gets the weights' sums.
+
+    Examples:
+        >>> tx = gx.accumulate(2, optax.sgd(1.0))
+        >>> first, state = tx.update(jnp.array(1.0), tx.init(jnp.array(0.0)))
+        >>> second, state = tx.update(jnp.array(3.0), state)
+        >>> float(first), float(second)
+        (0.0, -2.0)
+    """
+    settings.check("accumulate", accumulation_steps=accumulation_steps)
+    inner = optax.identity() if inner is None else inner
+    check_transformation("accumulate", "inner", inner)
+    axes.check_axis_name("accumulate", axis_name)
+    optimizer = optax.with_extra_args_support(inner)
+
+    def init(params: optax.Params) -> AccumulateState:
+        calls, inner_state = jnp.zeros((), jnp.int32), optimizer.init(params)
+        if axis_name is None:
+            return AccumulateState(calls, _empty(params), None, inner_state)
+        pending = layout.init_per_replica(_empty, axis_name, params)
+        return AccumulateState(calls, None, pending, inner_state)
+
+    def update(
+        gradients: optax.Updates, state: AccumulateState, params: optax.Params = None, **extra: Any
+    ) -> tuple[optax.Updates, AccumulateState]:
+        pending, weight, bound = _open(axis_name, gradients, state, params, extra)
+        pending = _add(pending, gradients, weight)
+
+        def step() -> tuple[optax.Updates, optax.OptState]:
+            summed = {} if weight is None else {"replica_weight": pending.weight}
+            mean = _mean(pending, gradients)
+            return optimizer.update(mean, state.inner_state, params, **extra | summed)
+
+        # The count alone decides, so all replicas take the same branch.
+        due = state.calls + 1 >= accumulation_steps
+        updates, inner_state = lax.cond(
+            due, step, lambda: (axes.zeros(jax.eval_shape(step)[0]), state.inner_state)
+        )
+        kept = jax.tree.map(lambda x: jnp.where(due, 0, x), pending)
+        kept = layout.add_replica_axis(kept) if bound else kept
+        places = (kept, None) if axis_name is None else (None, kept)
+        return updates, AccumulateState(jnp.where(due, 0, state.calls + 1), *places, inner_state)
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+def _empty(params: optax.Params) -> Pending:
+    total = jax.tree.map(lambda x: wide_zeros(x) if is_numeric(x) else None, params)
+    return Pending(total, jnp.zeros((), jnp.float32))
+
+
+def _open(
+    axis_name: AxisName, gradients: Any, state: Any, params: Any, extra: dict[str, Any]
+) -> tuple[Pending, jax.Array | None, bool]:
+    """What is pending, shaped like the gradients; their weight; and whether the axis is bound."""
+    if axis_name is None:
+        shapes.check_against_params("accumulate", gradients, params)
+        return state.pending, None, False
+    owner = axes.label("accumulate", axis_name)
+    axis, pending = axes.find(axis_name, owner), state.per_replica_state
+    inputs.check_gradients(owner, axis, gradients, params)
+    layout.check_replica_count(pending, axis, owner)
+    weight = inputs.replica_weight(owner, axis, extra.get("replica_weight"))
+    return layout.drop_replica_axis(pending) if axis.bound else pending, weight, axis.bound
+
+
+def _beside(weight: jax.Array, x: jax.Array) -> jax.Array:
+    """`weight`, a scalar or one a replica, with the axes to broadcast against `x`."""
+    return jnp.expand_dims(weight, range(weight.ndim, x.ndim))
+
+
+def _add(pending: Pending, gradients: Any, weight: jax.Array | None) -> Pending:
+    shapes.entries_for("accumulate", gradients, pending.total)
+
+    def add(path: Any, gradient: jax.Array, total: jax.Array | None) -> jax.Array | None:
+        if total is None:
+            return None
+        shapes.check_shape("accumulate", shapes.path_name(path), jnp.shape(gradient), total.shape)
+        x = jnp.asarray(gradient, total.dtype)
+        if weight is None:
+            return total + x
+        return total + jnp.where(_beside(weight, x) == 0, 0, _beside(weight, x) * x)
+
+    total = jax.tree.map_with_path(add, gradients, pending.total)
+    return Pending(total, pending.weight + (1 if weight is None else weight))
+
+
+def _mean(pending: Pending, gradients: Any) -> Any:
+    weight = jnp.where(pending.weight == 0, 1, pending.weight)
+
+    def mean(gradient: jax.Array, total: jax.Array | None) -> jax.Array:
+        if total is None:
+            return gradient
+        return (total / _beside(weight, total)).astype(jnp.result_type(gradient))
+
+    return jax.tree.map(mean, gradients, pending.total)

@@ -1,0 +1,95 @@
+"""Reads and changes a processor anywhere in a state. Types stay, so nothing compiles again."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradopt_jax.checks.arguments import unknown
+from gradopt_jax.processing import settings, strategies
+from gradopt_jax.stats import search
+
+_STRATEGY = "processor_strategy"
+
+
+def _find(state: Any, owner: str) -> search.Holder:
+    return search.only(state, _STRATEGY, owner, "processor", "processor")
+
+
+def _is_buffer(names: search.Names) -> bool:
+    return names[:1] == ("buffers",) and names[1] in strategies.REMEMBER_GRADIENTS
+
+
+def get_strategy(state: Any) -> str:
+    """The name of the processor's strategy. A string cannot be traced, so call it outside `jit`."""
+    number = _find(state, "get_strategy").entries(_STRATEGY)[""]
+    if isinstance(number, jax.core.Tracer):
+        raise TypeError("get_strategy: it returns a string, so call it outside jit.")
+    own = number.addressable_data(0) if isinstance(number, jax.Array) else number
+    return strategies.NAMES[np.ravel(own)[0]]
+
+
+def get_parameters(state: Any) -> dict[str, jax.Array]:
+    """The processor's parameters, by name. Works under `jit`."""
+    # Copies outlive a state that is donated to the next step.
+    return jax.tree.map(jnp.copy, _find(state, "get_parameters").entries("parameters"))
+
+
+def set_strategy(state: Any, name: str) -> Any:
+    """The state with another strategy, whose buffers start clean. Works under `jit`.
+
+    Naming the current strategy changes nothing. The processor needs `switchable=True`.
+    """
+    holder, number = _find(state, "set_strategy"), strategies.number("set_strategy", name)
+    if not holder.entries("switchable"):
+        raise ValueError(
+            "set_strategy: this processor has no buffers for other strategies. Make it with "
+            "processor(..., switchable=True)."
+        )
+    switched = jnp.any(holder.entries(_STRATEGY)[""] != number)
+
+    def change(names: search.Names, x: jax.Array) -> jax.Array:
+        if holder.locate(names) == (_STRATEGY,):
+            return search.filled(x, number)
+        return search.filled(x, 0, switched) if _is_buffer(holder.locate(names)) else x
+
+    return search.edit(state, change)
+
+
+def set_parameters(state: Any, **parameters: jax.typing.ArrayLike) -> Any:
+    """The state with new values for some of the processor's parameters. Works under `jit`.
+
+    Examples:
+        >>> state = gx.processor("clipping").init(jnp.zeros(3))
+        >>> state = gx.set_parameters(state, clip_threshold=0.5)
+        >>> float(gx.get_parameters(state)["clip_threshold"])
+        0.5
+    """
+    holder = _find(state, "set_parameters")
+    known = holder.entries("parameters")
+    for name in parameters.keys() - known.keys():
+        raise unknown("set_parameters", "parameter", name, known)
+    settings.check("set_parameters", **parameters)
+    values: dict[search.Names, Any] = {("parameters", name): x for name, x in parameters.items()}
+
+    def change(names: search.Names, x: jax.Array) -> jax.Array:
+        inside = holder.locate(names)
+        return search.filled(x, values[inside]) if inside in values else x
+
+    return search.edit(state, change)
+
+
+def reset_processor(state: Any) -> Any:
+    """The state with the processor's buffers and statistics cleared. Works under `jit`.
+
+    Its strategy and parameters stay.
+    """
+    holder = _find(state, "reset_processor")
+
+    def change(names: search.Names, x: jax.Array) -> jax.Array:
+        inside = holder.locate(names)
+        stale = _is_buffer(inside) or inside[:2] == ("tracked", "gradient_totals")
+        return search.filled(x, 0) if stale else x
+
+    return search.edit(state, change)

@@ -1,0 +1,79 @@
+"""Turns a rule for one leaf into a transformation."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+
+from gradopt_jax.checks import shapes
+from gradopt_jax.codecs import floats
+
+Scalar = float | jax.Array
+Rule = Callable[..., tuple[jax.Array, Any]]
+"""`(x, memory, *settings) -> (x, memory)`, for reals of at least 32 bits."""
+
+
+class LeafwiseState(NamedTuple):
+    memory: Any
+
+
+def is_numeric(x: Any) -> bool:
+    """Whether a leaf has floating-point values to work on. The others pass unchanged."""
+    return 0 not in jnp.shape(x) and jnp.issubdtype(jnp.result_type(x), jnp.inexact)
+
+
+def wide_zeros(x: Any) -> jax.Array:
+    """A buffer for `x`, sharded like it. In 16 bits, small additions would round away."""
+    return jnp.zeros_like(x, jnp.promote_types(jnp.result_type(x), jnp.float32))
+
+
+# Leaves of one shape are traced once, and compile to the same kernels, which XLA shares.
+@functools.partial(jax.jit, static_argnums=0)
+def _apply(rule: Rule, gradient: jax.Array, memory: Any, settings: Any) -> tuple[jax.Array, Any]:
+    x = floats.widen(gradient)
+    x, memory = rule(x, memory, *(jnp.asarray(setting, x.dtype) for setting in settings))
+    return floats.narrow(x, gradient), memory
+
+
+def leafwise(
+    owner: str,
+    rule: Rule,
+    *settings: Scalar,
+    start: Callable[[Any, int], Any] | None = None,
+    check: Callable[[str, jax.Array, Any], None] = lambda path, gradient, memory: None,
+) -> optax.GradientTransformationExtraArgs:
+    """Applies `rule` to each leaf.
+
+    Args:
+        start: From a parameter and its number, to its first memory. Without it there is none.
+        check: Raises if a gradient does not fit its memory.
+    """
+
+    def init(params: optax.Params) -> LeafwiseState:
+        if start is None:
+            return LeafwiseState(None)
+        leaves, structure = jax.tree.flatten(params)
+        memories = [start(x, i) if is_numeric(x) else None for i, x in enumerate(leaves)]
+        return LeafwiseState(structure.unflatten(memories))
+
+    def update(
+        gradients: optax.Updates, state: LeafwiseState, params: optax.Params = None, **_: Any
+    ) -> tuple[optax.Updates, LeafwiseState]:
+        shapes.check_against_params(owner, gradients, params)
+        leaves, structure = jax.tree.flatten_with_path(gradients)
+        stored = shapes.entries_for(owner, gradients, state.memory) if start else None
+        outputs, memories = [], []
+        for i, (path, x) in enumerate(leaves):
+            memory = stored[i] if stored else None
+            if is_numeric(x):
+                check(shapes.path_name(path), x, memory)
+                x, memory = _apply(rule, x, memory, settings)
+            outputs.append(x)
+            memories.append(memory)
+        state = LeafwiseState(structure.unflatten(memories)) if start else state
+        return structure.unflatten(outputs), state
+
+    return optax.GradientTransformationExtraArgs(init, update)

@@ -1,0 +1,105 @@
+"""`track_gradients`: running statistics of each leaf's norm."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+
+from gradopt_jax.checks import shapes
+from gradopt_jax.codecs import floats
+from gradopt_jax.processing.leafwise import is_numeric
+from gradopt_jax.stats import norms
+from gradopt_jax.stats.totals import GradientTotals
+
+_NEAR_ZERO = 1e-8
+_LANES = 16
+_LARGEST_STACK = 2**22
+
+
+class TrackState(NamedTuple):
+    gradient_rows: Any
+    """A pytree like the parameters: each leaf's row in the totals, which are updated at once."""
+    gradient_totals: GradientTotals
+
+
+def track_gradients() -> optax.GradientTransformationExtraArgs:
+    """Passes the gradients on unchanged, and keeps statistics for `gradient_stats`.
+
+    Examples:
+        >>> tx = optax.chain(gx.track_gradients(), optax.sgd(0.1))
+        >>> state = tx.init({"w": jnp.zeros(())})
+        >>> for gradient in (1.0, -3.0):
+        ...     _, state = tx.update({"w": jnp.array(gradient)}, state)
+        >>> float(gx.gradient_stats(state, "w").mean)
+        2.0
+    """
+    return tracker("track_gradients")
+
+
+def tracker(owner: str) -> optax.GradientTransformationExtraArgs:
+    def init(params: optax.Params) -> TrackState:
+        leaves, structure = jax.tree.flatten(params)
+        rows = [jnp.asarray(np.int32(row)) for row in range(1, len(leaves) + 1)]
+        return TrackState(structure.unflatten(rows), GradientTotals.cleared(len(leaves) + 1))
+
+    def update(
+        gradients: optax.Updates, state: TrackState, params: optax.Params = None, **_: Any
+    ) -> tuple[optax.Updates, TrackState]:
+        shapes.check_against_params(owner, gradients, params)
+        shapes.entries_for(owner, gradients, state.gradient_rows)
+        leaves = [x if is_numeric(x) else None for x in jax.tree.leaves(gradients)]
+        return gradients, state._replace(gradient_totals=_observe(state.gradient_totals, leaves))
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+@jax.jit
+def _observe(totals: GradientTotals, leaves: Sequence[jax.Array | None]) -> GradientTotals:
+    reals = [jnp.zeros(0, jnp.float32) if x is None else floats.widen(x) for x in leaves]
+    each = _measure_all(reals)
+    rows = jnp.concatenate([each.sum(0, keepdims=True), each])
+    sizes = np.float32([sum(x.size for x in reals), *(x.size for x in reals)])
+    norm, sparsity = norms.norm(rows[:, :2]), rows[:, 2] / np.maximum(sizes, 1)
+    return totals.with_step(norm.astype(jnp.float32), sparsity.astype(jnp.float32))
+
+
+def _measure_all(leaves: Sequence[jax.Array]) -> jax.Array:
+    """`_measure` of each leaf. Small leaves of one type are stacked, and share their kernels."""
+    alike, parts, order = collections.defaultdict(list), [jnp.zeros((0, 3), jnp.float32)], []
+    for i, x in enumerate(leaves):
+        alike[jax.typeof(x) if x.size < norms.LARGE else i].append(i)
+    for group in alike.values():
+        room = max(1, _LARGEST_STACK // max(leaves[group[0]].size, 1))
+        for start in range(0, len(group), room):
+            batch = [leaves[i] for i in group[start : start + room]]
+            parts.append(
+                jax.vmap(_measure)(jnp.stack(batch)) if batch[1:] else _measure(batch[0])[None]
+            )
+        order += group
+    return jnp.concatenate(parts)[np.argsort(order)]
+
+
+def _measure(x: jax.Array) -> jax.Array:
+    """The `norms.squares` of `x`, and then how many of its entries are near zero."""
+    return jnp.append(norms.squares_in_one_pass(x), _count_near_zero(x))
+
+
+def _count_near_zero(x: jax.Array) -> jax.Array:
+    def plainly(x: jax.Array) -> jax.Array:
+        return jnp.sum(jnp.abs(x) < _NEAR_ZERO, dtype=jnp.float32)
+
+    def in_short_runs(x: jax.Array) -> jax.Array:
+        # On the CPU, XLA fuses a comparison into a short sum, but stores it for a long one.
+        whole = x.shape[-1] - x.shape[-1] % _LANES
+        runs = (jnp.abs(x[..., :whole]) < _NEAR_ZERO).reshape(*x.shape[:-1], -1, _LANES)
+        counts = lax.optimization_barrier(runs.sum(-1, dtype=jnp.int32))
+        return counts.astype(jnp.float32).sum() + plainly(x[..., whole:])
+
+    if not x.ndim or x.shape[-1] < _LANES or not x.size or any(jax.typeof(x).sharding.spec):
+        return plainly(x)
+    return lax.platform_dependent(x, cpu=in_short_runs, default=plainly)

@@ -1,0 +1,42 @@
+"""A running mean and variance that stay accurate over millions of steps in float32.
+
+Each is a pair `[..., (value, what rounding has dropped from it)]`. The variance is in units of
+the square of a power of two near the largest sample, so that it cannot overflow.
+"""
+
+import jax
+import jax.numpy as jnp
+
+
+def _add(pair: jax.Array, amount: jax.Array) -> jax.Array:
+    """Kahan's compensated addition."""
+    amount = amount + pair[..., 1]
+    value = pair[..., 0] + amount
+    return jnp.stack([value, amount - (value - pair[..., 0])], -1)
+
+
+def deviation(pair: jax.Array, x: jax.Array) -> jax.Array:
+    return (x - pair[..., 0]) - pair[..., 1]
+
+
+def next_mean(mean: jax.Array, x: jax.Array, n: jax.Array) -> jax.Array:
+    """The mean once `x` is the `n`th sample."""
+    return _add(mean, deviation(mean, x) / n)
+
+
+def _exponent(largest: jax.Array) -> jax.Array:
+    return jnp.frexp(jnp.maximum(largest, 1e-37))[1]
+
+
+def next_variance(
+    variance: jax.Array, change: jax.Array, n: jax.Array, was_largest: jax.Array, largest: jax.Array
+) -> jax.Array:
+    """Welford's step, for an `n`th sample that is `change` from the mean of those before."""
+    exponent = _exponent(largest)
+    variance = jnp.ldexp(variance, 2 * (_exponent(was_largest) - exponent)[..., None])
+    square = jnp.ldexp(change, -exponent) ** 2 * (1 - 1 / n)
+    return _add(variance, deviation(variance, square) / n)
+
+
+def sample_std(variance: jax.Array, n: jax.Array, largest: jax.Array) -> jax.Array:
+    return jnp.ldexp(jnp.sqrt(variance[..., 0] * n / jnp.maximum(n - 1, 1)), _exponent(largest))

@@ -1,0 +1,83 @@
+"""Finds and edits our states anywhere in an optimizer state.
+
+The search goes by field name, not by type, because `nnx.split` and checkpoints that are
+restored without a template turn NamedTuples into mappings.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+Names = tuple[str, ...]
+# Flax NNX wraps each array in a variable, which adds this to its path.
+_WRAPPER = jax.tree_util.GetAttrKey("value")
+
+
+def _names(path: tuple[Any, ...]) -> Names:
+    path = path[:-1] if path[-1:] == (_WRAPPER,) else path
+    return tuple(jax.tree_util.keystr((entry,), simple=True) for entry in path)
+
+
+@dataclasses.dataclass(frozen=True)
+class Holder:
+    """The part of a state that has a wanted field."""
+
+    place: str
+    names: Names
+    leaves: list[tuple[Names, Any]] = dataclasses.field(repr=False)
+
+    def locate(self, names: Names) -> Names:
+        """A path of the whole state, as seen from here. It is empty if it leads elsewhere."""
+        return names[len(self.names) :] if names[: len(self.names)] == self.names else ()
+
+    def entries(self, field: str) -> dict[str, Any]:
+        """The arrays in one field, by path. If the field is an array, its path is ""."""
+        inside = [(self.locate(names), x) for names, x in self.leaves]
+        return {"/".join(names[1:]): x for names, x in inside if names[:1] == (field,)}
+
+    def subtree(self, state: Any, field: str) -> Any:
+        """One field as the pytree that it is."""
+        wanted = (*self.names, field)
+        nodes = jax.tree.leaves_with_path(
+            state, lambda path, _: _names(path) == wanted, is_leaf_takes_path=True
+        )
+        return next(node for path, node in nodes if _names(path) == wanted)
+
+
+def holders(state: Any, field: str) -> list[Holder]:
+    paths = jax.tree.leaves_with_path(state)
+    leaves = [(_names(path), x) for path, x in paths]
+    found = {
+        names[: names.index(field)]: path[: names.index(field)]
+        for (path, _), (names, _) in zip(paths, leaves, strict=True)
+        if field in names
+    }
+    return [Holder(f"state{jax.tree_util.keystr(p)}", names, leaves) for names, p in found.items()]
+
+
+def only(state: Any, field: str, owner: str, what: str, kept_by: str) -> Holder:
+    found = holders(state, field)
+    if not found:
+        raise ValueError(
+            f"{owner}: this state holds no {what}. Pass the state of an optimizer that includes "
+            f"gradopt_jax's {kept_by}."
+        )
+    if len(found) > 1:
+        places = " and ".join(holder.place for holder in found)
+        raise ValueError(
+            f"{owner}: this state holds {len(found)} records, at {places}. Pass the part that you "
+            "mean."
+        )
+    return found[0]
+
+
+def edit(state: Any, change: Callable[[Names, Any], Any]) -> Any:
+    return jax.tree.map_with_path(lambda path, x: change(_names(path), x), state)
+
+
+def filled(x: jax.Array, value: jax.typing.ArrayLike, where: Any = True) -> jax.Array:
+    """`x` with another value but the same type and placement, so that no step compiles again."""
+    return jnp.where(where, jnp.asarray(value).astype(x.dtype), x)
