@@ -4,6 +4,7 @@ A method is a Python expression for the whole transformation. It can use gradopt
 `optax`, `jnp` and these, where `lr` multiplies the task's learning rate:
 
     adamw(lr=1)               the task's optimizer
+    low_bit(bits)             the same on one replica, in chunked(..., state_bits=bits)
     sync(codec, lr=1, ...)    optax.chain(all_reduce("data", codec, ...), adamw(lr))
     local(steps, lr=1, ...)   diloco(adamw(lr), "data", sync_every=steps, ...)
     rate(peak)                a learning rate with a warm-up and a cosine decay
@@ -13,9 +14,11 @@ Finished runs are kept in `--log` and are not run again.
 
 import argparse
 import json
+import math
 import statistics
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +35,8 @@ that one replica sent, from the statistics. Mean of seeds {seeds}, JAX {version}
 
 
 def build(method: str, task: tasks.Task) -> optax.GradientTransformation:
+    plain = optax.adamw
+
     def adamw(lr: float = 1) -> optax.GradientTransformation:
         return optax.chain(task.optimizer(), optax.scale(lr))
 
@@ -41,17 +46,23 @@ def build(method: str, task: tasks.Task) -> optax.GradientTransformation:
     def local(steps: int, lr: float = 1, **kwargs: Any) -> optax.GradientTransformation:
         return gx.diloco(adamw(lr), "data", sync_every=steps, **kwargs)
 
+    def low_bit(bits: int) -> optax.GradientTransformation:
+        with mock.patch("optax.adamw", lambda *a, **k: gx.chunked(plain(*a, **k), state_bits=bits)):
+            return optax.chain(gx.all_reduce(None), adamw())
+
     def rate(peak: float) -> optax.GradientTransformation:
         steps = task.STEPS
         schedule = optax.warmup_cosine_decay_schedule(0, peak, steps // 15, steps, peak / 20)
         return optax.scale_by_learning_rate(schedule)
 
-    names = {"optax": optax, "jnp": jnp} | {f.__name__: f for f in (adamw, sync, local, rate)}
+    names = {"optax": optax, "jnp": jnp} | {
+        f.__name__: f for f in (adamw, low_bit, sync, local, rate)
+    }
     return eval(method, vars(gx) | names)
 
 
 def train(method: str, task: tasks.Task, seed: int) -> dict[str, float]:
-    tx, n = build(method, task), task.REPLICAS
+    tx, n = build(method, task), 1 if method.startswith("low_bit") else task.REPLICAS
 
     def update(grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
         updates, state = tx.update(grads, state, params)
@@ -106,7 +117,7 @@ def main() -> None:
         rows = [result(method, task, name, seed, args.log) for seed in args.seeds]
         loss, sent = (statistics.mean(row[key] for row in rows) for key in ("loss", "bytes"))
         dense = dense or (loss, sent)
-        line = f"{loss:>7.3f}{loss / dense[0] - 1:>+12.1%}{dense[1] / sent:>12.1f}x  {method}"
+        line = f"{loss:>7.3f}{loss / dense[0] - 1:>+12.1%}{dense[1] / (sent or math.nan):>12.1f}x  {method}"
         print(line, flush=True)
 
 

@@ -1,6 +1,7 @@
 """Optax transformations that make JAX training send less and show what its gradients do."""
 
 from gradopt_jax import plot
+from gradopt_jax.chunking.transform import chunked, num_chunks
 from gradopt_jax.codecs.base import Codec
 from gradopt_jax.codecs.block_top_k import BlockTopK
 from gradopt_jax.codecs.cast import Cast
@@ -40,6 +41,7 @@ from gradopt_jax.processing.scaling import (
 )
 from gradopt_jax.processing.tracking import track_gradients
 from gradopt_jax.reports.audit import audit
+from gradopt_jax.reports.chunk_size import recommend_chunk_size
 from gradopt_jax.stats.getters import (
     compression_stats,
     distributed_stats,
@@ -64,6 +66,7 @@ __all__ = [
     "accumulate",
     "all_reduce",
     "audit",
+    "chunked",
     "clip_by_leaf_norm",
     "clip_spikes",
     "compress",
@@ -81,9 +84,11 @@ __all__ = [
     "gradient_stats",
     "metrics",
     "normalize",
+    "num_chunks",
     "per_replica",
     "plot",
     "processor",
+    "recommend_chunk_size",
     "reset_processor",
     "reset_stats",
     "scale_by_mean_norm",

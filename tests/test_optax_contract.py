@@ -82,6 +82,18 @@ ROWS = {
         stacked_params=True,
         finish=lambda updates: jax.tree.map(lambda x: x.mean(0, x.dtype), updates),
     ),
+    "chunked": Row(
+        gx.chunked,
+        {"inner": optax.sgd(0.1, 0.9), "chunk_size": 7},
+        [{"inner": None}, {"chunk_size": 0}, {"chunk_size": 1e6}, {"state_bits": 2}],
+        static_args=("chunk_size",),
+    ),
+    "chunked_low_bit": Row(
+        gx.chunked,
+        {"inner": optax.sgd(0.1, 0.9), "chunk_size": 7, "state_bits": 4},
+        [],
+        static_args=("chunk_size", "state_bits"),
+    ),
     "track_gradients": Row(gx.track_gradients, {}, []),
     "clip_by_leaf_norm": Row(gx.clip_by_leaf_norm, {}, [{"clip_threshold": 0}]),
     "normalize": Row(gx.normalize, {}, [{"norm_eps": -1}]),
@@ -165,9 +177,7 @@ def test_it_works_in_the_combinators_and_ignores_unknown_arguments(row):
 
 
 def test_the_state_suits_donation_checkpoints_and_optax_tree_get(row):
-    params = (
-        PARAMS if row.factory in (gx.per_replica, gx.diloco) else PARAMS | {"empty": np.zeros(0)}
-    )
+    params = PARAMS if "inner" in row.arguments else PARAMS | {"empty": np.zeros(0)}
     state = row.make().init(params)
     leaves = jax.tree.leaves(state)
     assert isinstance(state, tuple) and state._fields

@@ -25,9 +25,18 @@ def words(seed: jax.Array, count: int) -> jax.Array:
 
 def uniform(seed: jax.Array, count: int) -> jax.Array:
     """`count` random float32 values in [0, 1)."""
-    return (words(seed, count) >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
+    return _to_unit(words(seed, count))
 
 
 def next_seed(seed: jax.Array) -> jax.Array:
     """The next of all 2**32 seeds, in steps of 2**32 over the golden ratio."""
     return seed + np.uint32(0x9E3779B9)
+
+
+def uniform_at(places: jax.Array) -> jax.Array:
+    """A value in [0, 1) for each uint32 place. Add a random number to all for another stream."""
+    return _to_unit(_mix(places))
+
+
+def _to_unit(random_words: jax.Array) -> jax.Array:
+    return (random_words >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24

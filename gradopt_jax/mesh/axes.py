@@ -122,10 +122,20 @@ def zeros(likes: Any) -> Any:
         x = jnp.zeros(like.shape, like.dtype)
         if like.sharding is not None and any(like.sharding.spec):
             x = jax.sharding.reshard(x, like.sharding.spec)
-        varying = tuple(like.manual_axis_type.varying) if like.manual_axis_type else ()
-        return lax.pcast(x, varying, to="varying") if varying else x
+        return x
 
-    return jax.tree.map(one, likes)
+    return at_least_as_varying(jax.tree.map(one, likes), likes)
+
+
+def at_least_as_varying(tree: Any, likes: Any) -> Any:
+    """`tree`, typed as varying over the manual axes over which `likes` varies."""
+
+    def one(x: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
+        wanted = like.manual_axis_type.varying if like.manual_axis_type else frozenset()
+        missing = tuple(wanted - jax.typeof(x).mat.varying)
+        return lax.pcast(x, missing, to="varying") if missing else x
+
+    return jax.tree.map(one, tree, likes)
 
 
 def find_or_alone(axis_name: AxisName, owner: str) -> Axis:

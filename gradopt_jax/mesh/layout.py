@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from gradopt_jax.mesh import axes
+from gradopt_jax.mesh import axes, shards
 from gradopt_jax.mesh.axes import Axis, AxisName
 
 # A state marks what each replica keeps for itself by the name of the field. A type would not
@@ -82,7 +82,14 @@ def is_array(x: Any) -> bool:
 def map_replicas(
     fn: Callable[..., Any], axis: Axis, args: Sequence[Any], in_specs: Sequence[Any], out_specs: Any
 ) -> Any:
-    """Runs `fn(*args)` once a replica from plain `jit`, with the axis bound and unchecked.
+    """Runs `fn(*args)` once a replica from plain `jit`, with the axis bound."""
+    return map_shards(fn, axis.names, args, in_specs, out_specs)
+
+
+def map_shards(
+    fn: Callable[..., Any], names: Sequence[Any], args: Sequence[Any], in_specs: Any, out_specs: Any
+) -> Any:
+    """Runs `fn(*args)` with the mesh axes `names` bound and unchecked.
 
     Unlike `shard_map`, it moves arguments to where their specs want them, and lets leaves that
     are not arrays (flags, strings, functions) through untouched.
@@ -99,23 +106,18 @@ def map_replicas(
         run,
         in_specs=tuple(specs[i] for i in places),
         out_specs=out_specs,
-        axis_names=set(axis.names),
+        axis_names=set(names),
         check_vma=False,
     )
-    return mapped(*(_moved(leaves[i], specs[i], axis) for i in places))
+    return mapped(*(_moved(leaves[i], specs[i], names) for i in places))
 
 
-def _moved(x: jax.Array, spec: P, axis: Axis) -> jax.Array:
-    """Reshards `x` along Explicit replica axes, where `shard_map` wants types to match specs."""
-    explicit = [
-        name for name in axis.names if name in jax.sharding.get_abstract_mesh().explicit_axes
-    ]
-    if not explicit:
+def _moved(x: jax.Array, spec: P, names: Sequence[Any]) -> jax.Array:
+    """Reshards `x` along the Explicit ones of `names`, where `shard_map` wants types to match."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if not set(names) & set(mesh.explicit_axes):
         return x
-    entries = [
-        [name for name in axes.axis_names(entry) if name is not None and name not in explicit]
-        for entry in jax.typeof(x).sharding.spec
-    ]
-    if spec != P():
-        entries[0] = explicit + entries[0]
-    return jax.sharding.reshard(x, P(*(tuple(entry) or None for entry in entries)))
+    wanted = shards.without(spec, mesh.auto_axes, x.ndim)
+    others = shards.without(jax.typeof(x).sharding.spec, names, x.ndim)
+    entries = [shards.names_in([P(a), P(b)]) for a, b in zip(wanted, others, strict=True)]
+    return jax.sharding.reshard(x, P(*(entry or None for entry in entries)))

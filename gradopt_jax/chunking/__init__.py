@@ -1,0 +1,1 @@
+"""Optimizers that run slice by slice, with their state in few bits."""

@@ -1,0 +1,149 @@
+"""What an optimizer computes, as a flat graph in which large arrays meet only entry by entry.
+
+The graph is traced on the real shapes, so masks and shape-dependent rules see the real leaves.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend import core
+
+_ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
+    clamp clz complex conj convert_element_type cos cosh digamma div eq eq_to erf erf_inv erfc exp
+    exp2 expm1 floor ge gt igamma igammac imag integer_pow is_finite le le_to lgamma log log1p log2
+    logistic lt lt_to max min mul ne neg nextafter not one_minus_square or population_count pow
+    pvary real reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic
+    shift_right_logical sign sin sinh sqrt square sub tan tanh xor bitcast_convert_type""".split()  # noqa: SIM905
+)
+_UNCHANGING = frozenset({"copy", "name", "reshard", "sharding_constraint", "stop_gradient"})
+_CALLS = frozenset(
+    {"checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "pjit", "remat2"}
+)
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    """An array in the graph. A large one may be held a slice at a time."""
+
+    type: Any
+    large: bool
+    op: "Op | None" = dataclasses.field(default=None, repr=False)
+
+
+@dataclasses.dataclass(eq=False)
+class Op:
+    name: str
+    function: Callable[..., Sequence[Any]]
+    inputs: list[Value]
+    outputs: list[Value]
+    has_effects: bool = False
+
+    @property
+    def large(self) -> bool:
+        return any(value.large for value in (*self.inputs, *self.outputs))
+
+    @property
+    def is_elementwise(self) -> bool:
+        known = self.name in _ELEMENTWISE | _UNCHANGING | {"broadcast_in_dim"}
+        shapes = {value.type.shape for value in self.inputs if value.large or value.type.size != 1}
+        return known and shapes <= {self.outputs[0].type.shape}
+
+    def on_slice(self, length: int, *inputs: Any) -> Sequence[jax.Array]:
+        """The result for flat slices of the large inputs, and the others as scalars."""
+        if self.name in _UNCHANGING or self.name == "broadcast_in_dim":
+            return [jnp.broadcast_to(inputs[0], (length,))]
+        return [jnp.broadcast_to(self.function(*inputs, flat=True)[0], (length,))]
+
+
+class Graph:
+    """The operations of `fn(*arrays)` that its results need, with calls and branches opened up.
+
+    Args:
+        large: The shapes of the arrays that are to be sliced.
+    """
+
+    def __init__(
+        self, fn: Callable[..., Any], arrays: Sequence[Any], large: Collection[tuple[int, ...]]
+    ) -> None:
+        traced, results = jax.make_jaxpr(fn, return_shape=True)(*arrays)
+        self.results = results
+        """The shapes of what `fn` returns."""
+        self._large = large
+        self.constants: dict[Value, Any] = {}
+        self.ops: list[Op] = []
+        self.inputs = [self._value(aval) for aval in traced.in_avals]
+        self.outputs = self._inline(traced, self.inputs)
+        self._prune()
+
+    def obstacle(self) -> Op | None:
+        """The first operation that needs more of a large array than a slice."""
+        return next((op for op in self.ops if op.large and not op.is_elementwise), None)
+
+    def _value(self, aval: Any) -> Value:
+        return Value(aval, getattr(aval, "shape", None) in self._large)
+
+    def _constant(self, aval: Any, array: Any) -> Value:
+        value = self._value(aval)
+        self.constants[value] = array
+        return value
+
+    def _add(self, name: str, function: Any, inputs: list[Value], avals: Any, effects: Any) -> Op:
+        op = Op(name, function, inputs, [self._value(aval) for aval in avals], bool(effects))
+        for value in op.outputs:
+            value.op = op
+        self.ops.append(op)
+        return op
+
+    def _inline(self, traced: Any, inputs: Sequence[Value]) -> list[Value]:
+        jaxpr, constants = getattr(traced, "jaxpr", traced), getattr(traced, "consts", ())
+        values = dict(zip(jaxpr.invars, inputs, strict=True))
+        for var, array in zip(jaxpr.constvars, constants, strict=True):
+            values[var] = self._constant(var.aval, array)
+
+        def read(atom: Any) -> Value:
+            is_literal = isinstance(atom, core.Literal)
+            return self._constant(atom.aval, atom.val) if is_literal else values[atom]
+
+        for eqn in jaxpr.eqns:
+            outputs = self._equation(eqn, [read(atom) for atom in eqn.invars])
+            values.update(zip(eqn.outvars, outputs, strict=True))
+        return [read(atom) for atom in jaxpr.outvars]
+
+    def _equation(self, eqn: Any, inputs: list[Value]) -> list[Value]:
+        name, avals = eqn.primitive.name, [var.aval for var in eqn.outvars]
+        large = any(value.large for value in (*inputs, *map(self._value, avals)))
+        if name in _CALLS and (large or name != "jit"):
+            return self._inline(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], inputs)
+        if name == "cond" and large and not eqn.effects:
+            cases = [self._inline(branch, inputs[1:]) for branch in eqn.params["branches"]]
+            return [
+                self._add("select_n", _select, [inputs[0], *options], [aval], None).outputs[0]
+                for aval, *options in zip(avals, *cases, strict=True)
+            ]
+        return self._add(name, functools.partial(_bind, eqn), inputs, avals, eqn.effects).outputs
+
+    def _prune(self) -> None:
+        needed, kept = set(self.outputs), []
+        for op in reversed(self.ops):
+            if op.has_effects or needed.intersection(op.outputs):
+                needed.update(op.inputs)
+                kept.append(op)
+        self.ops = kept[::-1]
+
+
+def _bind(eqn: Any, *inputs: Any, flat: bool = False) -> Sequence[Any]:
+    params = eqn.primitive.get_bind_params(eqn.params)
+    if flat and "sharding" in params:
+        params = params | {"sharding": None}
+    result = eqn.primitive.bind(*inputs, **params)
+    return result if eqn.primitive.multiple_results else [result]
+
+
+def _select(index: jax.Array, *cases: jax.Array, flat: bool = False) -> Sequence[jax.Array]:
+    return [lax.select_n(index, *cases)]

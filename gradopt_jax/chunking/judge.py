@@ -1,0 +1,71 @@
+"""Decides from an optimizer's trace whether slices give its result, and explains a refusal."""
+
+import re
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradopt_jax.chunking.graph import Graph, Value
+
+_FIX = (
+    "If that is a clip or a norm, put it before `chunked` in the chain: optax.chain(clip, "
+    "gradopt_jax.chunked(optimizer)). If it is the optimizer's own, run that without `chunked`."
+)
+
+
+def check(graph: Graph, paths: dict[Value, str]) -> None:
+    """Raises unless every operation on a large array works entry by entry."""
+    op = graph.obstacle()
+    if op is None:
+        return
+    value = next(each for each in (*op.inputs, *op.outputs) if each.large)
+    shape = value.type.shape
+    while value not in paths and value.op and any(each.large for each in value.op.inputs):
+        value = next(each for each in value.op.inputs if each.large)
+    leaf = f'"{paths[value]}"' if value in paths else "an array"
+    raise ValueError(
+        f"chunked: the optimizer applies `{op.name}` to {leaf} of shape {shape}. That needs more "
+        f"than one slice at a time, so the result would differ. {_FIX}"
+    )
+
+
+def with_stand_ins(trace: Callable[[dict[str, Any]], Graph], params: Any) -> Graph | None:
+    """`trace(extra_args)`, with made-up values for those that the optimizer requires.
+
+    Returns None if that fails. The first real update is judged in any case.
+    """
+    extra: dict[str, Any] = {}
+    while True:
+        try:
+            return trace(extra)
+        except (TypeError, ValueError, KeyError, AttributeError) as error:
+            missing = _asked_for(error)
+            if missing <= extra.keys():
+                if isinstance(error, ValueError) and not extra:
+                    raise ValueError(
+                        "chunked: the optimizer does not run on gradients that are shaped like "
+                        "the parameters. Put what needs others, such as all_reduce, before "
+                        f"`chunked` in the chain. It said: {error}"
+                    ) from error
+                return None
+            extra |= {name: _stand_in(name, params) for name in missing}
+
+
+def _asked_for(error: Exception) -> set[str]:
+    """The extra arguments whose absence the error complains of."""
+    text = str(error)
+    quoted = text if isinstance(error, KeyError) else text.partition("required")[2]
+    return {*re.findall(r"'(\w+)'", quoted), *re.findall(r"\b(?:obj|value|grad)_fn\b", text)}
+
+
+def _stand_in(name: str, params: Any) -> Any:
+    """A guess by Optax's conventions."""
+    if name == "grad":
+        return params
+    if name == "grad_fn":
+        return lambda params, *_, **__: params
+    if name.endswith("_fn"):
+        return lambda params, *_, **__: sum(jnp.sum(x * x) for x in jax.tree.leaves(params))
+    return jnp.ones((), jnp.float32)

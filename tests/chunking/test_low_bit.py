@@ -1,0 +1,102 @@
+"""State in 8 and 4 bits."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from support import assert_close, assert_same, each, normal
+
+import gradopt_jax as gx
+from gradopt_jax.chunking import low_bit
+
+SHAPES = {"w": (67, 71), "b": (9,)}
+
+
+def round_trip(x, bits, seed=0):
+    packed = low_bit.pack(low_bit.quantize(x, bits, jnp.uint32(seed)), bits)
+    return np.asarray(low_bit.unpack(packed, bits, x.size))
+
+
+def run(tx, params, state, steps):
+    update = jax.jit(tx.update)
+    for step in steps:
+        updates, state = update(optax.tree.cast_like(normal(SHAPES, step), params), state, params)
+        params = optax.apply_updates(params, updates)
+    return params, state
+
+
+@each("bits", [8, 4])
+def test_rounding_is_unbiased(bits):
+    block = normal((128,))
+    for x in (block, block**2 + 0.01):
+        mean = round_trip(np.tile(x, 4000), bits).reshape(-1, 128).mean(0)
+        assert np.abs(mean - x).max() < 4 * np.abs(x).max() / 2**bits / 4000**0.5 * 2
+
+
+@each("bits", [8, 4])
+def test_a_second_moment_never_becomes_zero_and_an_outlier_stays_in_its_block(bits):
+    x = np.float32(10.0) ** np.linspace(-37, 3, 300, dtype=np.float32)
+    x[5] = 0
+    spiked = np.where(np.arange(300) == 130, np.float32(1e30), x)
+    clean, hit = round_trip(x, bits), round_trip(spiked, bits)
+    assert_same((clean > 0, hit > 0), (x > 0, x > 0))
+    assert_same(np.delete(hit, np.s_[128:256]), np.delete(clean, np.s_[128:256]))
+
+
+@each("bits", [8, 4])
+def test_a_slow_average_does_not_stall(bits):
+    tx, ones = gx.chunked(optax.ema(0.999, debias=False), state_bits=bits), jnp.ones(4096)
+    target = jnp.where(jnp.arange(4096) % 128 == 0, 1.0, 0.2)
+    _, state = tx.update(1000 * ones, tx.init(ones))
+    _, means = jax.lax.scan(lambda s, _: tx.update(target, s)[::-1], state, length=1500)
+    assert means[-1][target < 1].mean() == pytest.approx(0.2 + 0.8 * 0.999**1500, rel=0.05)
+
+
+@each("dtype", [jnp.float32, jnp.bfloat16])
+@each("case", [(8, 0.03), (4, 0.4)])
+def test_adam_stays_near_its_exact_path_under_any_chunk_size(case, dtype):
+    (bits, tolerance), adam = case, optax.adam(0.1)
+    start = {k: jnp.zeros(shape, dtype) for k, shape in SHAPES.items()}
+    small, large = (gx.chunked(adam, size, state_bits=bits) for size in (1000, 10**6))
+    halfway = run(small, start, small.init(start), range(4))
+    params, state = run(large, *halfway, range(4, 8))
+    assert_close(params, run(large, start, large.init(start), range(8))[0], 1e-2)
+    wide = optax.tree.cast(start, jnp.float32)
+    exact = run(adam, wide, adam.init(wide), range(8))[0]["w"]
+    assert np.linalg.norm(params["w"] - exact) < tolerance * np.linalg.norm(exact)
+    assert params["w"].dtype == dtype and state.inner_state[0].count == 8
+    assert state.inner_state[0].nu["w"].codes.nbytes == 38 * 16 * bits
+    assert state.inner_state[0].nu["b"].dtype == jnp.float32
+
+
+def average_of_parameters():
+    def update(updates, mean, params):
+        moved = optax.apply_updates(params, updates)
+        return updates, jax.tree.map(lambda m, p: 0.9 * m + 0.1 * p, mean, moved)
+
+    return optax.GradientTransformation(optax.tree.zeros_like, update)
+
+
+@pytest.mark.parametrize(
+    ("inner", "packed", "exact"),
+    [
+        (optax.contrib.schedule_free_adamw(0.1), 1, 1),
+        (optax.chain(optax.adamw(0.1), average_of_parameters()), 2, 1),
+        (optax.chain(optax.add_decayed_weights(0.1), optax.adam(0.1)), 2, 0),
+        (optax.adan(0.1), 4, 0),
+    ],
+)
+def test_state_that_holds_parameters_stays_exact(inner, packed, exact):
+    tx, params = gx.chunked(inner, state_bits=8), normal(SHAPES)
+    leaves = jax.tree.leaves(run(tx, params, tx.init(params), range(1))[1])
+    assert sum(x.dtype == jnp.uint8 for x in leaves) == packed
+    assert sum(x.shape == SHAPES["w"] for x in leaves) == exact
+
+
+def test_a_state_of_other_bits_or_shapes_is_refused():
+    params = normal(SHAPES)
+    state = gx.chunked(optax.adam(1), state_bits=8).init(params)
+    for bits, grads in ((4, params), (None, params), (8, normal(SHAPES | {"w": (99, 99)}))):
+        with pytest.raises(ValueError, match=r'mu/w" has shape .*state_bits'):
+            gx.chunked(optax.adam(1), state_bits=bits).update(grads, state)

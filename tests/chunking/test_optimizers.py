@@ -1,0 +1,141 @@
+"""Every optimizer that Optax has gives its own result in slices, or is refused."""
+
+import inspect
+
+import jax
+import jax.numpy as jnp
+import optax
+import pytest
+from support import assert_close, each, normal
+
+import gradopt_jax as gx
+
+SHAPES = {"w": (9, 13), "b": (5,)}
+NEVER_REFUSED = set(
+    "adam adamw nadam nadamw radam amsgrad adabelief adan yogi lion adagrad rmsprop sgd".split()  # noqa: SIM905
+)
+BASE = optax.adam(0.1)
+REQUIRED = {
+    "learning_rate": 0.1,
+    "base_optimizer": BASE,
+    "optimizer": BASE,
+    "inner": BASE,
+    "fast_optimizer": BASE,
+    "adv_optimizer": optax.sgd(0.1),
+    "l2_norm_clip": 1.0,
+    "noise_multiplier": 0.1,
+    "sync_period": 2,
+    "slow_step_size": 0.5,
+}
+SPECIAL = {"noisy_sgd": {"key": 0}, "dpsgd": {"key": 0}, "sgd": {"momentum": 0.9}}
+
+
+def factories():
+    """Whatever takes a learning rate or wraps an optimizer, or is Optax's own alias."""
+    for module in (optax, optax.contrib):
+        for name, value in sorted(vars(module).items()):
+            function = getattr(value, "func", value)
+            if not inspect.isfunction(function):
+                continue
+            parameters = inspect.signature(value).parameters
+            returns = str(inspect.signature(function).return_annotation)
+            required = [k for k, p in parameters.items() if p.default is p.empty and p.kind < 4]
+            fillable = set(required) <= REQUIRED.keys() | SPECIAL.get(name, {}).keys()
+            is_optimizer = "learning_rate" in parameters or "contrib" in module.__name__
+            is_optimizer |= function.__module__.endswith("alias")
+            if "GradientTransformation" in returns and is_optimizer and fillable:
+                yield name, (value, {k: REQUIRED.get(k) for k in required} | SPECIAL.get(name, {}))
+
+
+FACTORIES = dict(factories())
+
+
+def objective(params):
+    return sum(jnp.sum(jnp.cos(x)) for x in jax.tree.leaves(params))
+
+
+def train(tx, state, steps=7):
+    @jax.jit
+    def step(params, state, noise):
+        value, grads = jax.value_and_grad(objective)(params)
+        extra = {"value": value, "grad": grads, "value_fn": objective, "obj_fn": objective}
+        grads = jax.tree.map(jnp.add, grads, noise)
+        updates, state = optax.with_extra_args_support(tx).update(grads, state, params, **extra)
+        return optax.apply_updates(params, updates), state
+
+    params = normal(SHAPES)
+    for i in range(steps):
+        params, state = step(params, state, normal(SHAPES, i + 1))
+    return params
+
+
+def assert_equal_in_slices(inner):
+    tx = gx.chunked(inner, 25)
+    assert_close(train(tx, tx.init(normal(SHAPES))), train(inner, inner.init(normal(SHAPES))))
+
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+
+
+def test_the_list_is_complete():
+    assert NEVER_REFUSED | {"lamb", "lbfgs", "muon", "prodigy", "sophia", "sam"} <= FACTORIES.keys()
+
+
+@each("name", FACTORIES)
+def test_an_optimizer_is_equal_or_refused(name):
+    factory, arguments = FACTORIES[name]
+    inner = factory(**arguments)
+    try:
+        gx.chunked(inner, 25).init(normal(SHAPES))
+    except ValueError as error:
+        assert name not in NEVER_REFUSED and str(error).startswith("chunked: the optimizer")
+    else:
+        # Optax's sam says that it takes extra arguments, but does not.
+        assert_equal_in_slices(optax.GradientTransformation(*inner) if name == "sam" else inner)
+
+
+def own_optimizer():
+    def update(grads, state, params, *, value, **_):
+        def one(g, m):
+            return jax.lax.cond(state["odd"], lambda: jax.nn.relu(g) + m, lambda: m * value / 99)
+
+        memory = jax.tree.map(one, grads, state["memory"])
+        updates = jax.tree.map(lambda old, new: old - 0.9 * new, state["memory"], memory)
+        return updates, {"memory": memory, "odd": ~state["odd"]}
+
+    def init(params):
+        return {"memory": jax.tree.map(jnp.ones_like, params), "odd": jnp.array(True)}
+
+    return optax.GradientTransformationExtraArgs(init, update)
+
+
+COMPOSED = {
+    "mask": optax.adamw(
+        0.1, weight_decay=0.5, mask=lambda p: {k: x.ndim > 1 for k, x in p.items()}
+    ),
+    "schedule": optax.adam(optax.linear_schedule(0.1, 0.0, 5), mu_dtype=jnp.bfloat16),
+    "injected": optax.inject_hyperparams(optax.adam)(optax.cosine_decay_schedule(0.1, 5)),
+    "partition": optax.partition({0: optax.lion(0.1), 1: optax.lamb(0.1)}, {"w": 0, "b": 1}),
+    "multi_steps": optax.MultiSteps(BASE, 2).gradient_transformation(),
+    "accumulate": gx.accumulate(2, BASE),
+    "own": own_optimizer(),
+}
+
+
+@each("name", COMPOSED)
+def test_masks_schedules_branches_and_extra_arguments_work(name):
+    assert_equal_in_slices(COMPOSED[name])
+
+
+@pytest.mark.parametrize(
+    ("inner", "operation"),
+    [
+        (optax.chain(optax.clip_by_global_norm(1.0), BASE), "reduce_sum"),
+        (optax.stateless_with_tree_map(lambda g, _: g[::-1]), "rev"),
+        (optax.stateless_with_tree_map(lambda g, _: g * jnp.arange(g.shape[-1])), "mul"),
+        (optax.stateless_with_tree_map(lambda g, _: jnp.cumsum(g, 0)), "cumsum"),
+    ],
+)
+def test_a_refusal_names_the_operation_the_leaf_and_the_fix(inner, operation):
+    with pytest.raises(ValueError, match=f'`{operation}` to "w".*before `chunked`'):
+        gx.chunked(inner, 25).init(normal(SHAPES))
