@@ -16,6 +16,7 @@ import argparse
 import json
 import math
 import statistics
+import textwrap
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -102,23 +103,36 @@ def main() -> None:
     parser.add_argument("methods", nargs="+", metavar="METHOD", help='such as "sync(Sign())"')
     parser.add_argument("--text", type=Path, help="to train on (default: Python's help topics)")
     parser.add_argument("--task", type=Path, help="a Python file with a task; see tasks.py")
+    parser.add_argument("--digits", action="store_true", help="train a convolutional net instead")
+    parser.add_argument("--plot", type=Path, help="draw loss against bytes into this file")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--log", type=Path, default=Path("benchmark_results/quality.jsonl"))
     args = parser.parse_args()
     task = tasks.from_file(args.task) if args.task else tasks.Characters(args.text)
     name = (args.task or args.text or Path("pydoc")).name
+    if args.digits:
+        task, name = tasks.Digits(), "digits"
     args.log.parent.mkdir(parents=True, exist_ok=True)
     sizes = {"steps": task.STEPS, "replicas": task.REPLICAS}
     print(METHOD.format(task=name, seeds=args.seeds, version=jax.__version__, **sizes))
 
     print(f"{'loss':>7}{'over dense':>12}{'fewer bytes':>13}  method")
-    dense = None
+    dense, points = None, {}
     for method in dict.fromkeys([DENSE, *args.methods]):
         rows = [result(method, task, name, seed, args.log) for seed in args.seeds]
         loss, sent = (statistics.mean(row[key] for row in rows) for key in ("loss", "bytes"))
         dense = dense or (loss, sent)
-        line = f"{loss:>7.3f}{loss / dense[0] - 1:>+12.1%}{dense[1] / (sent or math.nan):>12.1f}x  {method}"
-        print(line, flush=True)
+        fewer = dense[1] / (sent or math.nan)
+        print(f"{loss:>7.3f}{loss / dense[0] - 1:>+12.1%}{fewer:>12.1f}x  {method}", flush=True)
+        points[textwrap.shorten(method, 70)] = [sent], [loss]
+    if args.plot:
+        ax = gx.plot.loss_against_bytes(points)
+        for line in ax.lines:
+            line.set(marker="o", linestyle="")
+        ax.set_ylabel("held-out loss")
+        ax.legend(fontsize="small", loc="upper center", bbox_to_anchor=(0.5, -0.2))
+        ax.figure.set_size_inches(7, 5.5)
+        ax.figure.savefig(args.plot, dpi=90)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,8 @@ class Timer:
     """Times `step(gradient, state) -> (output, state)`, each call on a fresh, donated copy."""
 
     def __init__(self, step: Callable[..., Any], gradient: Any, state: Any) -> None:
-        self.step = jax.jit(step, donate_argnums=(0, 1)).lower(gradient, state).compile()
+        jitted = jax.jit(step, donate_argnums=(0, 1), keep_unused=True)
+        self.step = jitted.lower(gradient, state).compile()
         self.gradient, self.state = gradient, state
         self.seconds: list[float] = []
 

@@ -62,3 +62,53 @@ class Characters:
     def optimizer(self) -> optax.GradientTransformation:
         schedule = optax.warmup_cosine_decay_schedule(0, 4e-3, 100, self.STEPS, 2e-4)
         return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.99))
+
+
+class Digits:
+    """A convolutional net on scikit-learn's 8 x 8 handwritten digits, shifted at random.
+
+    The images are from the UCI Machine Learning Repository, by E. Alpaydin and C. Kaynak.
+    """
+
+    REPLICAS, STEPS = 4, 600
+    _SHAPES = (3, 3, 1, 32), (3, 3, 32, 64), (576, 128), (128, 10)
+
+    def __init__(self) -> None:
+        from sklearn.datasets import load_digits
+
+        images, labels = load_digits(return_X_y=True)
+        order = np.random.default_rng(0).permutation(len(labels))
+        images = np.float32(images[order] / 16).reshape(-1, 8, 8)
+        self.labels = labels[order].astype(np.int32)
+        padded = np.pad(images, ((0, 0), (4, 4), (4, 4)))
+        self.views = np.lib.stride_tricks.sliding_window_view(padded, (12, 12), (1, 2))
+
+    def init(self, seed: int) -> Any:
+        keys = jax.random.split(jax.random.key(seed), len(self._SHAPES))
+        return list(map(jax.nn.initializers.he_normal(), keys, self._SHAPES))
+
+    def loss(self, params: Any, batch: Any) -> jax.Array:
+        x, labels = batch
+        for kernel in params[:2]:
+            layout = "NHWC", "HWIO", "NHWC"
+            x = jax.nn.relu(
+                jax.lax.conv_general_dilated(x, kernel, (2, 2), "SAME", None, None, layout)
+            )
+        logits = jax.nn.relu(x.reshape(len(x), -1) @ params[2]) @ params[3]
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+    def _draw(self, rng: np.random.Generator, which: np.ndarray) -> Any:
+        down, across = rng.integers(5, size=(2, len(which)))
+        return self.views[which, down, across][..., None], self.labels[which]
+
+    def batch(self, seed: int, step: int) -> Any:
+        rng = np.random.default_rng([seed, step])
+        return self._draw(rng, rng.integers(1400, size=8 * self.REPLICAS))
+
+    def held_out_loss(self, params: Any) -> float:
+        which = np.tile(np.arange(1400, len(self.labels)), 8)
+        return float(jax.jit(self.loss)(params, self._draw(np.random.default_rng(0), which)))
+
+    def optimizer(self) -> optax.GradientTransformation:
+        schedule = optax.warmup_cosine_decay_schedule(0, 4e-3, 40, self.STEPS, 2e-4)
+        return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.99))

@@ -1,4 +1,4 @@
-"""Optax transformations that make JAX training send less and show what its gradients do."""
+"""Optax transformations that make JAX training send less, store less and show its gradients."""
 
 from gradopt_jax import plot
 from gradopt_jax.chunking.transform import chunked, num_chunks
@@ -22,7 +22,9 @@ from gradopt_jax.distributed.exact_sum import sum_all_reduce
 from gradopt_jax.distributed.gradients import value_and_grad
 from gradopt_jax.distributed.local_copies import global_params, stack_replicas
 from gradopt_jax.distributed.per_replica import per_replica
+from gradopt_jax.distributed.tune import tune
 from gradopt_jax.mesh.layout import state_specs
+from gradopt_jax.mesh.resize import resize_state
 from gradopt_jax.processing.accumulation import accumulate
 from gradopt_jax.processing.controls import (
     get_parameters,
@@ -91,6 +93,7 @@ __all__ = [
     "recommend_chunk_size",
     "reset_processor",
     "reset_stats",
+    "resize_state",
     "scale_by_mean_norm",
     "set_parameters",
     "set_strategy",
@@ -100,5 +103,6 @@ __all__ = [
     "state_specs",
     "sum_all_reduce",
     "track_gradients",
+    "tune",
     "value_and_grad",
 ]

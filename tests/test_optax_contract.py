@@ -8,7 +8,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
+from flax import serialization
 from support import assert_close, assert_same, mesh_of, normal, types
 
 import gradopt_jax as gx
@@ -127,14 +129,17 @@ def row(request):
 
 
 def once(row, tx, params=PARAMS, **extra):
-    return tx.update(row.gradients(params), tx.init(params), row.params(params), **extra)
+    def both(params, grads, current):
+        return tx.update(grads, tx.init(params), current, **extra)
+
+    return jax.jit(both)(params, row.gradients(params), row.params(params))
 
 
 @pytest.mark.parametrize("params", [{}, None, ODD, {"empty": np.zeros((0, 3), np.float32)}])
 def test_any_pytree_works_and_so_do_its_shapes(row, params):
     tx = row.make()
-    updates, state = once(row, tx, params)
-    assert types(row.finish(updates)) == types(params)
+    updates, state = jax.eval_shape(lambda: once(row, tx, params))
+    assert types(jax.eval_shape(row.finish, updates)) == types(params)
     shapes = jax.eval_shape(lambda: params)
     assert types(jax.eval_shape(tx.init, params)) == types(tx.init(shapes)) == types(state)
 
@@ -157,23 +162,53 @@ def test_dtypes_are_kept(row):
     dtypes = [jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64, jnp.complex64]
     with jax.enable_x64():
         tx, params = row.make(), [normal((8, 6), dtype=dtype) for dtype in dtypes]
-        updates, state = once(row, tx, params)
-        assert types(row.finish(updates)) == types(params)
-        assert types(state) == types(tx.init(params))
+        updates, state = jax.eval_shape(lambda: once(row, tx, params))
+        assert types(jax.eval_shape(row.finish, updates)) == types(params)
+        assert types(state) == types(jax.eval_shape(tx.init, params))
 
 
 def test_it_works_in_the_combinators_and_ignores_unknown_arguments(row):
     tx = row.make()
-    alone = row.finish(once(row, tx)[0])
-    chained = once(row, optax.chain(tx, optax.identity()), value=1.0, note="text")[0]
-    assert_same(row.finish(chained), alone)
-    injected = optax.inject_hyperparams(row.factory, row.static_args)(**row.arguments)
-    assert_close(row.finish(jax.jit(lambda: once(row, injected)[0])()), alone)
+    variants = [
+        optax.chain(tx, optax.identity()),
+        optax.inject_hyperparams(row.factory, row.static_args)(**row.arguments),
+    ]
     if row.factory is not gx.encoder:  # Its output is no longer a tree of gradients.
-        masked = optax.masked(tx, {"w": True, "b": True})
-        parts = optax.partition({"x": tx, "y": tx}, {"w": "x", "b": "y"})
-        assert_close(row.finish(once(row, masked)[0]), alone)
-        assert_close(row.finish(once(row, parts)[0])["b"], alone["b"])
+        variants.append(optax.masked(tx, {"w": True, "b": True}))
+        variants.append(optax.partition({"x": tx, "y": tx}, {"w": "y", "b": "x"}))
+
+    @jax.jit
+    def outputs():
+        results = [once(row, each, value=1.0, note="text")[0] for each in variants]
+        return [row.finish(each) for each in (once(row, tx)[0], *results)]
+
+    alone, *others = jax.device_get(outputs())
+    for each in others[:3]:
+        assert_close(each, alone)
+    # A leaf's random numbers may depend on its place among the leaves of its part.
+    assert all(np.allclose(each["b"], alone["b"]) for each in others[3:])
+
+
+def test_it_exports_for_accelerators(row):
+    tx, params = row.make(), normal({"w": (1024, 1024), "b": (3,)})
+    args = row.gradients(params), jax.eval_shape(tx.init, params), row.params(params)
+    exported = jax.export.export(jax.jit(tx.update), platforms=("cuda", "tpu"))(*args)
+    assert exported.platforms == ("cuda", "tpu") and exported.mlir_module_serialized
+
+
+def test_a_restored_run_goes_on_bit_for_bit(row, tmp_path):
+    tx = row.make()
+    params = normal({"w": (64, 64), "b": (3,)})
+    step = jax.jit(lambda state: tx.update(row.gradients(params), state, row.params(params)))
+    _, state = step(tx.init(params))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", {"state": state, "step": 1})
+        checkpointer.wait_until_finished()
+        from_orbax = checkpointer.restore(tmp_path / "state", {"state": state, "step": 0})["state"]
+    from_flax = serialization.from_bytes(tx.init(params), serialization.to_bytes(state))
+    from_flax = jax.device_put(from_flax, jax.tree.map(lambda x: x.sharding, state))
+    for restored in (from_orbax, from_flax):
+        assert_same(step(restored), step(state))
 
 
 def test_the_state_suits_donation_checkpoints_and_optax_tree_get(row):

@@ -40,7 +40,7 @@ class Merge(enum.Enum):
     FACTOR = enum.auto()
     """Two rounds of payloads that add up; see `PowerSGD`."""
     RECODE = enum.auto()
-    """Any slice can be encoded alone, and a sum survives being encoded again."""
+    """It has a granule and a `block_size`, keeps a NaN, and a sum survives being encoded again."""
     COLLECT = enum.auto()
     """Each payload has to be decoded by itself."""
 
@@ -67,6 +67,13 @@ class BaseCodec(abc.ABC):
     def granule(self) -> int | None:
         """A length at whose multiples a vector can be cut, and the pieces' payloads joined."""
         return None
+
+    def with_blocks_under(self, limit: int) -> "BaseCodec":
+        """This codec, with shorter blocks if its granule is over `limit` values."""
+        if (self.granule or 0) <= limit:
+            return self
+        size = 2 ** (min(limit, vars(self)["block_size"]).bit_length() - 1)
+        return dataclasses.replace(self, block_size=size)  # type: ignore[type-var]
 
     def coordinates(self, payload: Payload) -> jax.Array | None:
         """If the round trip is an orthogonal projection: values with the norm of its result."""

@@ -31,6 +31,10 @@ class BlockTopK(VectorCodec):
         sparse.values_codec("BlockTopK", self.values)
 
     @property
+    def auto_feedback(self) -> float:
+        return 0.5
+
+    @property
     def granule(self) -> int | None:
         return self.block_size * bits.WORD if self.values is None else None
 

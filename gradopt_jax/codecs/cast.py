@@ -8,14 +8,18 @@ import jax.numpy as jnp
 
 from gradopt_jax.codecs import floats
 from gradopt_jax.codecs.base import Merge, Payload, VectorCodec
+from gradopt_jax.codecs.blocks import Blocks
+
+_BLOCK = 256
 
 
 @dataclasses.dataclass(frozen=True)
 class Cast(VectorCodec):
     """Rounds to bfloat16, float16 or a float8 type.
 
-    Where the type has less range than the array, one power of two first moves the largest
-    magnitude to the top of that range, so nothing overflows and little underflows.
+    Where the type has less range than the array, a power of two first moves the largest
+    magnitude of each 256 values to the top of that range, so nothing overflows and little
+    underflows.
 
     Args:
         dtype: A signed floating-point type of 8 or 16 bits.
@@ -38,16 +42,25 @@ class Cast(VectorCodec):
             raise ValueError(message)
         object.__setattr__(self, "dtype", jnp.dtype(self.dtype))
 
+    @property
+    def granule(self) -> int:
+        return _BLOCK
+
     def _encode(self, x: jax.Array, key: jax.Array | None) -> Payload:
         source, target = jnp.finfo(x.dtype), jnp.finfo(self.dtype)
         if target.maxexp >= source.maxexp:
             return {"values": floats.narrow(x, jax.ShapeDtypeStruct(x.shape, self.dtype))}
-        _, exponent = jnp.frexp(jnp.max(jnp.abs(x)))
+        blocks = Blocks(x.size, _BLOCK)
+        rows = blocks.split(x)
+        _, exponent = jnp.frexp(jnp.abs(rows).max(1))
         # Both the scale and its inverse have to be normal numbers.
         exponent = jnp.clip(exponent - (target.maxexp - 1), source.minexp, -source.minexp)
         one = jnp.ones((), x.dtype)
-        values = floats.rounded(x * jnp.ldexp(one, -exponent), self.dtype)
+        values = floats.rounded(blocks.join(rows * jnp.ldexp(one, -exponent)[:, None]), self.dtype)
         return {"values": values, "scale": jnp.ldexp(one, exponent)}
 
     def _decode(self, payload: Payload, like: jax.ShapeDtypeStruct) -> jax.Array:
-        return payload["values"].astype(like.dtype) * payload.get("scale", 1)
+        values, blocks = payload["values"].astype(like.dtype), Blocks(like.size, _BLOCK)
+        if "scale" not in payload:
+            return values
+        return blocks.join(blocks.split(values) * payload["scale"][:, None])

@@ -47,6 +47,10 @@ class Quantize(VectorCodec):
         check_integer("Quantize", "block_size", self.block_size, 1)
 
     @property
+    def auto_feedback(self) -> float:
+        return {1: 0.2, 2: 0.3, 3: 0.5}.get(self.bits, 1.0)
+
+    @property
     def granule(self) -> int:
         return math.lcm(self.block_size, bit_packing.WORD)
 

@@ -28,6 +28,10 @@ class Sign(VectorCodec):
         check_integer("Sign", "block_size", self.block_size, 1)
 
     @property
+    def auto_feedback(self) -> float:
+        return 0.3
+
+    @property
     def granule(self) -> int:
         return math.lcm(self.block_size, bits.WORD)
 

@@ -4,12 +4,14 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradopt_jax.codecs import bits
+from gradopt_jax.codecs import bits, selection
 from gradopt_jax.codecs.base import BaseCodec, Codec, Payload, as_codec
 from gradopt_jax.codecs.identity import Identity
 
 # Up to this k, one scan of the row for each value is faster than sorting or scattering.
 _FEW = 4
+# From this length on, the CPU's own top-k is slower than a bisection.
+_LONG = 2**17
 
 
 def kept(size: int, k: int | None, ratio: float | None) -> int:
@@ -24,7 +26,7 @@ def values_codec(owner: str, values: Codec | None) -> BaseCodec:
 
 def encode_largest(rows: jax.Array, k: int, values: BaseCodec, key: jax.Array | None) -> Payload:
     """Keeps the `k` largest magnitudes of each row. Of equals, the earlier wins."""
-    positions = _largest(jnp.abs(rows), k)
+    positions = _largest(rows, k)
     kept = jnp.take_along_axis(rows, positions, axis=1, mode="clip")
     return {
         "positions": bits.pack(positions.reshape(-1), bits.width_for(rows.shape[1])),
@@ -32,8 +34,13 @@ def encode_largest(rows: jax.Array, k: int, values: BaseCodec, key: jax.Array | 
     }
 
 
-def _largest(magnitudes: jax.Array, k: int) -> jax.Array:
-    length = magnitudes.shape[1]
+def _largest(rows: jax.Array, k: int) -> jax.Array:
+    magnitudes, length = jnp.abs(rows), rows.shape[1]
+    if k > _FEW and length >= _LONG and rows.dtype == jnp.float32:
+        return lax.platform_dependent(
+            cpu=lambda: jax.vmap(lambda row: selection.largest(row, k))(rows),
+            default=lambda: lax.top_k(magnitudes, k)[1],
+        )
     if k > _FEW or length > 2**24:
         return lax.top_k(magnitudes, k)[1]
     # Two float reductions vectorise; argmax does not. float32 counts exactly up to 2**24.

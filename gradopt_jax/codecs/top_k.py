@@ -28,6 +28,10 @@ class TopK(VectorCodec):
         check_k_or_ratio("TopK", self.k, self.ratio)
         sparse.values_codec("TopK", self.values)
 
+    @property
+    def auto_feedback(self) -> float:
+        return 0.5
+
     def _encode(self, x: jax.Array, key: jax.Array | None) -> Payload:
         k = sparse.kept(x.size, self.k, self.ratio)
         return sparse.encode_largest(x[None], k, sparse.values_codec("TopK", self.values), key)

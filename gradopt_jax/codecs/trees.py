@@ -25,6 +25,8 @@ class Leaf:
     path: str
     like: jax.ShapeDtypeStruct
     codec: BaseCodec
+    copies: int = 1
+    """How many devices of a replica hold these same values."""
 
     @property
     def is_numeric(self) -> bool:

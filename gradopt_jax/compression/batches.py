@@ -1,10 +1,11 @@
 """Stacks small leaves that are alike, so that they are traced, compiled and launched once."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from gradopt_jax.codecs.trees import Leaf
 
@@ -16,11 +17,11 @@ _LARGEST_BATCH = 2**22
 class Batches:
     """Groups of leaves with one shape, dtype and codec. Leaves without numbers are left out."""
 
-    def __init__(self, leaves: Sequence[Leaf]) -> None:
+    def __init__(self, leaves: Sequence[Leaf], skip: Container[int] = ()) -> None:
         self._groups: list[list[int]] = []
         latest: dict[Hashable, list[int]] = {}
         for i, leaf in enumerate(leaves):
-            if not leaf.is_numeric:
+            if not leaf.is_numeric or i in skip:
                 continue
             kind, size = _kind(leaf), leaf.like.size
             room = _LARGEST_BATCH // size if size <= _LARGEST_LEAF else 1
@@ -30,6 +31,7 @@ class Batches:
             latest[kind].append(i)
         self.leaves = [leaves[group[0]] for group in self._groups]
         """One leaf that stands for each batch."""
+        self.longest = max(map(len, self._groups), default=0)
 
     def stack(self, values: Sequence[Any]) -> list[Any]:
         """From one array or None a leaf, to one a batch."""
@@ -41,22 +43,37 @@ class Batches:
     def keys(self, keys: jax.Array) -> list[jax.Array]:
         return [keys[jnp.asarray(group)] for group in self._groups]
 
-    def unstack(self, stacked: Sequence[Any], others: Sequence[Any]) -> list[Any]:
-        """From one pytree a batch, to one a leaf. Leaves in no batch keep theirs from `others`."""
+    def unstack(
+        self, stacked: Sequence[Any], others: Sequence[Any], places: Sequence[Any] | None = None
+    ) -> list[Any]:
+        """From one pytree a batch, to one a leaf. Leaves in no batch keep theirs from `others`.
+
+        Args:
+            places: `indices.opaque(range(self.longest), ...)`, to compile faster.
+        """
         values = list(others)
         for group, tree in zip(self._groups, stacked, strict=True):
-            if len(group) > 1:
-                # Or XLA compiles the whole computation again into each leaf's slice. One
-                # barrier for all arrays would type them all as varying if one is.
-                tree = jax.tree.map(jax.lax.optimization_barrier, tree)
-            for place, i in enumerate(group):
-                values[i] = jax.tree.map(lambda x, place=place: x[place], tree)
+            if len(group) == 1:
+                values[group[0]] = jax.tree.map(lambda x: x[0], tree)
+                continue
+            # Or XLA compiles the whole computation again into each leaf's slice. One barrier for
+            # all arrays would type them all as varying if one is.
+            tree = jax.tree.map(lax.optimization_barrier, tree)
+            for place, i in zip(places or range(len(group)), group, strict=False):
+                values[i] = _take(tree, place)
         return values
+
+
+@jax.jit
+def _take(tree: Any, place: jax.Array) -> Any:
+    return jax.tree.map(
+        lambda x: lax.dynamic_index_in_dim(x, place, 0, False, allow_negative_indices=False), tree
+    )
 
 
 def _kind(leaf: Leaf) -> Hashable:
     try:
         hash(leaf.codec)
     except TypeError:
-        return leaf.like, id(leaf.codec)
-    return leaf.like, leaf.codec
+        return leaf.like, leaf.copies, id(leaf.codec)
+    return leaf.like, leaf.copies, leaf.codec

@@ -13,7 +13,6 @@ from gradopt_jax.codecs import floats
 from gradopt_jax.codecs.base import Merge
 from gradopt_jax.codecs.power_sgd import PowerSGD
 from gradopt_jax.codecs.trees import Leaf
-from gradopt_jax.compression.source import Source
 
 Setting = bool | float | jax.Array | Literal["auto"]
 Slots = list[jax.Array | None]
@@ -39,22 +38,13 @@ class Feedback:
             return leaf.codec.core.auto_feedback
         return self.setting if isinstance(self.setting, jax.Array) else float(self.setting)
 
-    def next_residual(
-        self, leaf: Leaf, x: Source, delivered: jax.Array, unit: float = 1
-    ) -> jax.Array:
-        """What is carried over from `x`, in the output's units.
-
-        Call it leaf by leaf, in the stored shape: after a reshape, XLA does not work in place.
-        """
-        return self.beta(leaf) * unit * (x.value() - delivered)
-
     def total_squares(
         self, leaves: Sequence[Leaf], squares: Sequence[jax.Array], unit: float = 1
     ) -> jax.Array:
         """The `norms.squares` of all inputs, errors and residuals, given the batches' first two."""
         if not leaves:
             return jnp.zeros((3, 2), jnp.float32)
-        each = jnp.concatenate(list(squares))
+        each = jnp.concatenate([x / leaf.copies for leaf, x in zip(leaves, squares, strict=True)])
         shares = jnp.asarray([self.beta(leaf) * unit for leaf in leaves], each.dtype)
         shares = shares[np.repeat(np.arange(len(leaves)), [len(batch) for batch in squares]), None]
         residuals = jnp.where(shares == 0, 0, shares**2 * each[:, 1])

@@ -47,6 +47,25 @@ def encode(codec: BaseCodec, source: Source, key: jax.Array) -> tuple[Payload, j
     return _sweep(lambda x, at: part(x, jax.random.fold_in(key, at)), flat, codec.granule)
 
 
+def encode_range(
+    codec: BaseCodec, vector: jax.Array, start: jax.Array, length: int, slices: int, key: jax.Array
+) -> Payload:
+    """The payload of `length` values of `vector`, which are `slices` parts of whole granules."""
+
+    def piece(offset: Any, size: int) -> Payload:
+        x = lax.dynamic_slice_in_dim(vector, start + offset, size, allow_negative_indices=False)
+        return codec.encode(x, jax.random.fold_in(key, offset))
+
+    def sliced() -> Payload:
+        width = length // slices
+        pieces = lax.map(lambda at: piece(at, width), width * jnp.arange(slices, dtype=start.dtype))
+        return jax.tree.map(lambda x: lax.collapse(x, 0, 2), pieces)
+
+    if slices == 1:
+        return piece(0, length)
+    return lax.platform_dependent(cpu=sliced, default=lambda: piece(0, length))
+
+
 def sketch(codec: PowerSGD, source: Source, factor: jax.Array, key: jax.Array) -> jax.Array:
     return _sweep(lambda x, _: (codec.sketch(x, factor, key), None), _matrix(source))[0]
 

@@ -46,7 +46,3 @@ def corrected(
         return floats.widen(x) if floats.is_complex(x) else x
 
     return Source(reals(gradient), jax.tree.map(reals, residual), combine)
-
-
-def plain(x: jax.Array) -> Source:
-    return Source(x, None, lambda x, _: x)

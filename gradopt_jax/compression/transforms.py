@@ -14,7 +14,7 @@ from gradopt_jax.codecs import floats, trees
 from gradopt_jax.codecs.base import Payload, nbytes
 from gradopt_jax.codecs.power_sgd import PowerSGD
 from gradopt_jax.codecs.trees import CodecOrRule, Compressed, Leaf
-from gradopt_jax.compression import feedback, kernels, slots, source
+from gradopt_jax.compression import feedback, indices, kernels, slots, source
 from gradopt_jax.compression.batches import Batches
 from gradopt_jax.stats import norms
 from gradopt_jax.stats.totals import CompressionTotals
@@ -120,7 +120,9 @@ def _transformation(
     def step(gradients: optax.Updates, state: CompressState) -> tuple[Any, CompressState]:
         leaves = trees.describe(gradients, rule)
         arrays, structure = jax.tree.flatten(gradients)
-        residuals, factors = slots.read_state(carry, leaves, state.residual, state.factors)
+        residuals, factors = slots.read_state(
+            carry, leaves, state.residual, state.factors, feedback.factor_likes(leaves)
+        )
         batches = Batches(leaves)
         keys = batches.keys(feedback.step_keys(seed, state.step, len(leaves)))
         inputs = zip(*map(batches.stack, (arrays, residuals, factors)), keys, strict=True)
@@ -129,13 +131,14 @@ def _transformation(
             for leaf, batch in zip(batches.leaves, inputs, strict=True)
         ]
         squares = carry.total_squares(batches.leaves, [squares for _, squares in results])
-        encoded = batches.unstack([each for each, _ in results], [*map(_Encoded, arrays)])
+        places = indices.opaque(range(batches.longest), state.step)
+        encoded = batches.unstack([each for each, _ in results], [*map(_Encoded, arrays)], places)
 
         def next_residual(i: int) -> jax.Array:
             leaf = leaves[i]
             delivered = floats.widen(leaf.codec.decode(encoded[i].payload, leaf.like))
             x = source.corrected(leaf, arrays[i], residuals[i])
-            return carry.next_residual(leaf, x, delivered)
+            return carry.beta(leaf) * (x.value() - delivered)
 
         finite = norms.is_finite(squares[0])
         carried = [None if e is None else next_residual(i) for i, e in enumerate(residuals)]

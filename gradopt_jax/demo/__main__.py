@@ -1,14 +1,17 @@
 """The demo's command line."""
 
 import argparse
+import hashlib
+import os
+import re
 import signal
 import sys
 import tempfile
 from pathlib import Path
 
-from gradopt_jax.demo import corpus, launcher, results
+from gradopt_jax.demo import checkpoint, corpus, launcher, link, results
 from gradopt_jax.demo.errors import DemoError
-from gradopt_jax.demo.training import CODECS
+from gradopt_jax.demo.training import NAMES
 
 
 def _positive(text: str) -> int:
@@ -20,20 +23,21 @@ def _positive(text: str) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m gradopt_jax.demo",
-        description="Trains a small byte-level transformer across CPU processes on this machine: "
+        description="Trains a small byte-level transformer across CPU processes: "
         "once with a dense all-reduce, and once with each codec.",
+        allow_abbrev=False,
     )
     add = parser.add_argument
     add("--text", type=Path, metavar="FILE", help="in any encoding (default: Python's help topics)")
     add("--steps", type=_positive, default=300, metavar="N", help="of each run (default: 300)")
-    add("--processes", type=_positive, default=2, metavar="N", help="to start (default: 2)")
+    add("--processes", type=_positive, default=2, metavar="N", help="in all (default: 2)")
     add(
         "--codec",
         nargs="+",
         action="extend",
-        choices=CODECS,
+        choices=NAMES,
         metavar="NAME",
-        help=f"any of {', '.join(CODECS)} (default: all)",
+        help=f"any of {', '.join(NAMES)} (default: all)",
     )
     add(
         "--out",
@@ -42,7 +46,33 @@ def _parser() -> argparse.ArgumentParser:
         metavar="DIR",
         help="for results.json and loss.png (default: demo_results)",
     )
+    add("--link", metavar="RATE", help="such as 100mbit: race to the dense loss on it (Linux)")
+    add("--checkpoint", type=Path, metavar="DIR", help="save there, and resume from there")
+    add("--coordinator", metavar="HOST:PORT", help="for several hosts: where process 0 listens")
+    add("--process-id", type=int, metavar="I", help="for several hosts: this one's, from 0")
+    add("--on-link", action="store_true", help=argparse.SUPPRESS)
     return parser
+
+
+def _job(args: argparse.Namespace) -> launcher.Job:
+    if (args.coordinator is None) != (args.process_id is None):
+        raise DemoError("For several hosts, give both --coordinator and --process-id.")
+    if args.coordinator is not None:
+        if not re.fullmatch(r".+:\d+", args.coordinator):
+            raise DemoError(f"--coordinator must be HOST:PORT, but it is {args.coordinator}.")
+        if not 0 <= args.process_id < args.processes:
+            raise DemoError(f"--process-id must be from 0 to {args.processes - 1}.")
+        if args.link:
+            raise DemoError("--link slows one machine's loopback. Leave it out on several hosts.")
+    return launcher.Job(
+        names=["dense", *dict.fromkeys(args.codec or NAMES)],
+        steps=args.steps,
+        processes=args.processes,
+        address=args.coordinator or launcher.free_address(),
+        here=[args.process_id] if args.coordinator else list(range(args.processes)),
+        checkpoint=args.checkpoint and str(args.checkpoint.absolute()),
+        race=args.link is not None,
+    )
 
 
 def _prepare(out: Path) -> None:
@@ -55,20 +85,35 @@ def _prepare(out: Path) -> None:
 
 
 def _run(args: argparse.Namespace) -> None:
+    job = _job(args)
+    if args.link is not None and not args.on_link:
+        again = [sys.executable, "-m", "gradopt_jax.demo", *sys.argv[1:], "--on-link"]
+        command = link.shaped(args.link, again)
+        os.execvp(command[0], command)
     text = corpus.read(args.text)
     _prepare(args.out)
-    names = ["dense", *dict.fromkeys(args.codec or CODECS)]
+    if args.checkpoint and 0 in job.here:
+        _prepare(args.checkpoint)
+        purpose = {"text": hashlib.sha256(text).hexdigest(), "steps": args.steps}
+        checkpoint.claim(args.checkpoint, purpose)
     curves: results.Curves = {}
+    race = results.Race() if job.race else None
 
     def on_report(report: results.Report) -> None:
-        print(results.progress(report, args.steps), flush=True)
-        curves.setdefault(report["name"], []).append(report)
-        if report["step"] == args.steps:
-            results.write_json(curves, args.out / "results.json")
+        print(results.progress(report), flush=True)
+        if race:
+            race.add(report)
+        if report["steps"] == args.steps:
+            curves.setdefault(report["name"], []).append(report)
+        if report["step"] == report["steps"]:
+            results.write_json(curves, race, args.out / "results.json")
 
     print(f"Training on {len(text):,} bytes of text in {args.processes} process(es).", flush=True)
-    launcher.run(text, names, args.steps, args.processes, on_report)
-    print(f"\n{results.table(curves)}\n\nWrote {args.out / 'results.json'}")
+    launcher.run(job, text, on_report)
+    print(f"\n{results.table(curves)}\n")
+    if race:
+        print(f"{race.table(args.link)}\n")
+    print(f"Wrote {args.out / 'results.json'}")
     try:
         results.draw(curves, args.out / "loss.png")
     except ImportError:

@@ -1,8 +1,10 @@
-"""Starts the workers on loopback, relays their reports, and leaves none of them behind."""
+"""Starts this machine's workers, relays their reports, and leaves none of them behind."""
 
 import contextlib
+import dataclasses
 import json
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -16,24 +18,37 @@ from typing import Any
 from gradopt_jax.demo.errors import DemoError
 
 _POLL_SECONDS = 0.1
+_LOST_PEER = re.compile(r"[Gg]loo|heartbeat|coordination service|UNAVAILABLE")
 
 
-def run(
-    text: bytes,
-    names: Sequence[str],
-    steps: int,
-    processes: int,
-    on_report: Callable[[dict[str, Any]], None],
-) -> None:
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """What the workers are to do.
+
+    Attributes:
+        address: The coordinator's, which process 0 listens on.
+        here: The processes that this machine runs.
+        race: Time how soon each method reaches the dense run's loss.
+    """
+
+    names: list[str]
+    steps: int
+    processes: int
+    address: str
+    here: list[int]
+    checkpoint: str | None
+    race: bool
+
+
+def run(job: Job, text: bytes, on_report: Callable[[dict[str, Any]], None]) -> None:
     """Trains once for each name, and hands each report to `on_report` as it comes."""
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="gradopt_jax_")))
-        job = {"names": names, "steps": steps, "processes": processes, "address": free_address()}
-        (folder / "job.json").write_text(json.dumps(job))
+        (folder / "job.json").write_text(json.dumps(dataclasses.asdict(job)))
         (folder / "text").write_bytes(text)
         (folder / "reports").touch()
         workers = []
-        for process_id in range(processes):
+        for process_id in job.here:
             workers.append(stack.enter_context(_start(folder, process_id)))
             stack.callback(workers[-1].kill)
 
@@ -46,7 +61,7 @@ def run(
                 on_report(json.loads(line))
             seen = len(lines)
             if any(codes):
-                raise DemoError(_failure(folder, codes))
+                raise DemoError(_failure(job, folder, codes))
             if None not in codes:
                 return
             time.sleep(_POLL_SECONDS)
@@ -80,9 +95,9 @@ def _start(folder: Path, process_id: int) -> subprocess.Popen[bytes]:
         )
 
 
-def _failure(folder: Path, codes: Sequence[int | None]) -> str:
+def _failure(job: Job, folder: Path, codes: Sequence[int | None]) -> str:
     # A killed worker makes its peers fail too, so a signal is the likelier cause.
-    code, culprit = min((code, i) for i, code in enumerate(codes) if code)
+    code, culprit = min((code, i) for i, code in zip(job.here, codes, strict=True) if code)
     if code < 0:
         how = f"was ended by signal {-code} ({signal.strsignal(-code)})"
     else:
@@ -90,5 +105,10 @@ def _failure(folder: Path, codes: Sequence[int | None]) -> str:
     message = f"Worker {culprit} {how}, so all workers were stopped."
     if code < 0 and -code != signal.SIGABRT:
         return message
-    log = (folder / f"{culprit}.log").read_text(errors="replace").splitlines()
-    return "\n".join([f"{message} Its last output:", *log[-15:]])
+    log = (folder / f"{culprit}.log").read_text(errors="replace")
+    if len(job.here) < job.processes and _LOST_PEER.search(log):
+        advice = "Run again with --checkpoint DIR to be able to resume."
+        if job.checkpoint:
+            advice = "Start again with the same --checkpoint, and any number of processes."
+        return f"Lost contact with another process, so this one has stopped. {advice}"
+    return "\n".join([f"{message} Its last output:", *log.splitlines()[-15:]])

@@ -12,12 +12,43 @@ Curves = dict[str, list[Report]]
 """Each run's reports, by name, with the dense run first."""
 
 
-def progress(report: Report, steps: int) -> str:
+def progress(report: Report) -> str:
+    steps, norm = report["steps"], report["norm"]
     return (
         f"{report['name']:<9} step {report['step']:>{len(str(steps))}}/{steps}  "
-        f"held-out loss {report['held_out_loss']:.3f}  gradient norm {report['norm']:.2f}  "
-        f"sent {report['bytes_sent'] / 1e6:.1f} MB"
+        f"held-out loss {report['held_out_loss']:.3f}  sent {report['bytes_sent'] / 1e6:.1f} MB"
+        + ("" if math.isnan(norm) else f"  gradient norm {norm:.2f}")
     )
+
+
+class Race:
+    """How soon each method reaches the dense run's final loss. The dense reports come first."""
+
+    def __init__(self) -> None:
+        self.target = math.nan
+        self.arrivals: dict[str, Report | None] = {}
+
+    def add(self, report: Report) -> None:
+        name, loss = report["name"], report["held_out_loss"]
+        if name == "dense":
+            self.target, self.arrivals[name] = loss, report
+        elif not self.arrivals.get(name):
+            self.arrivals[name] = report if loss <= self.target else None
+
+    def seconds(self, name: str) -> float:
+        arrival = self.arrivals[name]
+        return arrival["seconds"] if arrival else math.nan
+
+    def table(self, rate: str) -> str:
+        lines = [f"Training time to the dense run's loss, {self.target:.3f}, at {rate}:"]
+        for name, arrival in self.arrivals.items():
+            result = "not reached"
+            if arrival:
+                speed = self.seconds("dense") / arrival["seconds"]
+                where = f"step {arrival['step']} of {arrival['steps']}"
+                result = f"{arrival['seconds']:>6.1f} s  {speed:>4.1f}x as fast  ({where})"
+            lines.append(f"{name:<9} {result}")
+        return "\n".join(lines)
 
 
 def table(curves: Curves) -> str:
@@ -38,11 +69,13 @@ def table(curves: Curves) -> str:
     return "\n".join(f"{name:<9}" + "".join(f"{x:>16}" for x in cells) for name, *cells in rows)
 
 
-def write_json(curves: Curves, path: Path) -> None:
-    """One row a run. JSON has no NaN, so a loss that diverged is null."""
+def write_json(curves: Curves, race: Race | None, path: Path) -> None:
+    """One row a run. JSON has no NaN, so a loss that diverged or was not reached is null."""
 
     def row(last: Report) -> Report:
         numbers = {key: last[key] for key in ("held_out_loss", "bytes_sent", "ms_per_step")}
+        if race:
+            numbers["seconds_to_dense_loss"] = race.seconds(last["name"])
         finite = {key: x if math.isfinite(x) else None for key, x in numbers.items()}
         return {"name": last["name"]} | finite
 

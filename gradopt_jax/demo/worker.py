@@ -4,12 +4,18 @@ import json
 import os
 import sys
 import threading
+import traceback
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
 
-from gradopt_jax.demo import training
+from gradopt_jax.demo.launcher import Job
+from gradopt_jax.demo.runs import Run
+
+_HEARTBEAT_SECONDS = 10
 
 
 def _exit_with_launcher() -> None:
@@ -33,23 +39,40 @@ def join(address: str, processes: int, process_id: int) -> None:
         num_processes=processes,
         process_id=process_id,
         cluster_detection_method="deactivate",
+        heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
     )
     jax.set_mesh(jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType.Auto,)))
 
 
+def _reports(job: Job, tokens: np.ndarray) -> Iterator[dict[str, Any]]:
+    """In a race, a method that ends above the dense loss trains again, for half as long again."""
+    target, folder = None, Path(job.checkpoint) if job.checkpoint else None
+    for name in job.names:
+        for steps in (job.steps, job.steps * 3 // 2) if job.race else (job.steps,):
+            for report in Run(name, steps, 25 if job.race else 8, folder).train(tokens):
+                yield report
+            target = target or report["held_out_loss"]
+            if report["held_out_loss"] <= target:
+                break
+
+
 def main(folder: Path, process_id: int) -> None:
     threading.Thread(target=_exit_with_launcher, daemon=True).start()
-    job = json.loads((folder / "job.json").read_text())
-    take_own_cores(process_id, job["processes"])
-    join(job["address"], job["processes"], process_id)
-    tokens = np.memmap(folder / "text", np.uint8, mode="r")
-    for name in job["names"]:
-        for report in training.train(name, tokens, job["steps"]):
-            if process_id == 0:
-                with (folder / "reports").open("a") as reports:
-                    reports.write(json.dumps(report) + "\n")
+    job = Job(**json.loads((folder / "job.json").read_text()))
+    take_own_cores(job.here.index(process_id), len(job.here))
+    join(job.address, job.processes, process_id)
+    for report in _reports(job, np.memmap(folder / "text", np.uint8, mode="r")):
+        if process_id == job.here[0]:
+            with (folder / "reports").open("a") as reports:
+                reports.write(json.dumps(report) + "\n")
     jax.distributed.shutdown()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]), int(sys.argv[2]))
+    try:
+        main(Path(sys.argv[1]), int(sys.argv[2]))
+    except Exception:
+        # An orderly exit would wait for the other processes, which may be what failed.
+        traceback.print_exc()
+        sys.stderr.flush()
+        os._exit(1)

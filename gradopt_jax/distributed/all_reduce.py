@@ -6,14 +6,17 @@ from typing import Any, Literal
 
 import jax
 import optax
-from jax.sharding import PartitionSpec as P
+from jax import lax
 
 from gradopt_jax.checks.arguments import check_count
 from gradopt_jax.codecs.trees import CodecOrRule
 from gradopt_jax.compression import feedback
-from gradopt_jax.distributed.sync import AllReduceState, Settings, initial_state, sync
+from gradopt_jax.distributed import reduction
+from gradopt_jax.distributed.reduction import AllReduceState, Settings
+from gradopt_jax.distributed.sharded import Sharded
 from gradopt_jax.distributed.timing import Stopwatch
-from gradopt_jax.mesh import axes, inputs, layout
+from gradopt_jax.distributed.wire import Wire
+from gradopt_jax.mesh import axes, inputs, layout, shards
 from gradopt_jax.mesh.axes import Axis, AxisName
 
 
@@ -27,6 +30,8 @@ def all_reduce(
     warmup_steps: int = 0,
     timed: bool = False,
     seed: int = 0,
+    param_specs: Any = None,
+    equalize: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Averages or sums the replicas' gradients, sending them compressed.
 
@@ -51,6 +56,11 @@ def all_reduce(
         timed: Measure each sync and each replica's time between syncs, for `distributed_stats`.
             It costs two host callbacks and one small collective a step.
         seed: For random codecs. It must be the same on all replicas.
+        param_specs: The parameters' PartitionSpecs, if they are sharded over Auto mesh axes. Each
+            shard is compressed where it lies. With Explicit axes, the types say it.
+        equalize: Divide each matrix by the running size of its rows and columns before it is
+            encoded. It sends nothing more, and helps Adam at 2 to 4 bits. It acts on the leaves
+            whose codec is `Quantize` with at least 2 bits.
 
     Examples:
         >>> tx = gx.all_reduce("data", gx.Cast(jnp.bfloat16))
@@ -67,27 +77,51 @@ def all_reduce(
     settings = dataclasses.replace(
         Settings.checked(owner, codec, error_feedback, min_size, seed),
         mean=op == "mean",
-        warmup_steps=warmup_steps,
-        stopwatch=Stopwatch() if timed else None,
+        equalize=equalize,
     )
+    stopwatch = Stopwatch() if timed else None
 
     def init(params: optax.Params) -> AllReduceState:
-        return initial_state(settings, None if axis_name is None else params, axis_name)
+        if axis_name is None:
+            return reduction.initial_state(settings, None, None)
+        sharded = Sharded(owner, settings, axes.look_up(axis_name), params, param_specs, lead=0)
+        shards.check_declared(owner, params, sharded.specs)
+        return sharded.init(axis_name)
+
+    def sync(
+        settings: Settings, gradients: Any, state: AllReduceState, weight: jax.Array | None
+    ) -> tuple[optax.Updates, AllReduceState]:
+        """As one device runs it: dense during the warm-up, and compressed after."""
+        axis = axes.find(axis_name, owner)
+
+        def run(dense: bool) -> tuple[optax.Updates, AllReduceState]:
+            wire, totals = Wire(axis), state.distributed_totals
+            weights = None if weight is None else wire.all_gather(weight)
+            if weights is not None and not stopwatch:
+                totals = totals.with_work(weights)
+            counted = state._replace(distributed_totals=totals)
+            return reduction.reduce(settings, wire, gradients, counted, weights, dense=dense)
+
+        if stopwatch:
+            gradients, busy = stopwatch.start(axis, settings.shard_axes, gradients)
+        if not isinstance(warmup_steps, jax.Array) and warmup_steps == 0:
+            updates, new = run(dense=False)
+        else:
+            warming = state.step < warmup_steps
+            updates, new = lax.cond(warming, lambda: run(dense=True), lambda: run(dense=False))
+        if stopwatch:
+            totals = stopwatch.stop(
+                axis, settings.shard_axes, (updates, new), busy, new.distributed_totals
+            )
+            new = new._replace(distributed_totals=totals)
+        return updates, new
 
     @functools.partial(jax.jit, static_argnums=0)
     def step(
         axis: Axis, gradients: optax.Updates, state: AllReduceState, weight: jax.Array | None
     ) -> tuple[optax.Updates, AllReduceState]:
-        if axis.bound:
-            return sync(settings, axis, gradients, state, weight)
-
-        def one(gradients: Any, state: AllReduceState, weight: Any) -> tuple[Any, AllReduceState]:
-            gradients, weight = layout.drop_replica_axis((gradients, weight))
-            return sync(settings, axes.find(axis_name, owner), gradients, state, weight)
-
-        each, specs = P(axis_name), layout.state_specs(state, axis_name)
-        args = gradients, state, weight
-        return layout.map_replicas(one, axis, args, (each, specs, each), (P(), specs))
+        sharded = Sharded(owner, settings, axis, gradients, param_specs, lead=int(not axis.bound))
+        return sharded.update(sync, gradients, state, weight)
 
     def update(
         gradients: optax.Updates,
@@ -102,7 +136,6 @@ def all_reduce(
         axis = axes.find(axis_name, owner)
         inputs.check_reducible(owner, gradients)
         inputs.check_gradients(owner, axis, gradients, params)
-        inputs.check_unsharded(owner, axis, gradients)
         layout.check_replica_count(state.per_replica_residual, axis, owner)
         return step(axis, gradients, state, inputs.replica_weight(owner, axis, replica_weight))
 

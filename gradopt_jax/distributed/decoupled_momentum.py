@@ -81,6 +81,7 @@ def decoupled_momentum(
         gradients: Any, state: DecoupledMomentumState, params: optax.Params = None, **_: Any
     ) -> tuple[optax.Updates, DecoupledMomentumState]:
         axis = axes.find_or_alone(axis_name, owner)
+        inputs.check_unsharded(owner, axis, gradients)
         inputs.check_reducible(owner, gradients)
         inputs.check_gradients(owner, axis, gradients, params)
         layout.check_replica_count(state.per_replica_state, axis, owner)

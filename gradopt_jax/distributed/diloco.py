@@ -17,7 +17,7 @@ from gradopt_jax.checks.arguments import check_static_count, check_transformatio
 from gradopt_jax.codecs import floats
 from gradopt_jax.codecs.trees import CodecOrRule
 from gradopt_jax.compression import feedback
-from gradopt_jax.distributed import local_copies, sync
+from gradopt_jax.distributed import local_copies, reduction
 from gradopt_jax.distributed.wire import Wire
 from gradopt_jax.mesh import axes, inputs, layout
 from gradopt_jax.mesh.axes import Axis, AxisName
@@ -34,7 +34,7 @@ class DilocoState(NamedTuple):
     global_params: optax.Params
     per_replica_state: Local
     outer_states: tuple[optax.OptState, ...]
-    reduction: sync.AllReduceState
+    outer_reduction: reduction.AllReduceState
 
 
 def diloco(
@@ -93,7 +93,7 @@ def diloco(
     check_static_count(owner, "fragments", fragments, 1, sync_every)
     outer = optax.sgd(1.0, momentum=0.5, nesterov=True) if outer is None else outer
     check_transformation(owner, "outer", outer)
-    settings = sync.Settings.checked(owner, codec, error_feedback, min_size, seed)
+    settings = reduction.Settings.checked(owner, codec, error_feedback, min_size, seed)
     method = _Method(optax.with_extra_args_support(inner), outer, settings, sync_every, fragments)
 
     def init(params: optax.Params) -> DilocoState:
@@ -106,7 +106,7 @@ def diloco(
             global_params=agreed,
             per_replica_state=layout.init_per_replica(method.start, axis_name, agreed),
             outer_states=tuple(outer.init(_wide(x)) for x in method.parts(agreed, agreed)),
-            reduction=sync.initial_state(settings, agreed, axis_name),
+            outer_reduction=reduction.initial_state(settings, agreed, axis_name),
         )
 
     def one(split: Any, state: DilocoState, extra: Any) -> tuple[Any, DilocoState]:
@@ -120,6 +120,7 @@ def diloco(
         gradients: optax.Updates, state: DilocoState, params: optax.Params = None, **extra: Any
     ) -> tuple[optax.Updates, DilocoState]:
         axis = axes.find_or_alone(axis_name, owner)
+        inputs.check_unsharded(owner, axis, gradients)
         _check_copies(owner, axis, gradients, params, state.global_params)
         layout.check_replica_count(state.per_replica_state, axis, owner)
         weight = inputs.replica_weight(owner, axis, extra.pop("replica_weight", None))
@@ -138,7 +139,7 @@ class _Method:
 
     inner: optax.GradientTransformationExtraArgs
     outer: optax.GradientTransformation
-    settings: sync.Settings
+    settings: reduction.Settings
     sync_every: int
     fragments: int
 
@@ -201,7 +202,7 @@ class _Method:
         def merged(tree: Any, new: Any) -> Any:
             return jax.tree.map(lambda _, old, x: old if x is None else x, params, tree, new)
 
-        old, whole = _wide(part(state.global_params)), state.reduction
+        old, whole = _wide(part(state.global_params)), state.outer_reduction
         moved = jax.tree.map(lambda a, p, u: a - p - u, old, part(params), part(updates))
         healthy = jnp.isfinite(work) & _is_finite(moved)
         residual, factors = whole.per_replica_residual, whole.factors
@@ -209,7 +210,7 @@ class _Method:
         wire = Wire(axis)
         works = wire.all_gather(jnp.where(healthy, work, jnp.nan))
         weights = jnp.where(jnp.isnan(works), 0, works)
-        gradient, piece = sync.reduce(
+        gradient, piece = reduction.reduce(
             self.settings, wire, moved, piece, weights, jnp.isnan(works).any()
         )
         if weighted:
@@ -225,7 +226,7 @@ class _Method:
         return merged(updates, restart), state._replace(
             global_params=merged(state.global_params, agreed),
             outer_states=tuple(outer_states),
-            reduction=piece._replace(
+            outer_reduction=piece._replace(
                 per_replica_residual=merged(residual, piece.per_replica_residual),
                 factors=merged(factors, piece.factors),
             ),

@@ -21,7 +21,6 @@ def exchange(
     running = [routes.start(job) for job in jobs]
     messages = [next(route) for route in running]
     for this_round, collective in (
-        (Round.SWAP, wire.all_to_all),
         (Round.GATHER, wire.all_gather),
         (Round.FIRST_SUM, wire.all_reduce),
     ):

@@ -16,10 +16,9 @@ from jax import lax
 
 from gradopt_jax.codecs import floats
 from gradopt_jax.codecs.base import BaseCodec, Merge, Payload
-from gradopt_jax.codecs.floats import Like
 from gradopt_jax.codecs.power_sgd import PowerSGD
 from gradopt_jax.codecs.trees import Leaf
-from gradopt_jax.compression import kernels, source
+from gradopt_jax.compression import kernels
 from gradopt_jax.compression.source import Source
 from gradopt_jax.distributed import plan
 from gradopt_jax.mesh.axes import Axis
@@ -29,7 +28,6 @@ from gradopt_jax.stats import norms
 class Round(enum.Enum):
     """The collectives of one sync, in order. Every route ends with `LAST_SUM`."""
 
-    SWAP = enum.auto()
     GATHER = enum.auto()
     FIRST_SUM = enum.auto()
     LAST_SUM = enum.auto()
@@ -44,10 +42,10 @@ class Message(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    """The sum over the replicas, what stands in it for this replica, and the next warm start."""
+    """The sum over the replicas, this replica's part in it (None if exact), and the warm start."""
 
     total: jax.Array
-    delivered: jax.Array
+    delivered: jax.Array | None
     factor: jax.Array | None = None
 
 
@@ -74,8 +72,8 @@ class Job:
         """`kernel(codec, ...)`, mapped over the batch."""
         return jax.vmap(functools.partial(kernel, self.codec))
 
-    def decode(self, payload: Payload, like: Like | None = None) -> jax.Array:
-        like = floats.widened(self.leaf.like) if like is None else like
+    def decode(self, payload: Payload) -> jax.Array:
+        like = floats.widened(self.leaf.like)
         return jax.vmap(lambda payload: self.codec.decode(payload, like))(payload)
 
 
@@ -85,9 +83,9 @@ Route = Generator[Message, Any, Outcome]
 def _dense(job: Job) -> Route:
     x, like = job.x.value(), job.leaf.like
     if not floats.is_narrow(like):
-        squares = jax.vmap(norms.squares)(x)
+        squares = norms.squares_in_one_pass(x)[None]
         total = yield Message(Round.LAST_SUM, x, jnp.stack([squares, jnp.zeros_like(squares)], 1))
-        return Outcome(total, x)
+        return Outcome(total, None)
     # float16 would overflow in the sum. A power of two makes room without rounding.
     room = 2 ** (job.axis.size - 1).bit_length() if like.dtype == jnp.float16 else 1
     sent = floats.narrow(x / room, like)
@@ -123,42 +121,6 @@ def _collect(job: Job) -> Route:
     return Outcome(total, job.decode(payload))
 
 
-def _recode(job: Job) -> Route:
-    """Replica i adds up row i of each leaf, and hands the sum out encoded."""
-    like, n, me = floats.widened(job.leaf.like), job.axis.size, job.axis.index()
-    row = jax.ShapeDtypeStruct((plan.row_length(like.size, n),), like.dtype)
-    decode = functools.partial(job.decode, like=row)
-    decode_rows = jax.vmap(decode, out_axes=1)
-
-    @jax.vmap
-    def to_rows(x: jax.Array) -> jax.Array:
-        return jnp.pad(x.reshape(-1), (0, n * row.size - like.size)).reshape(n, row.size)
-
-    @jax.vmap
-    def from_rows(rows: jax.Array) -> jax.Array:
-        return rows.reshape(-1)[: like.size].reshape(like.shape)
-
-    rows = jax.tree.map(to_rows, job.x)
-    keys = jax.vmap(lambda key: jax.random.split(key, n + 1))(job.own_key)
-    payloads, squares = jax.vmap(job.each(kernels.encode), in_axes=1)(rows, keys[:, :n])
-    arrived = yield Message(Round.SWAP, payloads)
-
-    # A replica has its own row exactly, so only the second encoding errs there.
-    is_mine = jnp.arange(n) == me
-    others = _sum_over_replicas(
-        lambda each: jnp.where(each[0], 0, decode(each[1])), (is_mine, arrived), n
-    )
-    row_sum = others + jax.tree.map(lambda x: x[:, me], rows).value()
-    payload, second = job.each(kernels.encode)(source.plain(row_sum), keys[:, n])
-    sums = yield Message(Round.GATHER, payload)
-
-    left_out = jnp.where(is_mine[:, None, None], second[None, :, 1], squares[:, :, 1])
-    yield Message(Round.LAST_SUM, None, jnp.stack([squares[:, :, 0], left_out], 2).sum(0))
-    own_row = (decode(payload) - others)[:, None]
-    delivered = jnp.where(is_mine[None, :, None], own_row, decode_rows(payloads))
-    return Outcome(from_rows(decode_rows(sums)), from_rows(delivered))
-
-
 # Up to this many replicas the terms of a sum are written out, and fuse into one pass.
 _UNROLLED = 4
 
@@ -179,6 +141,5 @@ def start(job: Job) -> Route:
         Merge.ADD: _add,
         Merge.FACTOR: _factor,
         Merge.COLLECT: _collect,
-        Merge.RECODE: _recode,
     }
     return routes[job.choice.merge](job)

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.experimental import io_callback
 
 from gradopt_jax.codecs import floats
@@ -18,34 +19,43 @@ _DURATION = jax.ShapeDtypeStruct((), jnp.float32)
 
 
 class Stopwatch:
-    """Takes a lap on each replica before and after each sync."""
+    """Takes a lap on each device before and after each sync."""
 
     def __init__(self) -> None:
         self._last: dict[int, float] = {}
 
-    def _lap(self, replica: jax.Array, _: Any) -> np.ndarray:
-        """The milliseconds since this replica's last lap, or NaN on its first."""
-        before, now = self._last.get(int(replica), math.nan), time.perf_counter()
-        self._last[int(replica)] = now
+    def _lap(self, device: jax.Array, _: Any) -> np.ndarray:
+        """The milliseconds since this device's last lap, or NaN on its first."""
+        before, now = self._last.get(int(device), math.nan), time.perf_counter()
+        self._last[int(device)] = now
         return np.asarray(1000 * (now - before), np.float32)
 
-    def _lap_after(self, axis: Axis, tree: Any) -> jax.Array:
+    def _lap_after(self, axis: Axis, shard_axes: tuple[Any, ...], tree: Any) -> jax.Array:
         # Only a use of data orders a callback, so it is handed one value of each array.
         arrays = [x for x in jax.tree.leaves(tree) if x.size and floats.is_float(x)]
         firsts = sum(x[(0,) * x.ndim].real.astype(jnp.float32) for x in arrays)
-        return io_callback(self._lap, _DURATION, axis.index(), firsts)
+        device = lax.axis_index((*axis.names, *shard_axes))
+        lap = io_callback(self._lap, _DURATION, device, firsts)
+        return lax.pmax(lap, shard_axes) if shard_axes else lap
 
-    def start(self, axis: Axis, gradients: Any) -> tuple[Any, jax.Array]:
+    def start(
+        self, axis: Axis, shard_axes: tuple[Any, ...], gradients: Any
+    ) -> tuple[Any, jax.Array]:
         """The gradients, which now wait for the lap, and the time since the last sync."""
-        busy = self._lap_after(axis, gradients)
+        busy = self._lap_after(axis, shard_axes, gradients)
         return floats.nan_unless(~(busy < 0), gradients), busy
 
     def stop(
-        self, axis: Axis, results: Any, busy: jax.Array, totals: DistributedTotals
+        self,
+        axis: Axis,
+        shard_axes: tuple[Any, ...],
+        results: Any,
+        busy: jax.Array,
+        totals: DistributedTotals,
     ) -> DistributedTotals:
         """`totals` with the durations of the sync that made `results`."""
         wire = Wire(axis)
-        work, syncing = wire.all_gather((busy, self._lap_after(axis, results)))
+        work, syncing = wire.all_gather((busy, self._lap_after(axis, shard_axes, results)))
         # The replica that came last waited for no other, so its time is the sync's own.
         totals = totals.with_work(work).with_duration(syncing.min())
         return totals.with_traffic(wire.collectives, wire.sent_bytes())

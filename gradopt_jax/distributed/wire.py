@@ -1,5 +1,6 @@
 """Runs collectives on lists of pytrees through a few large buffers, and counts what is sent."""
 
+import contextlib
 import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -16,6 +17,8 @@ from gradopt_jax.mesh.axes import Axis
 from gradopt_jax.stats import counter
 
 BUFFER_BYTES = 32 * 2**20
+# From this size on, an array is worth a collective of its own, which spares two copies.
+_ALONE_BYTES = 2**21
 
 
 class Wire:
@@ -23,7 +26,21 @@ class Wire:
 
     def __init__(self, axis: Axis) -> None:
         self.axis = axis
-        self._sent: list[tuple[str, int, Any]] = []
+        self._sent: list[tuple[str, int, Any, int]] = []
+
+    def over(self, axis: Axis) -> "Wire":
+        """A wire along another axis, whose traffic counts with this one's."""
+        other = Wire(axis)
+        other._sent = self._sent
+        return other
+
+    @contextlib.contextmanager
+    def repeated(self, times: int) -> Iterator[None]:
+        """Counts the collectives of a loop's body once for each iteration."""
+        outside, self._sent = self._sent, []
+        yield
+        outside += self._sent * times
+        self._sent = outside
 
     @property
     def collectives(self) -> int:
@@ -34,8 +51,8 @@ class Wire:
 
         def total(widen_bfloat16: bool) -> int:
             return sum(
-                traffic.bytes_sent(kind, size * (2 if wide else 1), self.axis.size)
-                for kind, size, dtype in self._sent
+                traffic.bytes_sent(kind, size * (2 if wide else 1), devices)
+                for kind, size, dtype, devices in self._sent
                 for wide in [widen_bfloat16 and dtype == jnp.bfloat16]
             )
 
@@ -48,7 +65,7 @@ class Wire:
 
     def _note(self, kind: str, buffer: jax.Array) -> None:
         if self.axis.size > 1:
-            self._sent.append((kind, nbytes(buffer), buffer.dtype))
+            self._sent.append((kind, nbytes(buffer), buffer.dtype, self.axis.size))
 
     def all_reduce(self, tree: Any) -> Any:
         """The sum of `tree` over the replicas."""
@@ -124,7 +141,9 @@ def buckets(sizes: Sequence[int], limit: int) -> Iterator[list[int]]:
     """Groups the indices of the non-zero sizes. A bucket closes once it has reached `limit`."""
     bucket, filled = [], 0
     for i, size in enumerate(sizes):
-        if size:
+        if size >= _ALONE_BYTES:
+            yield [i]
+        elif size:
             bucket.append(i)
             filled += size
         if filled >= limit:

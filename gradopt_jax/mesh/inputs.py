@@ -72,7 +72,7 @@ def check_unsharded(owner: str, axis: Axis, gradients: Any) -> None:
         if others:
             raise ValueError(
                 f'{owner}: "{path_name(keys)}" is sharded over {axes.quoted(others.pop())}, and '
-                "sharded parameters are not supported. Replicate them."
+                "this method needs whole leaves. Replicate them, or use all_reduce."
             )
 
 

@@ -12,7 +12,8 @@ from gradopt_jax.mesh.axes import Axis, AxisName
 
 # A state marks what each replica keeps for itself by the name of the field. A type would not
 # do: `nnx.split` and checkpoints turn NamedTuples into mappings.
-_FIELDS = ("per_replica_residual", "per_replica_state")
+RESIDUAL = "per_replica_residual"
+_FIELDS = (RESIDUAL, "per_replica_state")
 
 
 def state_specs(state: Any, axis_name: AxisName) -> Any:
@@ -23,15 +24,24 @@ def state_specs(state: Any, axis_name: AxisName) -> Any:
         axis_name: The replica axis.
 
     Returns:
-        A pytree like `state`: `P(axis_name)` for per-replica arrays, and `P()` for the others.
+        A pytree like `state`: `P(axis_name)` for per-replica arrays, and `P()` for the others. An
+        array that is sharded over other mesh axes keeps those.
     """
     axes.check_axis_name("state_specs", axis_name)
 
-    def spec(path: tuple[Any, ...], _: Any) -> P:
-        own = any(jax.tree_util.keystr((entry,), simple=True) in _FIELDS for entry in path)
-        return P(axis_name) if own and axis_name is not None else P()
+    def spec(path: tuple[Any, ...], x: Any) -> P:
+        entries = list(shards.without(shards.placement(x), axes.axis_names(axis_name)))
+        if is_per_replica(path) and axis_name is not None:
+            entries[:1] = [axis_name]
+        while entries and entries[-1] is None:
+            entries.pop()
+        return P(*entries)
 
     return jax.tree.map_with_path(spec, state)
+
+
+def is_per_replica(path: tuple[Any, ...], fields: Sequence[str] = _FIELDS) -> bool:
+    return any(jax.tree_util.keystr((entry,), simple=True) in fields for entry in path)
 
 
 def add_replica_axis(tree: Any) -> Any:
@@ -71,7 +81,8 @@ def check_replica_count(tree: Any, axis: Axis, owner: str) -> None:
         if not axis.bound and count != axis.size:
             raise ValueError(
                 f"{owner}: the state was made for {count} replica(s), but the mesh has "
-                f"{axis.size}. Call tx.init after jax.set_mesh."
+                f"{axis.size}. Call tx.init after jax.set_mesh, or to go on from a checkpoint, "
+                f"gradopt_jax.resize_state(state, {axis.size})."
             )
 
 

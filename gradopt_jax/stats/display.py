@@ -1,6 +1,7 @@
 """A record's fields as text and as an HTML table."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from html import escape
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ def human_bytes(amount: float) -> str:
     return f"{amount:.3g} EB"
 
 
-def _number(name: str, value: float) -> str:
+def number(name: str, value: float) -> str:
     if isinstance(value, float) and np.isnan(value):
         return "not measured"
     if "bytes" in name:
@@ -36,18 +37,29 @@ def _rows(fields: Mapping[str, Any]) -> list[tuple[str, str]]:
     for name, field in fields.items():
         # A record that is stacked over replicas or steps shows the range of its values.
         values = field.values() if isinstance(field, Count) else np.unique(field).tolist()
-        low, high = _number(name, values[0]), _number(name, values[-1])
+        low, high = number(name, values[0]), number(name, values[-1])
         label = name.removesuffix("_ms").replace("_", " ")
         rows.append((label, low if low == high else f"{low} to {high}"))
     return rows
 
 
 def text(title: str, fields: Mapping[str, Any]) -> str:
-    rows = _rows(fields)
-    width = max(len(label) for label, _ in rows)
-    return "\n".join([title, *(f"  {label:<{width}}  {value}" for label, value in rows)])
+    return f"{title}\n" + text_table([("", *row) for row in _rows(fields)])
 
 
 def html(title: str, fields: Mapping[str, Any]) -> str:
-    body = "".join(f"<tr><td>{label}</td><td>{value}</td></tr>" for label, value in _rows(fields))
-    return f'<table><tr><th colspan="2">{title}</th></tr>{body}</table>'
+    return html_table([(title, ""), *_rows(fields)])
+
+
+def text_table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def html_table(rows: Sequence[Sequence[str]]) -> str:
+    """The first row is the heading."""
+    lines = [
+        "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in row)
+        for row, tag in zip(rows, ["th", *["td"] * (len(rows) - 1)], strict=True)
+    ]
+    return "<table>" + "".join(f"<tr>{line}</tr>" for line in lines) + "</table>"

@@ -6,7 +6,7 @@ import pytest
 from support import Replicas, each, normal
 
 import gradopt_jax as gx
-from gradopt_jax.distributed import wire
+from gradopt_jax.distributed import plan
 
 FLAT = [
     (gx.Cast(jnp.bfloat16), 1.95),
@@ -26,7 +26,7 @@ def measure(codec, shapes, n, dtype=np.float32, **settings):
     stats = gx.distributed_stats(run.state)
     assert int(stats.total_bytes_communicated) == pytest.approx(report.bytes_sent, rel=0.005)
     if dtype == np.float32:
-        assert int(stats.total_communications) == len(report.collectives)
+        assert int(stats.total_communications) == sum(each.times for each in report.collectives)
     return report, 2 * sum(x[0].nbytes for x in grads.values()) * (n - 1) / n
 
 
@@ -61,8 +61,8 @@ def test_the_statistics_follow_what_the_backend_does_to_narrow_types(dtype):
 def test_collectives_follow_the_total_size_not_the_number_of_leaves(monkeypatch):
     def count(leaves):
         shapes = {f"w{i}": [(32, 32), (1500,), (5,)][i % 3] for i in range(leaves)}
-        return len(measure(gx.Quantize(4), shapes, 4)[0].collectives)
+        return sum(each.times for each in measure(gx.Quantize(4), shapes, 4)[0].collectives)
 
     assert count(80) == count(4) == 3
-    monkeypatch.setattr(wire, "BUFFER_BYTES", 1000)
-    assert count(4) > 3
+    monkeypatch.setattr(plan, "BUCKET_VALUES", 2048)
+    assert count(4) == 5

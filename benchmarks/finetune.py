@@ -1,0 +1,117 @@
+"""Does a pretrained model fine-tune as well with a 4-bit sync and 8-bit state as without?"""
+
+import argparse
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import link
+import numpy as np
+import optax
+from huggingface_hub import hf_hub_download
+from safetensors.numpy import load_file
+from tokenizers import Tokenizer
+
+import gradopt_jax as gx
+from gradopt_jax.demo import corpus
+
+MODEL, LAYERS, HEADS, CONTEXT, REPLICAS = "distilbert/distilgpt2", 6, 12, 64, 2
+METHOD = """\
+{model}, {size:.0f}M parameters, fine-tuned for {steps} steps by AdamW on {replicas} simulated replicas,
+one sequence of {context} tokens each. Bytes and peak memory are one replica's, from gx.audit.
+"""
+
+
+def pretrained() -> dict[str, np.ndarray]:
+    arrays = load_file(hf_hub_download(MODEL, "model.safetensors"))
+    # The file also holds each layer's causal mask, which is not a parameter.
+    return {name.removeprefix("transformer."): x for name, x in arrays.items() if x.ndim <= 2}
+
+
+def loss_fn(params: dict[str, jax.Array], tokens: jax.Array) -> jax.Array:
+    def linear(name: str, x: jax.Array) -> jax.Array:
+        return x @ params[f"{name}.weight"] + params[f"{name}.bias"]
+
+    def norm(name: str, x: jax.Array) -> jax.Array:
+        return jax.nn.standardize(x) * params[f"{name}.weight"] + params[f"{name}.bias"]
+
+    x = params["wte.weight"][tokens[:, :-1]] + params["wpe.weight"][:CONTEXT]
+    for layer in (f"h.{i}" for i in range(LAYERS)):
+        heads = linear(f"{layer}.attn.c_attn", norm(f"{layer}.ln_1", x))
+        q, k, v = jnp.unstack(heads.reshape(*x.shape[:2], 3, HEADS, -1), axis=2)
+        attended = jax.nn.dot_product_attention(q, k, v, is_causal=True).reshape(x.shape)
+        x += linear(f"{layer}.attn.c_proj", attended)
+        wide = jax.nn.gelu(linear(f"{layer}.mlp.c_fc", norm(f"{layer}.ln_2", x)))
+        x += linear(f"{layer}.mlp.c_proj", wide)
+    logits = norm("ln_f", x) @ params["wte.weight"].T
+    return optax.softmax_cross_entropy_with_integer_labels(logits, tokens[:, 1:]).mean()
+
+
+def draw(tokens: np.ndarray, count: int, seed: int) -> np.ndarray:
+    windows = np.lib.stride_tricks.sliding_window_view(tokens, CONTEXT + 1)
+    return windows[np.random.default_rng(seed).integers(len(windows), size=count)]
+
+
+def train(tx: Any, start: Any, tokens: np.ndarray, steps: int) -> tuple[Any, str]:
+    def step(params: Any, state: Any, batch: jax.Array) -> tuple[Any, Any]:
+        _, grads = gx.value_and_grad(loss_fn, "data")(params, batch)
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    params = jax.device_put(start, jax.P(), may_alias=False)
+    state, jitted = tx.init(params), jax.jit(step, donate_argnums=(0, 1))
+    began = time.perf_counter()
+    report = gx.audit(jitted, params, state, draw(tokens, REPLICAS, 0))
+    compiling = time.perf_counter() - began
+    for i in range(steps):
+        params, state = jax.block_until_ready(jitted(params, state, draw(tokens, REPLICAS, i)))
+    figures = f"{report.bytes_sent / 1e6:>12.1f}{report.peak_bytes / 1e6:>9.0f}{compiling:>11.1f}"
+    return jax.device_get(params), figures
+
+
+def errors(params: Any, batch: np.ndarray) -> None:
+    print("\nEach codec's error on the first gradient, over its norm, and its payload's share:")
+    grads = jax.jit(jax.grad(loss_fn))(params, batch)
+    for name, codec in list(link.CODECS.items())[1:]:
+        if isinstance(codec, gx.Threshold):
+            codec, name = gx.Threshold(1e-3, max_ratio=0.01), "Threshold(1e-3, max_ratio=0.01)"
+        round_trip = jax.jit(lambda x, codec=codec: gx.decode(gx.encode(codec, x)) - x)
+        error = optax.tree.norm(jax.tree.map(round_trip, grads)) / optax.tree.norm(grads)
+        size = jax.eval_shape(lambda codec=codec: gx.encode(codec, grads)).nbytes
+        share = size / sum(x.nbytes for x in grads.values())
+        print(f"{name:<34}{error:>7.3f}{share:>9.2%}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", type=Path, help="to train on (default: Python's help topics)")
+    parser.add_argument("--steps", type=int, default=30)
+    args = parser.parse_args()
+    jax.config.update("jax_num_cpu_devices", REPLICAS)
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    ids = tokenizer.encode(corpus.read(args.text).decode(errors="replace")).ids
+    training, held_out = corpus.split(np.int32(ids))
+    start, test, evaluate = pretrained(), draw(held_out, 16, 0), jax.jit(loss_fn)
+    sizes = {"size": sum(x.size for x in start.values()) / 1e6, "steps": args.steps}
+    print(METHOD.format(model=MODEL, replicas=REPLICAS, context=CONTEXT, **sizes))
+
+    adamw = optax.adamw(optax.warmup_cosine_decay_schedule(0, 1e-4, args.steps // 10, args.steps))
+    runs = {
+        "dense": optax.chain(gx.all_reduce("data"), adamw),
+        "4-bit sync, 8-bit state": optax.chain(
+            gx.all_reduce("data", gx.Quantize(4)), gx.chunked(adamw, state_bits=8)
+        ),
+    }
+    print(f"{'':<26}{'loss':>7}{'MB a step':>12}{'peak MB':>9}{'compile s':>11}")
+    print(f"{'pretrained':<26}{evaluate(start, test):>7.3f}")
+    for name, tx in runs.items():
+        with jax.set_mesh(jax.make_mesh((REPLICAS,), ("data",), (jax.sharding.AxisType.Auto,))):
+            params, figures = train(tx, start, training, args.steps)
+        print(f"{name:<26}{evaluate(params, test):>7.3f}{figures}", flush=True)
+    errors(start, draw(training, REPLICAS, 0))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,88 @@
+"""Drives one training run on the ambient mesh: batches, clocks, reports and checkpoints."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec as P
+
+import gradopt_jax as gx
+from gradopt_jax.demo import checkpoint, corpus, model, training
+
+SEQUENCES_A_REPLICA = 8
+HELD_OUT_SEQUENCES = 128
+
+_init = jax.jit(model.init)
+_evaluate = jax.jit(lambda params, batch: gx.value_and_grad(model.loss, "data")(params, batch)[0])
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """One method, trained for `steps`. All runs see the same batches."""
+
+    name: str
+    steps: int
+    reports: int
+    folder: Path | None
+
+    def train(self, tokens: np.ndarray) -> Iterator[dict[str, Any]]:
+        """Yields the reports, starting with those from before a restart."""
+        text, held_out = corpus.split(tokens)
+        test_batch = _batch(held_out, -(-HELD_OUT_SEQUENCES // jax.process_count()), 0)
+        local = self.name == "diloco"
+        tx, step = training.method(self.name, self.steps)
+        params = _init(jax.random.key(0))
+        state, reports = jax.jit(tx.init)(params), []
+        path = self.folder and self.folder / f"{self.name}_{self.steps}.npz"
+        if path and (saved := checkpoint.restore(path, (params, state))):
+            tree, reports = saved
+            params, state = jax.tree.map(_placed, tree, gx.state_specs(tree, "data"))
+        yield from reports
+        params = gx.stack_replicas(params, "data") if local else params
+        last = reports[-1] if reports else {"step": 0, "seconds": 0}
+        seconds = []
+        for done in range(last["step"] + 1, self.steps + 1):
+            batch = _batch(text, SEQUENCES_A_REPLICA, done)
+            start = time.perf_counter()
+            params, state, _, metrics = jax.block_until_ready(step(params, state, batch))
+            seconds.append(time.perf_counter() - start)
+            if done * self.reports // self.steps == (done - 1) * self.reports // self.steps:
+                continue
+            agreed = gx.global_params(state) if local else params
+            # The first step compiles.
+            usual = statistics.mean(seconds[1:] or seconds)
+            reports.append(
+                {
+                    "name": self.name,
+                    "step": done,
+                    "steps": self.steps,
+                    "held_out_loss": float(_evaluate(agreed, test_batch)),
+                    "bytes_sent": int(gx.distributed_stats(state).total_bytes_communicated),
+                    "ms_per_step": 1000 * usual,
+                    "seconds": last["seconds"] + usual * len(seconds),
+                    "relative_error": float(metrics["compression/relative_error"]),
+                    "norm": float(metrics.get("gradients/last", "nan")),
+                }
+            )
+            if path:
+                checkpoint.save(path, (agreed, state), reports)
+            yield reports[-1]
+
+
+def _sharding(spec: P) -> jax.NamedSharding:
+    return jax.NamedSharding(jax.sharding.get_mesh(), spec)
+
+
+def _placed(x: np.ndarray, spec: P) -> jax.Array:
+    return jax.make_array_from_callback(x.shape, _sharding(spec), lambda index: x[index])
+
+
+def _batch(tokens: np.ndarray, count: int, step: int) -> jax.Array:
+    """A batch of which each process draws its own part."""
+    own = corpus.sequences(tokens, count, np.random.default_rng([jax.process_index(), step]))
+    return jax.make_array_from_process_local_data(_sharding(P("data")), own)

@@ -1,0 +1,60 @@
+"""`resize_state`: an optimizer state for another number of replicas."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import multihost_utils
+
+from gradopt_jax.checks.arguments import check_integer
+from gradopt_jax.mesh import layout
+
+
+def resize_state(state: Any, num_replicas: int) -> Any:
+    """The state for a run that goes on with `num_replicas` replicas.
+
+    The pending residual keeps its sum, shared evenly. Other per-replica state becomes the old
+    replicas' mean, or the first replica's for integers and keys. The arrays come back as NumPy
+    arrays, since the old devices may be gone. If the state spans processes, call it in all.
+
+    Args:
+        state: Any pytree that holds optimizer states as `init` makes them under a mesh. Given
+            `jax.ShapeDtypeStruct`s, it returns the template for a checkpoint of that count.
+        num_replicas: The new count.
+
+    Examples:
+        >>> state = gx.all_reduce("data", gx.Sign()).init(jnp.zeros(2000))
+        >>> gx.resize_state(state, 3).per_replica_residual.shape
+        (3, 2000)
+    """
+    check_integer("resize_state", "num_replicas", num_replicas, 1)
+
+    def resize(path: tuple[Any, ...], x: Any) -> Any:
+        own = layout.is_per_replica(path)
+        if isinstance(x, jax.ShapeDtypeStruct):
+            return jax.ShapeDtypeStruct((num_replicas, *x.shape[1:]) if own else x.shape, x.dtype)
+        if not layout.is_array(x):
+            return x
+        if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
+            data = resize(path, jax.random.key_data(x))
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
+        x = _on_host(x)
+        if not own or len(x) == num_replicas:
+            return x
+        each = x[0]
+        if jnp.issubdtype(x.dtype, jnp.inexact):
+            count = num_replicas if layout.is_per_replica(path, [layout.RESIDUAL]) else len(x)
+            each = x.sum(0, np.complex128 if jnp.iscomplexobj(x) else np.float64) / count
+        return np.stack([np.asarray(each).astype(x.dtype)] * num_replicas)
+
+    return jax.tree.map_with_path(resize, state)
+
+
+def _on_host(x: Any) -> np.ndarray:
+    if isinstance(x, jax.core.Tracer):
+        raise TypeError("resize_state: it changes shapes on the host, so call it outside jit.")
+    if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
+        with jax.set_mesh(None):
+            return multihost_utils.process_allgather(x, tiled=True)
+    return np.array(x)

@@ -1,0 +1,85 @@
+"""The transformations whose saved states every later version has to open.
+
+Run this file to save the states of cases that have no file yet. Never replace a file.
+"""
+
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import gradopt_jax as gx
+
+FOLDER = Path(__file__).parent / "format_1"
+N = 2
+ADAM = optax.adam(0.1)
+
+
+def wave(shape, phase):
+    """Fixed values that need no random generator."""
+    return np.float32(np.sin(phase + np.arange(np.prod(shape)) ** 1.5)).reshape(shape)
+
+
+def rule(path, leaf):
+    return gx.PowerSGD(2) if path == "v" else gx.Quantize(4)
+
+
+# Each case: a transformation, whether its gradients are stacked, and its largest leaf.
+CASES = {
+    "all_reduce": (gx.all_reduce("data", rule, min_size=8, equalize=True), True, (16, 32)),
+    "per_replica": (gx.per_replica(optax.trace(0.5), "data"), True, (2, 3)),
+    "accumulate": (gx.accumulate(4, gx.all_reduce("data"), axis_name="data"), True, (2, 3)),
+    "diloco": (
+        gx.diloco(ADAM, "data", sync_every=2, fragments=2, outer=optax.sgd(0.7, 0.9)),
+        True,
+        (2, 3),
+    ),
+    "decoupled_momentum": (gx.decoupled_momentum("data", k=3, tile=4), True, (4, 8)),
+    "compress": (gx.compress(rule), False, (4, 8)),
+    "chunked": (gx.chunked(ADAM, 5), False, (4, 8)),
+    "chunked_8": (gx.chunked(ADAM, state_bits=8), False, (64, 65)),
+    "chunked_4": (gx.chunked(ADAM, state_bits=4), False, (64, 65)),
+    "processor": (gx.processor("smoothing", switchable=True), False, (2, 3)),
+    "processing": (
+        optax.chain(gx.scale_by_mean_norm(), gx.clip_spikes(warmup_steps=2), gx.dropout()),
+        False,
+        (2, 3),
+    ),
+}
+
+
+def mesh():
+    return jax.make_mesh((N,), ("data",), devices=jax.devices()[:N])
+
+
+def start_and_step(name):
+    tx, stacked, shape = CASES[name]
+    params = {"w": wave(shape, 0), "v": wave((6, 8), 1), "b": wave((3,), 2)}
+    update, lead = jax.jit(tx.update), (N,) * stacked
+    current = gx.stack_replicas(params, "data") if name == "diloco" else params
+
+    def step(state, i):
+        grads = {k: wave((*lead, *x.shape), 3 + i) * (1 + i) for k, x in params.items()}
+        return update(grads, state, current)
+
+    return tx.init(jax.tree.map(jnp.asarray, params)), step
+
+
+def by_path(prefix, tree):
+    leaves = jax.tree.leaves_with_path(tree)
+    return {prefix + jax.tree_util.keystr(path): np.asarray(x) for path, x in leaves}
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", N)
+    jax.set_mesh(mesh())
+    FOLDER.mkdir(exist_ok=True)
+    for name in CASES:
+        if not (FOLDER / f"{name}.npz").exists():
+            state, step = start_and_step(name)
+            for i in range(3):
+                _, state = step(state, i)
+            arrays = by_path("state", state) | by_path("next", step(state, 3)[0])
+            np.savez_compressed(FOLDER / f"{name}.npz", **arrays)

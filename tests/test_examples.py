@@ -1,0 +1,35 @@
+"""The examples train, and the helpers find their way in each framework's state."""
+
+import runpy
+from pathlib import Path
+
+import jax
+import pytest
+from jax.sharding import PartitionSpec as P
+
+import gradopt_jax as gx
+
+FIRST_LAYER = {
+    "flax_linen": "Dense_0/kernel",
+    "flax_nnx": "hidden/kernel",
+    "equinox_float16": "layers/0/weight",
+    "pmap": "hidden",
+}
+
+
+@pytest.mark.parametrize("name", FIRST_LAYER)
+def test_an_example_trains_on_fewer_bytes(name):
+    losses, state = runpy.run_path(str(Path(__file__).parents[1] / f"examples/{name}.py"))[
+        "train"
+    ]()
+    assert losses[-1] < losses[0] / 4
+    assert gx.metrics(state)["compression/average_compression_ratio"] < 0.3
+    skipped = int(gx.distributed_stats(state).nonfinite_steps)
+    assert (skipped > 0) == ("float16" in name)
+    assert int(gx.gradient_stats(state).update_count) == 40 - skipped
+    assert int(gx.gradient_stats(state, FIRST_LAYER[name]).update_count) >= 40 - skipped
+    assert int(gx.distributed_stats(gx.reset_stats(state)).gradient_syncs) == 0
+    if name != "pmap":
+        pairs = zip(*map(jax.tree.leaves, (state, gx.state_specs(state, "data"))), strict=True)
+        split = [x for x, spec in pairs if spec == P("data")]
+        assert len(split) >= 4 and all(x.sharding.spec[0] == "data" for x in split)
