@@ -19,8 +19,8 @@ from gradopt_jax.demo import corpus
 
 MODEL, LAYERS, HEADS, CONTEXT, REPLICAS = "distilbert/distilgpt2", 6, 12, 64, 2
 METHOD = """\
-{model}, {size:.0f}M parameters, fine-tuned for {steps} steps by AdamW on {replicas} simulated replicas,
-one sequence of {context} tokens each. Bytes and peak memory are one replica's, from gx.audit.
+{model}, {size:.0f}M parameters, fine-tuned for {steps} steps by AdamW on {replicas} simulated
+replicas, one sequence of {context} tokens each. Bytes and peak memory are one replica's.
 """
 
 

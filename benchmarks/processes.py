@@ -3,9 +3,11 @@
 import contextlib
 import json
 import os
+import re
 import subprocess
 import sys
-from collections.abc import Sequence
+import tempfile
+import time
 from typing import Any
 
 from gradopt_jax.demo import launcher, worker
@@ -13,25 +15,28 @@ from gradopt_jax.demo import launcher, worker
 _PLACE = "GRADOPT_PROCESS"
 
 
-def run(script: str, *args: object, count: int = 2, prefix: Sequence[str] = ()) -> list[Any]:
-    """The JSON that each process printed last. In the processes, `place()` is not None."""
+def run(script: str, *args: object, count: int = 2) -> list[Any]:
+    """The JSON that each process printed. In the processes, `place()` is not None."""
     address = launcher.free_address()
     env = launcher.environment() | {"PYTHONPATH": os.pathsep.join(sys.path)}
     with contextlib.ExitStack() as stack:
-        processes = []
-        for i in range(count):
+        processes, files = (
+            [],
+            [stack.enter_context(tempfile.TemporaryFile("w+")) for _ in range(count)],
+        )
+        for i, file in enumerate(files):
+            own = env | {_PLACE: json.dumps([address, count, i])}
             process = subprocess.Popen(
-                [*prefix, sys.executable, script, *map(str, args)],
-                env=env | {_PLACE: json.dumps([address, count, i])},
-                stdout=subprocess.PIPE,
-                text=True,
+                [sys.executable, script, *map(str, args)], env=own, stdout=file
             )
             processes.append(stack.enter_context(process))
             stack.callback(process.kill)
-        outputs = [process.communicate()[0] for process in processes]
-        if any(process.returncode for process in processes):
-            raise RuntimeError(f"A process of {script} failed.")
-    return [json.loads(output.splitlines()[-1]) for output in outputs]
+        while (codes := {process.poll() for process in processes}) != {0}:
+            if any(codes):
+                raise RuntimeError(f"A process of {script} failed.")
+            time.sleep(0.2)
+        outputs = [file.seek(0) or file.read() for file in files]
+    return [json.loads(re.sub(r"\[Gloo\].*", "", output)) for output in outputs]
 
 
 def place() -> tuple[str, int, int] | None:

@@ -19,9 +19,9 @@ REPLICAS, WIDTH = 4, 64
 CODECS = [gx.Quantize(4), gx.Sign(), gx.BlockTopK(1, 16), gx.RandomK(ratio=0.25), gx.PowerSGD(4)]
 FAULTS = {"inf": np.inf, "zero": 0.0, "spike": 1000.0, "restore": 1.0}
 METHOD = """\
-{steps:,} steps on {replicas} simulated replicas, one leaf on each route, then 8-bit Adam. Each step has a
-1% chance of each fault: an inf or a thousandfold spike on one replica, zero gradients on all, or
-a restore from serialised bytes. The replicas' bits are compared after every step.
+{steps:,} steps on {replicas} simulated replicas, one leaf on each route, then 8-bit Adam. Each
+step has a 1% chance of each fault: an inf or a thousandfold spike on one replica, zero gradients on
+all, or a restore from serialised bytes. The replicas' bits are compared after every step.
 """
 
 

@@ -136,6 +136,7 @@ class _Loop:
 
     def run(self) -> list[Any]:
         names = shards.names_in([self.spec])
+        self.arrays = jax.tree.map(shards.on_ambient_mesh, self.arrays)
         if not names:
             return self._on_shard(self.slicing.step, *self.arrays)
         specs = [P(), *(self.spec if value.large else P() for value in self.sources)]

@@ -24,7 +24,7 @@ def check(graph: Graph, paths: dict[Value, str]) -> None:
     shape = value.type.shape
     while value not in paths and value.op and any(each.large for each in value.op.inputs):
         value = next(each for each in value.op.inputs if each.large)
-    leaf = f'"{paths[value]}"' if value in paths else "an array"
+    leaf = f'"{paths[value]}"' if paths.get(value) else "an array"
     raise ValueError(
         f"chunked: the optimizer applies `{op.name}` to {leaf} of shape {shape}. That needs more "
         f"than one slice at a time, so the result would differ. {_FIX}"

@@ -19,6 +19,7 @@ from gradopt_jax.codecs.base import BaseCodec, Payload
 from gradopt_jax.compression import indices, kernels
 from gradopt_jax.distributed.plan import Geometry
 from gradopt_jax.distributed.wire import Wire
+from gradopt_jax.mesh import shards
 from gradopt_jax.stats import norms
 
 
@@ -37,7 +38,7 @@ class Stream:
         self._starts = indices.opaque([0, *itertools.accumulate(shape.granules[:-1])], step)
         vector = wire.axis.varying(jnp.zeros(shape.size, xs[0].dtype))
         for x, start in zip(xs, self._starts, strict=True):
-            vector = _insert(vector, x, start, shape.granule)
+            vector = _insert(vector, shards.on_ambient_mesh(x), start, shape.granule)
         before = norms.squares_in_one_pass(vector)
         # The starts wait for the norm. Without that order, XLA would copy the vector for it.
         buckets = jnp.arange(shape.buckets, dtype=jnp.int32) + jnp.int32(before[0] < 0)

@@ -40,6 +40,12 @@ def placement(x: Any) -> P:
     return getattr(sharding or getattr(x, "sharding", None), "spec", P())
 
 
+def on_ambient_mesh(x: jax.Array) -> jax.Array:
+    """An array from the host has no mesh in its type, and some operations want theirs equal."""
+    lacks_it = jax.typeof(x).sharding.mesh.empty and jax.sharding.get_abstract_mesh().explicit_axes
+    return jax.sharding.reshard(x, P()) if lacks_it else x
+
+
 def specs_of(owner: str, tree: Any, param_specs: Any, lead: int = 0) -> list[P]:
     """Each leaf's spec, with one entry an axis, from `param_specs` or else from its type.
 

@@ -1,0 +1,34 @@
+site_name: gradopt_jax
+site_dir: build/site
+strict: true
+nav:
+  - index.md
+  - all-reduce.md
+  - codecs.md
+  - methods.md
+  - chunks.md
+  - processing.md
+  - statistics.md
+  - checkpoints.md
+  - frameworks.md
+  - demo.md
+  - troubleshooting.md
+  - measurements.md
+  - architecture.md
+  - api.md
+validation:
+  anchors: warn
+markdown_extensions:
+  - pymdownx.snippets:
+      check_paths: true
+  - pymdownx.superfences
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_source: false
+            show_bases: false
+            docstring_options:
+              warn_missing_types: false
