@@ -1,9 +1,13 @@
 """Eight simulated devices for the tests, and the names that docstring examples use."""
 
+import importlib.metadata
 import os
 
-# The tests spend their time compiling, and this halves it.
-os.environ["XLA_FLAGS"] = f"--xla_backend_optimization_level=0 {os.environ.get('XLA_FLAGS', '')}"
+# The tests spend their time compiling, and each of these flags halves it.
+_FLAGS = "--xla_backend_optimization_level=0"
+if importlib.metadata.version("jaxlib").startswith("0.10."):
+    _FLAGS += " --xla_cpu_use_fusion_emitters=false"
+os.environ["XLA_FLAGS"] = f"{_FLAGS} {os.environ.get('XLA_FLAGS', '')}"
 
 import jax  # noqa: E402
 import optax  # noqa: E402

@@ -17,6 +17,7 @@ FIRST_LAYER = {
 }
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("name", FIRST_LAYER)
 def test_an_example_trains_on_fewer_bytes(name):
     losses, state = runpy.run_path(str(Path(__file__).parents[1] / f"examples/{name}.py"))[

@@ -26,6 +26,7 @@ def quick_start():
         return names, jax.sharding.get_mesh()
 
 
+@pytest.mark.versions
 def test_the_readmes_example_trains_on_fewer_bytes(quick_start):
     names, _ = quick_start
     assert names["loss"] < 0.1

@@ -144,6 +144,7 @@ def test_any_pytree_works_and_so_do_its_shapes(row, params):
     assert types(jax.eval_shape(tx.init, params)) == types(tx.init(shapes)) == types(state)
 
 
+@pytest.mark.versions
 def test_a_step_with_donated_buffers_compiles_once(row):
     tx, traces = row.make(), []
     state, grads = tx.init(PARAMS), row.gradients(PARAMS)
@@ -158,6 +159,7 @@ def test_a_step_with_donated_buffers_compiles_once(row):
     assert_close(scanned, state)
 
 
+@pytest.mark.versions
 def test_dtypes_are_kept(row):
     dtypes = [jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64, jnp.complex64]
     with jax.enable_x64():

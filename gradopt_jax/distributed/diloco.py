@@ -67,7 +67,8 @@ def diloco(
         inner: The optimizer of each replica.
         axis_name: The replica axis. With None there is one replica.
         sync_every: The steps from one sync of a parameter to its next.
-        outer: The optimizer of the agreed parameters. By default, SGD with Nesterov momentum.
+        outer: The optimizer of the agreed parameters. By default, SGD of rate 1 with Nesterov
+            momentum 0.6, which suits intervals of 8 to 30 steps.
         codec: A codec or a rule for the outer gradient, as in `all_reduce`.
         error_feedback: As in `all_reduce`.
         fragments: Sync the leaves in this many parts of about equal size, on staggered steps
@@ -91,7 +92,7 @@ def diloco(
     owner = axes.label("diloco", axis_name)
     check_static_count(owner, "sync_every", sync_every, 1)
     check_static_count(owner, "fragments", fragments, 1, sync_every)
-    outer = optax.sgd(1.0, momentum=0.5, nesterov=True) if outer is None else outer
+    outer = optax.sgd(1.0, momentum=0.6, nesterov=True) if outer is None else outer
     check_transformation(owner, "outer", outer)
     settings = reduction.Settings.checked(owner, codec, error_feedback, min_size, seed)
     method = _Method(optax.with_extra_args_support(inner), outer, settings, sync_every, fragments)

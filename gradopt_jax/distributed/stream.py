@@ -13,6 +13,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from gradopt_jax.codecs.base import BaseCodec, Payload
@@ -46,7 +47,16 @@ class Stream:
         with wire.repeated(shape.buckets):
             self._errors, sums = lax.scan(self._exchange, vector, (buckets, keys))
         self._sums = jax.tree.map(lambda x: x.reshape(shape.size // shape.granule, -1), sums)
-        self.squares = jnp.stack([before, norms.squares_in_one_pass(self._errors)])
+        after = norms.squares_in_one_pass(self._errors) - norms.squares(self._padding())
+        self.squares = jnp.stack([before, jnp.maximum(after, 0)])
+
+    def _padding(self) -> jax.Array:
+        """The errors behind the end of each array, which are nobody's."""
+        granule = self._shape.granule
+        used = np.array([math.prod(shape) % granule for shape in self._shapes])
+        lasts = (np.cumsum(self._shape.granules) - 1)[used > 0]
+        rows = self._errors.reshape(-1, granule)[lasts]
+        return jnp.where(np.arange(granule) >= used[used > 0, None], rows, 0)
 
     def result(self, i: int) -> tuple[jax.Array, jax.Array]:
         """The sum of array `i`, and what this replica has left out of it."""

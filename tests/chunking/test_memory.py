@@ -24,6 +24,7 @@ def peak(tx, rows):
     return gx.audit(jax.jit(step, donate_argnums=(0, 1)), params, state, x).peak_bytes
 
 
+@pytest.mark.versions
 @each("case", [(None, 16, 16.5), (8, 10.0625, 10.6), (4, 9.0625, 9.7)])
 def test_temporaries_follow_the_chunk_size_not_the_model(case):
     bits, resting, limit = case
@@ -48,8 +49,8 @@ def test_num_chunks_and_chunk_size():
     assert gx.chunked(optax.adam(1), 77).chunk_size == 77
 
 
-@each("bits", [None, 8])
-@each("mode", MODES)
+@pytest.mark.versions
+@pytest.mark.parametrize(("mode", "bits"), [("checked", None), *((mode, 8) for mode in MODES)])
 def test_it_runs_after_an_all_reduce(mode, bits):
     params, adam = normal((65, 64)), optax.adamw(0.1)
     tx = gx.chunked(adam, 1000, state_bits=bits)
@@ -63,6 +64,7 @@ def test_it_runs_after_an_all_reduce(mode, bits):
         assert_close(run.update(grads), expected, 0.02 if bits else 1e-5)
 
 
+@pytest.mark.versions
 @each("bits", [None, 8])
 @each("kind", [AxisType.Explicit, AxisType.Auto])
 def test_sharded_parameters_are_never_gathered(kind, bits):

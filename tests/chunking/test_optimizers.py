@@ -122,11 +122,13 @@ COMPOSED = {
 }
 
 
+@pytest.mark.versions
 @each("name", COMPOSED)
 def test_masks_schedules_branches_and_extra_arguments_work(name):
     assert_equal_in_slices(COMPOSED[name])
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize(
     ("inner", "operation"),
     [

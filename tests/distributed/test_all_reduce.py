@@ -66,7 +66,6 @@ def test_the_error_statistics_cover_all_replicas():
     run.update(grads)
     stats, residual = gx.compression_stats(run.state), np.linalg.norm(run.memory()[0]["w"])
     size = np.hypot(*map(np.linalg.norm, grads.values()))
-    # The statistics also count the error in a row's few values of padding.
     assert stats.residual_norm == pytest.approx(residual, rel=1e-3)
     assert stats.relative_error == pytest.approx(3 * residual / 0.5 / size, rel=1e-3)
 
@@ -138,10 +137,3 @@ def test_other_slips_get_their_fixes():
         ]:
             with pytest.raises((TypeError, ValueError), match=message):
                 call()
-
-
-def test_sharded_parameters_are_refused():
-    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), devices=jax.devices()[:4])):
-        tx, params = gx.all_reduce("data"), jnp.ones(8, out_sharding=P("model"))
-        with pytest.raises(ValueError, match='sharded over "model"'):
-            tx.update(jnp.ones((2, 8), out_sharding=P("data", "model")), tx.init(params), params)

@@ -47,6 +47,7 @@ def work(path):
     }
 
 
+@pytest.mark.versions
 @pytest.mark.parametrize("count", [1, 2, 5])
 def test_a_resized_state_goes_on_and_keeps_what_is_pending(count):
     reducer = gx.all_reduce("data", gx.Sign(), error_feedback=True)
@@ -66,6 +67,7 @@ def test_a_resized_state_goes_on_and_keeps_what_is_pending(count):
     assert int(gx.distributed_stats(new.state).gradient_syncs) == 2
 
 
+@pytest.mark.versions
 def test_tune_reports_bytes_and_errors():
     codecs, sample = [gx.Quantize(8), gx.Sign()], normal(SHAPES)
     with jax.set_mesh(mesh_of(2)):

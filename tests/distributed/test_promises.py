@@ -66,6 +66,7 @@ def test_the_promises_hold_at_any_replica_count(n):
     assert sent <= 0.3 * 2 * sum(x[0].nbytes for x in grads.values()) * (n - 1) / n
 
 
+@pytest.mark.versions
 @each("mode", MODES[1:])
 def test_the_promises_hold_wherever_update_runs(mode):
     check_promises(mixed, MIXED, 3, mode)

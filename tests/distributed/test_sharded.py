@@ -29,6 +29,7 @@ def stacked(grads):
     return jax.device_put(grads, {k: P("data", *spec) for k, spec in SPECS.items()})
 
 
+@pytest.mark.versions
 @each("kind", KINDS)
 def test_each_shard_is_compressed_where_it_lies(kind):
     given = SPECS if kind == AxisType.Auto else None
@@ -64,6 +65,7 @@ def test_each_shard_is_compressed_where_it_lies(kind):
     assert_same((after.per_replica_residual, after.factors), (residual, state.factors))
 
 
+@pytest.mark.versions
 @each("kind", KINDS)
 def test_fsdp_inside_a_node_equals_training_on_the_whole_batch(kind):
     def loss(w, x):
@@ -81,6 +83,7 @@ def test_fsdp_inside_a_node_equals_training_on_the_whole_batch(kind):
     assert found.sharding.is_equivalent_to(w.sharding, 2)
 
 
+@pytest.mark.versions
 def test_a_tuple_of_axes_is_one_axis_of_replicas():
     grads, both = normal((2048,), lead=(4,)), ("data", "model")
     expected = Replicas(gx.all_reduce("data", gx.Sign()), grads[0], 4).update(grads)

@@ -3,13 +3,13 @@
 import jax
 import numpy as np
 import pytest
-from support import MODES, Replicas, assert_same, each, normal
+from support import Replicas, assert_same, each, normal
 
 import gradopt_jax as gx
 from gradopt_jax.distributed.timing import Stopwatch
 
 
-@each("mode", MODES)
+@each("mode", ["jit", "checked", "vmap"])
 def test_timing_changes_no_result_and_needs_callbacks_only_when_asked(mode):
     grads, outputs = normal((2000,), lead=(2,)), []
     for timed in (False, True):
@@ -23,6 +23,7 @@ def test_timing_changes_no_result_and_needs_callbacks_only_when_asked(mode):
     assert_same(*outputs)
 
 
+@pytest.mark.versions
 def test_the_figures_follow_from_each_replicas_laps(monkeypatch):
     # Busy time and sync time by turns. The first lap has no start, and early replicas wait.
     laps = [[np.nan, 9, 10, 32, 40, 4], [np.nan, 6, 40, 2, 40, 5], [np.nan, 7, 10, 32, 40, 4]]

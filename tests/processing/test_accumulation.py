@@ -18,6 +18,7 @@ def accumulated():
     return gx.accumulate(3, inner, axis_name="data")
 
 
+@pytest.mark.versions
 @each("mode", MODES)
 def test_it_equals_steps_on_the_larger_batch(mode):
     run, adam = Replicas(accumulated(), PARAMS, 2, mode), optax.adam(0.1)

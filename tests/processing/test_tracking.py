@@ -19,6 +19,7 @@ def tracked(gradients):
     return state
 
 
+@pytest.mark.versions
 def test_the_statistics_equal_numpys_and_skip_non_finite_steps():
     gradients = [normal(SHAPES, step) for step in range(20)]
     for step, grads in enumerate(gradients):

@@ -10,6 +10,8 @@ from support import mesh_of
 
 import gradopt_jax as gx
 
+pytestmark = pytest.mark.versions
+
 LOCAL_BYTES = 4 * 4 * 100
 
 

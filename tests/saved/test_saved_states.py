@@ -2,10 +2,12 @@
 
 import jax
 import numpy as np
+import pytest
 from saved import cases
 from support import assert_close, each, types
 
 
+@pytest.mark.versions
 @each("name", cases.CASES)
 def test_a_saved_state_opens_and_goes_on(name):
     with np.load(cases.FOLDER / f"{name}.npz") as file, jax.set_mesh(cases.mesh()):
