@@ -13,6 +13,8 @@ from gradopt_jax.codecs import bits
 # The CPU fuses a comparison into a sum of this length, but stores it for a long one.
 _RUN = 16
 _EXPONENT_STEP = 2**23
+_Band = tuple[jax.Array, jax.Array, jax.Array, jax.Array]
+"""The keys `(low, high]`, and how many values are above each."""
 
 
 def largest(x: jax.Array, k: int) -> jax.Array:
@@ -29,11 +31,11 @@ def largest(x: jax.Array, k: int) -> jax.Array:
             dtype=jnp.int32
         )
 
-    def is_wide(band: tuple[jax.Array, ...]) -> jax.Array:
+    def is_wide(band: _Band) -> jax.Array:
         low, high, above_low, above_high = band
         return (low + 1 < high) & (above_low - above_high > room)
 
-    def narrow(band: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+    def narrow(band: _Band) -> _Band:
         low, high, above_low, above_high = band
         # The kth largest is mostly within a few powers of two of the largest.
         middle = jnp.maximum(low // 2 + high // 2 + (low & high & 1), high - 4 * _EXPONENT_STEP)
@@ -61,7 +63,7 @@ def _first_true(mask: jax.Array, count: int) -> jax.Array:
     sizes = lax.population_count(words).astype(jnp.int32)
     before = jnp.cumsum(sizes) - sizes
     word = jnp.cumsum(jnp.zeros(count, jnp.int32).at[before].add(1, mode="drop")) - 1
-    rank, bit, own = jnp.arange(count, dtype=jnp.int32) - before[word], 0, words[word]
+    rank, bit, own = jnp.arange(count, dtype=jnp.int32) - before[word], jnp.int32(0), words[word]
     for width in (16, 8, 4, 2, 1):
         lower = lax.population_count((own >> jnp.uint32(bit)) & (2**width - 1)).astype(jnp.int32)
         bit, rank = (

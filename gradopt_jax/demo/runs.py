@@ -37,7 +37,8 @@ class Run:
         local = self.name == "diloco"
         tx, step = training.method(self.name, self.steps)
         params = _init(jax.random.key(0))
-        state, reports = jax.jit(tx.init)(params), []
+        state = jax.jit(tx.init)(params)
+        reports: list[dict[str, Any]] = []
         path = self.folder and self.folder / f"{self.name}_{self.steps}.npz"
         if path and (saved := checkpoint.restore(path, (params, state))):
             tree, reports = saved

@@ -238,7 +238,7 @@ def assign(sizes: Sequence[int], fragments: int) -> list[int | None]:
     """Each leaf's fragment: largest first, to the emptiest. Stored outer states depend on it."""
     places: list[int | None] = [None] * len(sizes)
     filled = [0] * fragments
-    for i in sorted(np.flatnonzero(sizes), key=lambda i: -sizes[i]):
+    for i in sorted(np.flatnonzero(sizes).tolist(), key=lambda i: -sizes[i]):
         places[i] = place = filled.index(min(filled))
         filled[place] += sizes[i]
     return places

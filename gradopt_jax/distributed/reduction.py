@@ -15,6 +15,7 @@ from gradopt_jax.codecs.base import nbytes
 from gradopt_jax.codecs.trees import Leaf
 from gradopt_jax.compression import feedback, indices, kernels, slots, source
 from gradopt_jax.compression.batches import Batches
+from gradopt_jax.compression.feedback import Setting
 from gradopt_jax.distributed import equalizer, plan, routes
 from gradopt_jax.distributed.exchange import exchange
 from gradopt_jax.distributed.stream import Stream
@@ -54,7 +55,7 @@ class Settings:
 
     @classmethod
     def checked(
-        cls, owner: str, codec: trees.CodecOrRule, beta: feedback.Setting, min_size: int, seed: int
+        cls, owner: str, codec: trees.CodecOrRule, beta: Setting, min_size: int, seed: int
     ) -> "Settings":
         check_static_count(owner, "min_size", min_size, 0)
         check_count(owner, "seed", seed)

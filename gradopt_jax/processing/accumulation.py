@@ -86,9 +86,11 @@ def accumulate(
             due, step, lambda: (axes.zeros(jax.eval_shape(step)[0]), state.inner_state)
         )
         kept = jax.tree.map(lambda x: jnp.where(due, 0, x), pending)
+        state = state._replace(calls=jnp.where(due, 0, state.calls + 1), inner_state=inner_state)
+        if axis_name is None:
+            return updates, state._replace(pending=kept)
         kept = layout.add_replica_axis(kept) if bound else kept
-        places = (kept, None) if axis_name is None else (None, kept)
-        return updates, AccumulateState(jnp.where(due, 0, state.calls + 1), *places, inner_state)
+        return updates, state._replace(per_replica_state=kept)
 
     return optax.GradientTransformationExtraArgs(init, update)
 

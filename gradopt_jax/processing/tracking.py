@@ -63,7 +63,7 @@ def _observe(totals: GradientTotals, leaves: Sequence[jax.Array | None]) -> Grad
     reals = [jnp.zeros(0, jnp.float32) if x is None else floats.widen(x) for x in leaves]
     each = _measure_all(reals)
     rows = jnp.concatenate([each.sum(0, keepdims=True), each])
-    sizes = np.float32([sum(x.size for x in reals), *(x.size for x in reals)])
+    sizes = np.array([sum(x.size for x in reals), *(x.size for x in reals)], np.float32)
     norm, sparsity = norms.norm(rows[:, :2]), rows[:, 2] / np.maximum(sizes, 1)
     return totals.with_step(norm.astype(jnp.float32), sparsity.astype(jnp.float32))
 
