@@ -90,7 +90,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=30)
     args = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", REPLICAS)
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
     ids = tokenizer.encode(corpus.read(args.text).decode(errors="replace")).ids
     training, held_out = corpus.split(np.int32(ids))
     start, test, evaluate = pretrained(), draw(held_out, 16, 0), jax.jit(loss_fn)

@@ -61,7 +61,8 @@ def chunked(
 
     Args:
         inner: Any Optax transformation that treats large leaves entry by entry.
-        chunk_size: The most values in a slice. The stored state does not depend on it.
+        chunk_size: The most values in a slice, but with `state_bits` at least one block of 128.
+            The stored state does not depend on it.
         state_bits: 8 or 4, to store the state in that many bits a value. `inner` then computes in
             float32. Leaves under 4,096 values, integers and copies of the parameters stay exact.
         param_specs: The parameters' PartitionSpecs, if they are sharded over Auto mesh axes.

@@ -67,8 +67,8 @@ def diloco(
         inner: The optimizer of each replica.
         axis_name: The replica axis. With None there is one replica.
         sync_every: The steps from one sync of a parameter to its next.
-        outer: The optimizer of the agreed parameters. By default, SGD of rate 1 with Nesterov
-            momentum 0.6, which suits intervals of 8 to 30 steps.
+        outer: The optimizer of the agreed parameters. By default, Nesterov SGD: from rate 0.5 and
+            momentum 0.45 for up to 4 steps, to rate 1 and momentum 0.6 for 16 or more.
         codec: A codec or a rule for the outer gradient, as in `all_reduce`.
         error_feedback: As in `all_reduce`.
         fragments: Sync the leaves in this many parts of about equal size, on staggered steps
@@ -92,7 +92,7 @@ def diloco(
     owner = axes.label("diloco", axis_name)
     check_static_count(owner, "sync_every", sync_every, 1)
     check_static_count(owner, "fragments", fragments, 1, sync_every)
-    outer = optax.sgd(1.0, momentum=0.6, nesterov=True) if outer is None else outer
+    outer = _default_outer(sync_every) if outer is None else outer
     check_transformation(owner, "outer", outer)
     settings = reduction.Settings.checked(owner, codec, error_feedback, min_size, seed)
     method = _Method(optax.with_extra_args_support(inner), outer, settings, sync_every, fragments)
@@ -232,6 +232,12 @@ class _Method:
                 factors=merged(factors, piece.factors),
             ),
         )
+
+
+def _default_outer(sync_every: int) -> optax.GradientTransformation:
+    """Measured at 4, 15 and 30 steps. The outer gradient of a short interval is mostly noise."""
+    rate = min(max(sync_every**0.5 / 4, 0.5), 1.0)
+    return optax.sgd(rate, momentum=0.3 + 0.3 * rate, nesterov=True)
 
 
 def assign(sizes: Sequence[int], fragments: int) -> list[int | None]:
