@@ -18,7 +18,7 @@ from gradopt_jax.demo import link, model
 METHOD = """\
 The demo's model and clipped AdamW in two processes at {link}, a core each. diloco syncs every
 {sync_every} steps in 4 bits. "alone" is the same optimizer on each copy, with no communication.
-Each takes {sync_every} steps in turn; medians of 7 rounds.
+Each takes {sync_every} steps in turn; medians of 5 rounds.
 """
 
 
@@ -53,7 +53,7 @@ def work(sync_every: int) -> dict[str, float]:
         jax.NamedSharding(jax.sharding.get_mesh(), own), tokens
     )
     seconds: dict[str, list[float]] = {name: [] for name in steps}
-    for _ in range(8):
+    for _ in range(6):
         for name, step in steps.items():
             began = time.perf_counter()
             for _ in range(sync_every):

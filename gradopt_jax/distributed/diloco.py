@@ -255,8 +255,9 @@ def _wide(tree: Any) -> Any:
 
 
 def _is_finite(tree: Any) -> jax.Array:
-    checks = [jnp.isfinite(x).all() for x in jax.tree.leaves(tree) if floats.is_float(x)]
-    return functools.reduce(jnp.logical_and, checks, jnp.asarray(True))
+    # A sum shows a NaN or an inf too, and needs no array of flags.
+    sums = [x.sum() for x in _wide(jax.tree.leaves(tree)) if floats.is_float(x)]
+    return jnp.isfinite(sum(sums, jnp.float32(0)))
 
 
 def _own_buffer(x: Any) -> jax.Array:
