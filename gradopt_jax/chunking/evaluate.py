@@ -156,6 +156,12 @@ class _Loop:
         streams = noise.words(step.astype(jnp.uint32), max(self.numbers) + 1)
         seeds = [streams[number] for number in self.numbers]
         types = jax.eval_shape(lambda: self._stored(self._slices(flat, seeds, 0, size)))
+        if not any(value.large for value in self.sources) and all(t.packed for t in self.targets):
+            # A fresh state has one value throughout. XLA would pack it while compiling, slowly.
+            block = self._stored(self._slices(flat, seeds, 0, BLOCK))
+            return self._shaped(
+                jax.tree.map(lambda x, t: jnp.broadcast_to(x, t.shape), block, types)
+            )
         buffers = [
             axes.zeros(like) if home is None else axes.at_least_as_varying(flat[home], like)
             for home, like in zip(self.homes, types, strict=True)
@@ -193,8 +199,11 @@ class _Loop:
                 lambda i, x, at=start, n=length: advance(x, at + i, n),
                 buffers,
             )
+        return self._shaped(buffers)
+
+    def _shaped(self, buffers: list[Any]) -> list[Any]:
         return [
-            Packed(*(part.reshape((1,) * rank + part.shape) for part in x))
+            Packed(*(part.reshape((1,) * len(self.shape) + part.shape) for part in x))
             if isinstance(x, Packed)
             else x.reshape(self.shape)
             for x in buffers

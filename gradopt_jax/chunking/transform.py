@@ -193,10 +193,6 @@ class _Runner:
                 strict=True,
             )
         ]
-        # If XLA knew the constants, it would pack the fresh state while compiling, which is slow.
-        for value, x in graph.constants.items():
-            if value.type.shape == () and jnp.issubdtype(value.type.dtype, jnp.floating):
-                graph.constants[value] = jnp.where(step >= 0, jnp.asarray(x, value.type.dtype), 0)
         slicing = Slicing(self.chunk_size, self.bits, step)
         return jax.tree.structure(graph.results).unflatten(
             evaluate(graph, leaves, targets, slicing)

@@ -100,3 +100,10 @@ def test_a_state_of_other_bits_or_shapes_is_refused():
     for bits, grads in ((4, params), (None, params), (8, normal(SHAPES | {"w": (99, 99)}))):
         with pytest.raises(ValueError, match=r'mu/w" has shape .*state_bits'):
             gx.chunked(optax.adam(1), state_bits=bits).update(grads, state)
+
+
+def test_a_fresh_state_keeps_its_value_and_needs_no_loop():
+    tx, params = gx.chunked(optax.adagrad(1, 0.25), 1000, state_bits=4), normal(SHAPES)
+    assert "while" not in jax.jit(tx.init).lower(params).as_text()
+    codes, scales = jax.jit(tx.init)(params).inner_state[0].sum_of_squares["w"]
+    assert_close(low_bit.unpack(low_bit.Packed(codes[0, 0], scales[0, 0]), 4, 4757), 0.25)
