@@ -226,7 +226,9 @@ class _Runner:
         ]
         arguments = [*jax.tree.leaves(gradients), *stored, *jax.tree.leaves(params)]
         step = optax.safe_increment(state.step)
-        results = evaluate(graph, arguments, targets, Slicing(self.chunk_size, self.bits, step))
+        whole = [x for x, spec in zip(arguments[:n], specs, strict=False) if not any(spec)]
+        slicing = Slicing(self.chunk_size, self.bits, _after(whole, step) if self.bits else step)
+        results = evaluate(graph, arguments, targets, slicing)
         updates, inner_state = jax.tree.structure(graph.results).unflatten(results)
         return updates, ChunkedState(step, inner_state)
 
@@ -247,6 +249,17 @@ class _Runner:
         if not isinstance(stored, Packed):
             return stored
         return like.update(manual_axis_type=jax.typeof(stored.codes).mat)
+
+
+def _after(gradients: list[jax.Array], step: jax.Array) -> jax.Array:
+    """`step`, but not before the gradients are there, and so the backward pass is over.
+
+    That pass reads the parameters. Without the order, XLA copies each before it is overwritten.
+    """
+    real = [x for x in gradients if x.size and jnp.issubdtype(x.dtype, jnp.floating)]
+    firsts = sum(x[(0,) * x.ndim].astype(jnp.float32) for x in real)
+    # This loop never runs. A plain expression would be repeated, and unordered, for each leaf.
+    return jax.lax.while_loop(lambda n: (n < 0) & (firsts > 0), lambda n: n + 1, step)
 
 
 def _packable(value: Any) -> bool:

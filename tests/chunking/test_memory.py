@@ -33,6 +33,21 @@ def test_temporaries_follow_the_chunk_size_not_the_model(case):
     assert resting + large / 64e6 <= limit and large < small + 4e6
 
 
+def test_weights_that_the_backward_pass_reads_are_not_copied():
+    tx = gx.chunked(optax.adamw(1e-3), 2**16, state_bits=8)
+
+    def step(params, state, x):
+        grads = jax.grad(lambda p: jnp.sin(jnp.tanh(jnp.tanh(x @ p[0]) @ p[1]) @ p[2]).sum())(
+            params
+        )
+        updates, state = tx.update(grads, state, params)
+        return optax.apply_updates(params, updates), state
+
+    params = [jax.ShapeDtypeStruct((2048, 2048), jnp.float32)] * 3
+    arguments = params, jax.eval_shape(tx.init, params), jnp.ones((2, 2048))
+    assert gx.audit(jax.jit(step, donate_argnums=(0, 1)), *arguments).peak_bytes < 10.6 * 3 * 2**22
+
+
 def test_the_recommended_size_fits_and_an_impossible_budget_names_the_least():
     adam, params = optax.adam(1e-3), jax.ShapeDtypeStruct((500, 8001), jnp.float32)
     size = gx.recommend_chunk_size(adam, params, 44e6, state_bits=8)
