@@ -15,6 +15,7 @@ from gradopt_jax.chunking import judge, low_bit, positions
 from gradopt_jax.chunking.evaluate import Slicing, Target, evaluate
 from gradopt_jax.chunking.graph import Graph
 from gradopt_jax.chunking.low_bit import Packed
+from gradopt_jax.codecs import floats
 from gradopt_jax.mesh import layout, shards
 
 LEAST_PACKED = 4096
@@ -110,12 +111,12 @@ class _Runner:
             # Descriptions of arrays cannot be arguments, so they become zeros inside.
             arrays = [None if isinstance(x, jax.ShapeDtypeStruct) else x for x in leaves]
 
-            def start(arrays: list[Any], step: jax.Array) -> Any:
+            def start(arrays: list[Any]) -> Any:
                 pairs = zip(arrays, leaves, strict=True)
                 filled = [jnp.zeros_like(like) if x is None else x for x, like in pairs]
-                return self._packed_init(structure.unflatten(filled), step)
+                return self._packed_init(structure.unflatten(filled))
 
-            return ChunkedState(step, jax.jit(start)(arrays, step))
+            return ChunkedState(step, jax.jit(start)(arrays))
         self._rehearse(jax.eval_shape(self.inner.init, params), params)
         return ChunkedState(step, self.inner.init(params))
 
@@ -175,7 +176,7 @@ class _Runner:
 
         return [spec_of(path, x) for path, x in jax.tree.leaves_with_path(state)]
 
-    def _packed_init(self, params: optax.Params, step: jax.Array) -> optax.OptState:
+    def _packed_init(self, params: optax.Params) -> optax.OptState:
         leaves, structure = jax.tree.flatten(params)
         graph = Graph(
             lambda *x: self._inner_init(structure.unflatten(x)), leaves, self._large(params)
@@ -193,7 +194,7 @@ class _Runner:
                 strict=True,
             )
         ]
-        slicing = Slicing(self.chunk_size, self.bits, step)
+        slicing = Slicing(self.chunk_size, self.bits, jnp.zeros((), jnp.int32))
         return jax.tree.structure(graph.results).unflatten(
             evaluate(graph, leaves, targets, slicing)
         )
@@ -256,8 +257,7 @@ def _after(gradients: list[jax.Array], step: jax.Array) -> jax.Array:
 
     That pass reads the parameters. Without the order, XLA copies each before it is overwritten.
     """
-    real = [x for x in gradients if x.size and jnp.issubdtype(x.dtype, jnp.floating)]
-    firsts = sum(x[(0,) * x.ndim].astype(jnp.float32) for x in real)
+    firsts = floats.touch(gradients)
     # This loop never runs. A plain expression would be repeated, and unordered, for each leaf.
     return jax.lax.while_loop(lambda n: (n < 0) & (firsts > 0), lambda n: n + 1, step)
 

@@ -22,6 +22,11 @@ def is_float(like: Like) -> bool:
     return jnp.issubdtype(like.dtype, jnp.inexact)
 
 
+def is_numeric(x: Any) -> bool:
+    """Whether a leaf, or its description, has floating-point values to work on."""
+    return 0 not in jnp.shape(x) and jnp.issubdtype(jnp.result_type(x), jnp.inexact)
+
+
 def is_complex(like: Like) -> bool:
     return jnp.issubdtype(like.dtype, jnp.complexfloating)
 
@@ -83,3 +88,9 @@ def inverse_or_zero(x: jax.Array) -> jax.Array:
 def nan_unless(finite: jax.Array, tree: Any) -> Any:
     """`tree`, or NaN in all its floating arrays if `finite` is false."""
     return jax.tree.map(lambda x: jnp.where(finite, x, jnp.nan) if is_float(x) else x, tree)
+
+
+def touch(tree: Any) -> jax.Array | int:
+    """A scalar that reads one value of each array, so that whatever uses it comes after them."""
+    arrays = [x for x in jax.tree.leaves(tree) if x.size and is_float(x)]
+    return sum(x[(0,) * x.ndim].real.astype(jnp.float32) for x in arrays)

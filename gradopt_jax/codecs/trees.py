@@ -31,11 +31,7 @@ class Leaf:
     @property
     def is_numeric(self) -> bool:
         """Whether there are floating-point values to work on."""
-        return _is_numeric(self.like)
-
-
-def _is_numeric(like: jax.ShapeDtypeStruct) -> bool:
-    return like.size > 0 and floats.is_float(like)
+        return floats.is_numeric(self.like)
 
 
 def no_update(leaf: Leaf) -> Any:
@@ -62,7 +58,7 @@ def describe(tree: Any, rule: ResolvedRule) -> list[Leaf]:
     leaves = []
     for path, x in jax.tree.leaves_with_path(tree):
         name, like = path_name(path), jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x))
-        codec = rule(name, like) if _is_numeric(like) else Identity()
+        codec = rule(name, like) if floats.is_numeric(like) else Identity()
         leaves.append(Leaf(name, like, codec))
     return leaves
 

@@ -106,7 +106,9 @@ def diloco(
             step=jnp.zeros((), jnp.int32),
             global_params=agreed,
             per_replica_state=layout.init_per_replica(method.start, axis_name, agreed),
-            outer_states=tuple(outer.init(_wide(x)) for x in method.parts(agreed, agreed)),
+            outer_states=tuple(
+                outer.init(_wide(method.part(agreed, agreed, i))) for i in range(fragments)
+            ),
             outer_reduction=reduction.initial_state(settings, agreed, axis_name),
         )
 
@@ -147,17 +149,12 @@ class _Method:
     def start(self, params: optax.Params) -> Local:
         return Local(self.inner.init(params), jnp.zeros(self.fragments, jnp.float32))
 
-    def parts(self, params: Any, tree: Any) -> list[Any]:
-        """`tree`, which is like `params`, once a fragment, with None for the others' leaves."""
+    def part(self, params: Any, tree: Any, fragment: int) -> Any:
+        """`tree`, which is like `params`, with None for the leaves of other fragments."""
         leaves, structure = jax.tree.flatten(params)
         places = assign([x.size if floats.is_float(x) else 0 for x in leaves], self.fragments)
-        entries = structure.flatten_up_to(tree)
-        return [
-            structure.unflatten(
-                [x if at == i else None for x, at in zip(entries, places, strict=True)]
-            )
-            for i in range(self.fragments)
-        ]
+        pairs = zip(structure.flatten_up_to(tree), places, strict=True)
+        return structure.unflatten([x if at == fragment else None for x, at in pairs])
 
     def step(
         self, axis: Axis, gradients: Any, state: DilocoState, params: Any, weight: Any, extra: Any
@@ -198,7 +195,7 @@ class _Method:
         state: DilocoState,
     ) -> tuple[optax.Updates, DilocoState]:
         def part(tree: Any) -> Any:
-            return self.parts(params, tree)[fragment]
+            return self.part(params, tree, fragment)
 
         def merged(tree: Any, new: Any) -> Any:
             return jax.tree.map(lambda _, old, x: old if x is None else x, params, tree, new)

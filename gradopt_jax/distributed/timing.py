@@ -31,11 +31,8 @@ class Stopwatch:
         return np.asarray(1000 * (now - before), np.float32)
 
     def _lap_after(self, axis: Axis, shard_axes: tuple[Any, ...], tree: Any) -> jax.Array:
-        # Only a use of data orders a callback, so it is handed one value of each array.
-        arrays = [x for x in jax.tree.leaves(tree) if x.size and floats.is_float(x)]
-        firsts = sum(x[(0,) * x.ndim].real.astype(jnp.float32) for x in arrays)
         device = lax.axis_index((*axis.names, *shard_axes))
-        lap = io_callback(self._lap, _DURATION, device, firsts)
+        lap = io_callback(self._lap, _DURATION, device, floats.touch(tree))
         return lax.pmax(lap, shard_axes) if shard_axes else lap
 
     def start(

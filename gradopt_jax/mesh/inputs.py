@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from gradopt_jax.checks.shapes import check_shape, path_name, shapes_by_path
-from gradopt_jax.mesh import axes
+from gradopt_jax.mesh import axes, shards
 from gradopt_jax.mesh.axes import Axis
 
 
@@ -68,7 +68,7 @@ def check_unsharded(owner: str, axis: Axis, gradients: Any) -> None:
     """Refuses leaves whose types say that they are split over another axis than the replicas'."""
     for keys, gradient in jax.tree.leaves_with_path(gradients):
         spec = jax.typeof(gradient).sharding.spec
-        others = {name for entry in spec for name in axes.axis_names(entry)} - {None, *axis.names}
+        others = set(shards.names_in([spec])) - set(axis.names)
         if others:
             raise ValueError(
                 f'{owner}: "{path_name(keys)}" is sharded over {axes.quoted(others.pop())}, and '

@@ -9,10 +9,11 @@ from jax import lax
 
 from gradopt_jax.checks import shapes
 from gradopt_jax.checks.arguments import check_transformation
+from gradopt_jax.codecs import floats
 from gradopt_jax.mesh import axes, inputs, layout
 from gradopt_jax.mesh.axes import AxisName
 from gradopt_jax.processing import settings
-from gradopt_jax.processing.leafwise import is_numeric, wide_zeros
+from gradopt_jax.processing.leafwise import wide_zeros
 
 
 class Pending(NamedTuple):
@@ -96,7 +97,7 @@ def accumulate(
 
 
 def _empty(params: optax.Params) -> Pending:
-    total = jax.tree.map(lambda x: wide_zeros(x) if is_numeric(x) else None, params)
+    total = jax.tree.map(lambda x: wide_zeros(x) if floats.is_numeric(x) else None, params)
     return Pending(total, jnp.zeros((), jnp.float32))
 
 

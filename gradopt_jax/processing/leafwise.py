@@ -20,11 +20,6 @@ class LeafwiseState(NamedTuple):
     memory: Any
 
 
-def is_numeric(x: Any) -> bool:
-    """Whether a leaf has floating-point values to work on. The others pass unchanged."""
-    return 0 not in jnp.shape(x) and jnp.issubdtype(jnp.result_type(x), jnp.inexact)
-
-
 def wide_zeros(x: Any) -> jax.Array:
     """A buffer for `x`, sharded like it. In 16 bits, small additions would round away."""
     return jnp.zeros_like(x, jnp.promote_types(jnp.result_type(x), jnp.float32))
@@ -56,7 +51,7 @@ def leafwise(
         if start is None:
             return LeafwiseState(None)
         leaves, structure = jax.tree.flatten(params)
-        memories = [start(x, i) if is_numeric(x) else None for i, x in enumerate(leaves)]
+        memories = [start(x, i) if floats.is_numeric(x) else None for i, x in enumerate(leaves)]
         return LeafwiseState(structure.unflatten(memories))
 
     def update(
@@ -68,7 +63,7 @@ def leafwise(
         outputs, memories = [], []
         for i, (path, x) in enumerate(leaves):
             memory = stored[i] if stored else None
-            if is_numeric(x):
+            if floats.is_numeric(x):
                 check(shapes.path_name(path), x, memory)
                 x, memory = _apply(rule, x, memory, settings)
             outputs.append(x)

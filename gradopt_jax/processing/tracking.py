@@ -12,7 +12,6 @@ from jax import lax
 
 from gradopt_jax.checks import shapes
 from gradopt_jax.codecs import floats
-from gradopt_jax.processing.leafwise import is_numeric
 from gradopt_jax.stats import norms
 from gradopt_jax.stats.totals import GradientTotals
 
@@ -52,7 +51,7 @@ def tracker(owner: str) -> optax.GradientTransformationExtraArgs:
     ) -> tuple[optax.Updates, TrackState]:
         shapes.check_against_params(owner, gradients, params)
         shapes.entries_for(owner, gradients, state.gradient_rows)
-        leaves = [x if is_numeric(x) else None for x in jax.tree.leaves(gradients)]
+        leaves = [x if floats.is_numeric(x) else None for x in jax.tree.leaves(gradients)]
         return gradients, state._replace(gradient_totals=_observe(state.gradient_totals, leaves))
 
     return optax.GradientTransformationExtraArgs(init, update)

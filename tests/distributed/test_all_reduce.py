@@ -66,8 +66,7 @@ def test_the_error_statistics_cover_all_replicas():
     run.update(grads)
     stats, residual = gx.compression_stats(run.state), np.linalg.norm(run.memory()[0]["w"])
     size = np.hypot(*map(np.linalg.norm, grads.values()))
-    assert stats.residual_norm == pytest.approx(residual, rel=1e-3)
-    assert stats.relative_error == pytest.approx(3 * residual / 0.5 / size, rel=1e-3)
+    assert_close((stats.residual_norm, stats.relative_error), (residual, 3 * residual / 0.5 / size))
 
 
 def test_sparse_payloads_are_decoded_one_by_one_in_the_gradients_units():
