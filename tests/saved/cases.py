@@ -9,12 +9,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import AxisType
+from jax.sharding import PartitionSpec as P
 
 import gradopt_jax as gx
 
 FOLDER = Path(__file__).parent / "format_1"
 N = 2
 ADAM = optax.adam(0.1)
+SPECS = {"w": P(None, "model"), "v": P("model"), "b": P()}
 
 
 def wave(shape, phase):
@@ -47,10 +50,29 @@ CASES = {
         False,
         (2, 3),
     ),
+    "stochastic": (
+        gx.all_reduce("data", gx.Quantize(3, stochastic=True), error_feedback=True, seed=5),
+        True,
+        (40, 50),
+    ),
+    "diloco_codec": (
+        gx.diloco(ADAM, "data", sync_every=2, outer=optax.sgd(1.0), codec=rule, min_size=8),
+        True,
+        (16, 32),
+    ),
+    "diloco_low_bit": (
+        gx.diloco(gx.chunked(ADAM, state_bits=8), "data", sync_every=2),
+        True,
+        (64, 65),
+    ),
+    "sharded": (gx.all_reduce("data", rule, min_size=8, param_specs=SPECS), True, (16, 64)),
+    "sharded_low_bit": (gx.chunked(ADAM, state_bits=4, param_specs=SPECS), False, (64, 130)),
 }
 
 
-def mesh():
+def mesh(name):
+    if name.startswith("sharded"):
+        return jax.make_mesh((N, 2), ("data", "model"), (AxisType.Auto,) * 2)
     return jax.make_mesh((N,), ("data",), devices=jax.devices()[:N])
 
 
@@ -58,7 +80,7 @@ def start_and_step(name):
     tx, stacked, shape = CASES[name]
     params = {"w": wave(shape, 0), "v": wave((6, 8), 1), "b": wave((3,), 2)}
     update, lead = jax.jit(tx.update), (N,) * stacked
-    current = gx.stack_replicas(params, "data") if name == "diloco" else params
+    current = gx.stack_replicas(params, "data") if name.startswith("diloco") else params
 
     def step(state, i):
         grads = {k: wave((*lead, *x.shape), 3 + i) * (1 + i) for k, x in params.items()}
@@ -73,11 +95,11 @@ def by_path(prefix, tree):
 
 
 if __name__ == "__main__":
-    jax.config.update("jax_num_cpu_devices", N)
-    jax.set_mesh(mesh())
+    jax.config.update("jax_num_cpu_devices", 2 * N)
     FOLDER.mkdir(exist_ok=True)
     for name in CASES:
         if not (FOLDER / f"{name}.npz").exists():
+            jax.set_mesh(mesh(name))
             state, step = start_and_step(name)
             for i in range(3):
                 _, state = step(state, i)

@@ -10,7 +10,7 @@ from support import assert_close, each, types
 @pytest.mark.versions
 @each("name", cases.CASES)
 def test_a_saved_state_opens_and_goes_on(name):
-    with np.load(cases.FOLDER / f"{name}.npz") as file, jax.set_mesh(cases.mesh()):
+    with np.load(cases.FOLDER / f"{name}.npz") as file, jax.set_mesh(cases.mesh(name)):
         fresh, step = cases.start_and_step(name)
         wanted = cases.by_path("state", fresh)
         stored = {key: file[key] for key in file if key.startswith("state")}
