@@ -4,7 +4,7 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-newest test-install lint docs
+.PHONY: demo test test-newest test-install accelerators test-accelerators lint docs
 
 demo: $(VENV)/.plot
 	$(BIN)/python -m gradopt_jax.demo $(ARGS)
@@ -15,6 +15,13 @@ test: $(VENV)/.test
 # The newest JAX needs Python 3.12, so it has an environment of its own.
 test-newest:
 	$(MAKE) test PYTHON=$(NEWEST_PYTHON) VENV=$(VENV)/newest ARGS='-m versions $(ARGS)'
+
+# XLA's compilers for an H100 and a TPU need no device. Where one cannot be installed, it is skipped.
+accelerators: $(VENV)/gpu/.installed $(VENV)/tpu/.installed
+
+test-accelerators: accelerators
+	VENV=$(VENV) $(PYTHON) benchmarks/compilers.py gpu -m pytest tests/accelerators $(ARGS)
+	VENV=$(VENV) $(PYTHON) benchmarks/compilers.py tpu -m pytest tests/accelerators $(ARGS)
 
 test-install: $(VENV)/.plot
 	.ci/install $(abspath $(BIN))/python
@@ -35,3 +42,12 @@ $(BIN)/python:
 $(VENV)/.plot $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable ".[$*]"
 	touch $@
+
+COMPILER_JAX = 0.10.2
+COMPILER_gpu = jax==$(COMPILER_JAX) jax-cuda12-plugin==$(COMPILER_JAX) nvidia-cuda-nvcc-cu12
+COMPILER_tpu = 'jax[tpu]==$(COMPILER_JAX)'
+
+$(VENV)/%/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	-$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable . pytest \
+		$(COMPILER_$*) && touch $@

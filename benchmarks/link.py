@@ -37,9 +37,10 @@ CODECS: dict[str, Any] = {
 HOOKS = ["DDP", "DDP fp16 hook", "DDP PowerSGD hook, rank 4"]
 METHOD = """\
 One sync of {size:.1f}M float32 values in {leaves} transformer-shaped leaves, between two processes
-over gloo, a core each, error feedback and statistics included. DDP is timed over a backward pass
-whose gradients cost one multiplication. Both directions share the link. MB is counted on the
-interface, and "wire" is the share of the time that those bytes need. Medians. {machine}.
+over gloo, a core each, error feedback and statistics included. Each side also pays for one pass
+over the model: DDP for a backward pass whose gradients cost one multiplication, and JAX for adding
+the result to the parameters. Both directions share the link. MB is counted on the interface, and
+"wire" is the share of the time that those bytes need. Medians of 5 to 15 syncs. {machine}.
 """
 
 
@@ -57,7 +58,7 @@ def interface_bytes() -> int:
 def measure(
     prepare: Callable[[], Any], sync: Callable[[Any], None], barrier: Callable[[], Any]
 ) -> dict[str, float]:
-    """Slow syncs vary little, so they are repeated less. Their bytes decide, alike for all."""
+    """Slow syncs vary little, so they are repeated less. The first one is not counted."""
     seconds, sent, repeats = [], [], 16
     while len(seconds) < repeats:
         argument = prepare()
@@ -69,7 +70,7 @@ def measure(
         seconds.append(time.perf_counter() - start)
         barrier()
         sent.append(interface_bytes() - before)
-        repeats = barrier(min(16, max(2, int(3 / seconds[-1]))))
+        repeats = barrier(min(16, max(6, int(3 / seconds[-1]))))
     return {"ms": 1000 * statistics.median(seconds[1:]), "bytes": statistics.median(sent[1:])}
 
 
@@ -96,12 +97,14 @@ def jax_worker(names: list[str]) -> dict[str, Any]:
         tx = gx.all_reduce("data", CODECS.get(name))
 
         def step(grads: Any, carry: Any) -> Any:
+            weights, state = carry
             if name == "pmean":
-                return jax.shard_map(plain, in_specs=P("data"), out_specs=P())(grads), carry[1]
-            return tx.update(grads, carry[1], params)
+                means = jax.shard_map(plain, in_specs=P("data"), out_specs=P())(grads)
+            else:
+                means, state = tx.update(grads, state, weights)
+            return [w - 0.01 * x for w, x in zip(weights, means, strict=True)], state
 
-        # As in a training step, the output lands in memory that is already there.
-        jitted = jax.jit(step, donate_argnums=1, keep_unused=True)
+        jitted = jax.jit(step, donate_argnums=1)
         carry = [jax.jit(lambda: ([jnp.zeros(x.shape) for x in params], tx.init(params)))()]
 
         def sync(grads: Any) -> None:

@@ -21,8 +21,9 @@ CODECS: dict[str, gx.Codec] = {
 }
 METHOD = """\
 The time of a jitted gx.compress(codec).update on one {side} x {side} float32 gradient, statistics
-included, with the gradient and the state donated. A pass is a jitted a + b into a donated buffer,
-timed in turn with it. Medians of {repeats} calls, {machine}.
+included, with the state donated. "Donated" gives up the gradient too, and "kept" has to allocate
+the output. A pass is a steady, jitted a + b into a donated buffer, timed in turn with both.
+Medians of {repeats} calls, {machine}.
 """
 
 
@@ -34,17 +35,16 @@ def main() -> None:
     args = parser.parse_args()
     print(METHOD.format(**vars(args), machine=stopwatch.machine()))
     gradient = jax.random.normal(jax.random.key(0), (args.side, args.side))
-    print(f"{'codec':<30}{'ms':>8}{'ms a pass':>11}{'passes':>8}{'temporary MB':>14}")
+    print(f"{'passes':<30}{'donated':>8}{'kept':>8}{'ms a pass':>11}{'temporary MB':>14}")
     for name, codec in CODECS.items():
         if not name.startswith(tuple(args.names or [""])):
             continue
-        tx = gx.compress(codec)
-        unit = stopwatch.one_pass(gradient)
-        timer = stopwatch.Timer(tx.update, gradient, tx.init(gradient))
-        stopwatch.in_turn(args.repeats, unit, timer)
-        temporary = timer.step.memory_analysis().temp_size_in_bytes / 1e6
-        passes = timer.ms / unit.ms
-        print(f"{name:<30}{timer.ms:>8.1f}{unit.ms:>11.1f}{passes:>8.1f}{temporary:>14.1f}")
+        tx, unit = gx.compress(codec), stopwatch.one_pass(gradient)
+        timers = [stopwatch.Timer(tx.update, gradient, tx.init(gradient), x) for x in (True, False)]
+        stopwatch.in_turn(args.repeats, unit, *timers)
+        temporary = timers[0].step.memory_analysis().temp_size_in_bytes / 1e6
+        passes = "".join(f"{timer.ms / unit.ms:>8.1f}" for timer in timers)
+        print(f"{name:<30}{passes}{unit.ms:>11.1f}{temporary:>14.1f}", flush=True)
 
 
 if __name__ == "__main__":

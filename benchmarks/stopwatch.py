@@ -10,10 +10,12 @@ import jax.numpy as jnp
 
 
 class Timer:
-    """Times `step(gradient, state) -> (output, state)`, each call on a fresh, donated copy."""
+    """Times `step(gradient, state) -> (output, state)`, each call on a fresh gradient."""
 
-    def __init__(self, step: Callable[..., Any], gradient: Any, state: Any) -> None:
-        jitted = jax.jit(step, donate_argnums=(0, 1), keep_unused=True)
+    def __init__(
+        self, step: Callable[..., Any], gradient: Any, state: Any, donate_gradient: bool = True
+    ) -> None:
+        jitted = jax.jit(step, donate_argnums=(0, 1) if donate_gradient else 1, keep_unused=True)
         self.step = jitted.lower(gradient, state).compile()
         self.gradient, self.state = gradient, state
         self.seconds: list[float] = []
@@ -29,9 +31,19 @@ class Timer:
         return 1000 * statistics.median(self.seconds[1:])
 
 
+class _Pass(Timer):
+    """Keeps its two buffers, and is timed at the end of a few calls, when its speed is steady."""
+
+    def run(self) -> None:
+        for _ in range(4):
+            start = time.perf_counter()
+            self.gradient, self.state = jax.block_until_ready(self.step(self.gradient, self.state))
+        self.seconds.append(time.perf_counter() - start)
+
+
 def one_pass(gradient: jax.Array) -> Timer:
     """The unit of kernel speed: `a + b` into a donated buffer."""
-    return Timer(lambda a, b: (a + b, b), gradient, jnp.copy(gradient))
+    return _Pass(lambda a, b: (a + b, b), jnp.copy(gradient), jnp.copy(gradient))
 
 
 def in_turn(repeats: int, *timers: Timer) -> None:

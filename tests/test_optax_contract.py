@@ -70,14 +70,20 @@ ROWS = {
     ),
     "decoupled_momentum": Row(
         gx.decoupled_momentum,
-        {"axis_name": "data", "k": 3, "tile": 4},
+        {"axis_name": "data", "k": 3, "tile": 8},
         [{"decay": 2}, {"k": 0}, {"tile": 0.5}],
         static_args=("k", "tile"),
         takes_stacked=True,
     ),
     "diloco": Row(
         gx.diloco,
-        {"inner": optax.sgd(0.1), "axis_name": "data", "sync_every": 1, "codec": gx.Sign()},
+        {
+            "inner": optax.sgd(0.1),
+            "axis_name": "data",
+            "sync_every": 1,
+            "codec": gx.Sign(),
+            "min_size": 8,
+        },
         [*_FEEDBACK, {"sync_every": 0}, {"fragments": 2}, {"outer": 0.7}],
         static_args=("sync_every", "fragments", "min_size"),
         takes_stacked=True,
@@ -86,17 +92,17 @@ ROWS = {
     ),
     "chunked": Row(
         gx.chunked,
-        {"inner": optax.sgd(0.1, 0.9), "chunk_size": 7},
+        {"inner": optax.sgd(0.1, 0.9), "chunk_size": 700},
         [{"inner": None}, {"chunk_size": 0}, {"chunk_size": 1e6}, {"state_bits": 2}],
         static_args=("chunk_size",),
     ),
     "chunked_low_bit": Row(
         gx.chunked,
-        {"inner": optax.sgd(0.1, 0.9), "chunk_size": 7, "state_bits": 4},
-        [],
+        {"inner": optax.sgd(0.1, 0.9), "chunk_size": 2048, "state_bits": 4},
+        [{"state_bits": 3}],
         static_args=("chunk_size", "state_bits"),
     ),
-    "track_gradients": Row(gx.track_gradients, {}, []),
+    "track_gradients": Row(gx.track_gradients, {}, [{"decay": 0.5}]),
     "clip_by_leaf_norm": Row(gx.clip_by_leaf_norm, {}, [{"clip_threshold": 0}]),
     "normalize": Row(gx.normalize, {}, [{"norm_eps": -1}]),
     "scale_by_mean_norm": Row(gx.scale_by_mean_norm, {}, [{"pull": 2}]),
@@ -117,7 +123,8 @@ ROWS = {
         gx.processor, {"strategy": "smoothing", "switchable": True}, [{"strategy": 1}, {"pull": -1}]
     ),
 }
-PARAMS = normal({"w": (8, 6), "b": (3,)})
+# Large enough to be packed in few bits, and for each codec to pay.
+PARAMS = normal({"w": (72, 60), "b": (3,)})
 ODD = {"none": None, "masked": optax.MaskedNode(), "scalar": np.float32(2), "list": [PARAMS["w"]]}
 
 
@@ -223,7 +230,16 @@ def test_the_state_suits_donation_checkpoints_and_optax_tree_get(row):
     assert optax.tree.get(state, "count") is None
 
 
+def test_the_rows_reach_their_features(row):
+    _, state = once(row, row.make())
+    if "codec" in row.arguments or row.factory is gx.decoupled_momentum:
+        assert gx.compression_stats(state).relative_error > 0.01
+    packed = any(x.dtype == np.uint8 for x in jax.tree.leaves(state))
+    assert packed == ("state_bits" in row.arguments)
+
+
 def test_a_wrong_argument_fails_in_the_factory(row):
+    assert row.wrong
     for change in row.wrong:
         with pytest.raises((TypeError, ValueError), match=row.factory.__name__):
             row.make(**change)
@@ -231,5 +247,5 @@ def test_a_wrong_argument_fails_in_the_factory(row):
 
 def test_a_wrong_shape_fails_with_the_path_and_both_shapes(row):
     tx, grads = row.make(), row.gradients(PARAMS | {"w": PARAMS["w"].T})
-    with pytest.raises(ValueError, match=r'"w".*6, 8\).*8, 6\)'):
+    with pytest.raises(ValueError, match=r'"w".*60, 72\).*72, 60\)'):
         jax.eval_shape(tx.update, grads, tx.init(PARAMS), row.params(PARAMS))

@@ -1,10 +1,14 @@
 """Trace-time checks that gradients, parameters and state belong together."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+# Padding to whole blocks needs some room.
+_MOST_VALUES = 2**31 - 2**26
 
 
 def path_name(path: Sequence[Any]) -> str:
@@ -29,6 +33,17 @@ def check_shape(owner: str, path: str, found: tuple[int, ...], wanted: tuple[int
         f'{owner}: the gradient of "{path}" has shape {found}, but its parameter has shape '
         f"{wanted}. {fix}"
     )
+
+
+def check_sizes(owner: str, tree: Any) -> None:
+    """Refuses a leaf, or a device's shard of one, whose positions do not fit in 32 bits."""
+    for path, x in jax.tree.leaves_with_path(tree):
+        size = math.prod(jnp.shape(x))
+        if size * (2 if jnp.iscomplexobj(x) else 1) > _MOST_VALUES:
+            raise ValueError(
+                f'{owner}: "{path_name(path)}" has {size:,} values on one device, too many for '
+                "32-bit indices. Split it into several leaves, or for all_reduce and chunked, shard it."
+            )
 
 
 def check_against_params(owner: str, gradients: Any, params: Any) -> None:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
+from gradopt_jax.backend import ordering
 from gradopt_jax.chunking import low_bit
 from gradopt_jax.chunking.graph import Graph, Op, Value
 from gradopt_jax.chunking.low_bit import BLOCK, Packed
@@ -176,12 +177,8 @@ class _Loop:
             current = flat | {h: x for h, x in zip(self.homes, buffers, strict=True) if h}
             shifted = [seed + jnp.uint32(start) for seed in seeds]
             compute = functools.partial(self._slices, current, shifted, start, length)
-            if is_direct:
-                pieces = compute()
-            else:
-                # Without this conditional, which is always taken, XLA fuses the read of one
-                # buffer into the write of another, and copies the whole buffer on each iteration.
-                pieces = lax.cond(step >= 0, compute, lambda: axes.zeros(jax.eval_shape(compute)))
+            blank = lambda: axes.zeros(jax.eval_shape(compute))  # noqa: E731
+            pieces = compute() if is_direct else ordering.unfused(compute, blank, step)
             return [
                 _write(x, piece, start)
                 for x, piece in zip(buffers, self._stored(pieces), strict=True)
@@ -190,14 +187,9 @@ class _Loop:
         if count > 1:
             starts = jnp.arange(count, dtype=jnp.int32) * width
             buffers, _ = lax.scan(lambda x, at: (advance(x, at, width), None), buffers, starts)
-        # A write outside a loop would be fused, and copy the buffer. So a single slice gets a
-        # loop too, of a length and at a place that XLA cannot know.
         for start, length in [(0, width)] * (count == 1) + [(count * width, rest)] * (rest > 0):
-            buffers = lax.fori_loop(
-                0,
-                jnp.int32(step >= 0),
-                lambda i, x, at=start, n=length: advance(x, at + i, n),
-                buffers,
+            buffers = ordering.in_place(
+                lambda i, x, at=start, n=length: advance(x, at + i, n), buffers, step
             )
         return self._shaped(buffers)
 

@@ -56,7 +56,8 @@ def quantize(x: jax.Array, bits: int, seed: jax.Array) -> Packed:
     level = jnp.where(chance * (above - below) < unit - below, level + 1, level)
     level = jnp.where(signed | (rows == 0), level, jnp.maximum(level, 1))
     # The sum has the whole number in its low bits. A cast is slower.
-    shifted = jnp.where(rows < 0, -level, level) + (jnp.where(signed, top, 0) + 2.0**23)
+    # XLA may compute `rows` again here, with another sign than `low` saw for a value near zero.
+    shifted = jnp.where(signed & (rows < 0), -level, level) + (jnp.where(signed, top, 0) + 2.0**23)
     codes = lax.bitcast_convert_type(shifted, jnp.uint32).astype(jnp.uint8)
     return Packed(codes, jnp.where(signed, -scale, scale)[:, 0])
 

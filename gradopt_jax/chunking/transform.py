@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec as P
 
+from gradopt_jax.backend import ordering
 from gradopt_jax.checks import shapes
 from gradopt_jax.checks.arguments import check_integer, check_static_count, check_transformation
 from gradopt_jax.chunking import judge, low_bit, positions
 from gradopt_jax.chunking.evaluate import Slicing, Target, evaluate
 from gradopt_jax.chunking.graph import Graph
 from gradopt_jax.chunking.low_bit import Packed
-from gradopt_jax.codecs import floats
 from gradopt_jax.mesh import layout, shards
 
 LEAST_PACKED = 4096
@@ -228,7 +228,9 @@ class _Runner:
         arguments = [*jax.tree.leaves(gradients), *stored, *jax.tree.leaves(params)]
         step = optax.safe_increment(state.step)
         whole = [x for x, spec in zip(arguments[:n], specs, strict=False) if not any(spec)]
-        slicing = Slicing(self.chunk_size, self.bits, _after(whole, step) if self.bits else step)
+        # The backward pass reads the parameters, so the loops that overwrite them wait for it.
+        late = ordering.after(whole, step) if self.bits else step
+        slicing = Slicing(self.chunk_size, self.bits, late)
         results = evaluate(graph, arguments, targets, slicing)
         updates, inner_state = jax.tree.structure(graph.results).unflatten(results)
         return updates, ChunkedState(step, inner_state)
@@ -250,16 +252,6 @@ class _Runner:
         if not isinstance(stored, Packed):
             return stored
         return like.update(manual_axis_type=jax.typeof(stored.codes).mat)
-
-
-def _after(gradients: list[jax.Array], step: jax.Array) -> jax.Array:
-    """`step`, but not before the gradients are there, and so the backward pass is over.
-
-    That pass reads the parameters. Without the order, XLA copies each before it is overwritten.
-    """
-    firsts = floats.touch(gradients)
-    # This loop never runs. A plain expression would be repeated, and unordered, for each leaf.
-    return jax.lax.while_loop(lambda n: (n < 0) & (firsts > 0), lambda n: n + 1, step)
 
 
 def _packable(value: Any) -> bool:

@@ -4,15 +4,19 @@ import abc
 import dataclasses
 import enum
 import math
-from typing import Any, ClassVar, Protocol, runtime_checkable
+from collections.abc import Hashable
+from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
-from gradopt_jax.codecs import floats
+from gradopt_jax.backend.pieces import Piece, Shape
+from gradopt_jax.codecs import floats, noise
 from gradopt_jax.codecs.floats import Like
 
 Payload = Any
+"""A pytree of arrays. That of several rows has an entry for each row in each array."""
 
 
 @runtime_checkable
@@ -30,33 +34,104 @@ class Codec(Protocol):
         """Returns an array with the `.shape` and `.dtype` of `like`."""
 
 
-class Merge(enum.Enum):
+class Route(enum.Enum):
     """How the payloads of several replicas become one result."""
 
-    EXACT = enum.auto()
+    DENSE = enum.auto()
     """The payload is the array itself."""
     ADD = enum.auto()
-    """Given one key, the floating arrays of the payloads add up and the others are equal."""
+    """Given the same seeds, the payloads' "values" add up, and their other arrays are equal."""
     FACTOR = enum.auto()
-    """Two rounds of payloads that add up; see `PowerSGD`."""
+    """The same, once the replicas have added up a sketch; see `PowerSGD`."""
     RECODE = enum.auto()
-    """It has a granule and a `block_size`, keeps a NaN, and a sum survives being encoded again."""
+    """A row is a short block, and a sum of rows survives being encoded again."""
     COLLECT = enum.auto()
     """Each payload has to be decoded by itself."""
 
 
-class BaseCodec(abc.ABC):
-    """A codec together with the facts that the transformations plan by."""
+class RowInfo(NamedTuple):
+    """Columns with each row's random seed, and with its number of values if some rows are short."""
 
-    merge: ClassVar[Merge] = Merge.COLLECT
+    seeds: jax.Array
+    lengths: Any = None
+
+    def masked(self, x: jax.Array) -> jax.Array:
+        """`x`, with zeros behind the end of each short row."""
+        if self.lengths is None:
+            return x
+        return jnp.where(lax.broadcasted_iota(jnp.int32, x.shape, 1) < self.lengths, x, 0)
+
+    def mean(self, x: jax.Array) -> jax.Array:
+        """Each row's mean, as a column."""
+        count = x.shape[1] if self.lengths is None else self.lengths.astype(x.dtype)
+        return self.masked(x).sum(1, keepdims=True) / count
+
+
+class BaseCodec(abc.ABC):
+    """A codec that cuts a leaf into rows of float32 or float64 values, and encodes each by itself.
+
+    So the rows of several leaves can be encoded together, and any part of them can be sent alone.
+    """
+
+    route: ClassVar[Route] = Route.COLLECT
+
+    def row_shape(self, shape: Shape) -> Shape | None:
+        """The shape of a leaf's rows: by default, one row of all values. None keeps it whole."""
+        return (math.prod(shape),)
 
     @abc.abstractmethod
+    def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
+        """The payload of `[rows, *row_shape]`."""
+
+    @abc.abstractmethod
+    def decode_rows(self, payload: Payload, row: Like) -> jax.Array:
+        """The rows that `payload` stands for. `row` has the shape and dtype of one."""
+
+    def round_trip(self, x: jax.Array, info: RowInfo) -> tuple[Payload, jax.Array]:
+        """The payload of rows, and what it decodes to."""
+        payload = self.encode_rows(x, info)
+        return payload, self.decode_rows(payload, floats.like_a_row(x))
+
     def encode(self, x: jax.Array, key: jax.Array | None = None) -> Payload:
         """Returns the payload of `x`. Without a key, a random codec uses a fixed one."""
+        wide = floats.widen(x)
+        if (rows := self._rows(wide)) is None:
+            return {"whole": jnp.asarray(x)}
+        lengths = rows.lengths() if wide.size % rows.length else None
+        info = RowInfo(noise.words(noise.seed_from(key), rows.part)[:, None], lengths)
+        return self.encode_rows(rows.split([wide]), info)
 
-    @abc.abstractmethod
     def decode(self, payload: Payload, like: Like) -> jax.Array:
         """Returns the array that `payload` stands for, with the shape and dtype of `like`."""
+        wide = floats.widened(like)
+        if (rows := self._rows(wide)) is None:
+            return payload["whole"].astype(like.dtype)
+        return floats.narrow(
+            rows.join(self.decode_rows(payload, wide.update(shape=rows.row)))[0], like
+        )
+
+    def _rows(self, wide: Like) -> Piece | None:
+        row = None if 0 in wide.shape else self.row_shape(wide.shape)
+        return None if row is None else Piece((wide.shape,), row)
+
+    def as_payload(self, of_rows: Payload, x: jax.Array) -> Payload:
+        """What `decode` takes, given the payload of a leaf's rows and what that stands for."""
+        return self.encode(x) if self._rows(floats.widened(x)) is None else of_rows
+
+    def add_rows(self, total: jax.Array, payload: Payload, factor: float) -> jax.Array:
+        """`total + factor * decode_rows(payload)`."""
+        return total + factor * self.decode_rows(payload, floats.like_a_row(total))
+
+    def merged_rows(self, payloads: Payload, row: Like, factor: float) -> jax.Array:
+        """The result of the replicas' stacked payloads: `factor` times their sum, in order."""
+        replicas, rows = jax.tree.leaves(payloads)[0].shape[:2]
+
+        def add(i: int | jax.Array, total: jax.Array) -> jax.Array:
+            return self.add_rows(total, jax.tree.map(lambda x: x[i], payloads), factor)
+
+        first = add(0, jnp.zeros((rows, *row.shape), row.dtype))
+        # A few terms are written out, and fuse into one pass.
+        return lax.fori_loop(1, replicas, add, first, unroll=replicas <= 4)
 
     @property
     def auto_feedback(self) -> float:
@@ -64,19 +139,21 @@ class BaseCodec(abc.ABC):
         return 1.0
 
     @property
-    def granule(self) -> int | None:
-        """A length at whose multiples a vector can be cut, and the pieces' payloads joined."""
-        return None
+    def has_kernels(self) -> bool:
+        """Whether Pallas can compile `encode_rows` and `decode_rows` for a TPU."""
+        return False
 
-    def with_blocks_under(self, limit: int) -> "BaseCodec":
-        """This codec, with shorter blocks if its granule is over `limit` values."""
-        if (self.granule or 0) <= limit:
-            return self
-        size = 2 ** (min(limit, vars(self)["block_size"]).bit_length() - 1)
-        return dataclasses.replace(self, block_size=size)  # type: ignore[type-var]
+    @property
+    def keeps_faults(self) -> bool:
+        """Whether a row with a NaN or an inf always decodes to one."""
+        return True
 
     def coordinates(self, payload: Payload) -> jax.Array | None:
         """If the round trip is an orthogonal projection: values with the norm of its result."""
+        return None
+
+    def positions(self, payload: Payload, row: Like) -> jax.Array | None:
+        """If the round trip keeps some values exactly and drops the rest: their places in a row."""
         return None
 
     @property
@@ -85,40 +162,57 @@ class BaseCodec(abc.ABC):
         return self
 
     def prepare(self, gradient: jax.Array) -> jax.Array:
-        """What is done to a gradient for good, before the residual is added."""
+        """What is done to a gradient for good, value by value, before the residual is added."""
         return gradient
 
+    def equalized(self) -> "BaseCodec":
+        """The codec that `equalize=True` puts in this one's place."""
+        return self
 
-class VectorCodec(BaseCodec):
-    """A codec that sees every array as a non-empty float32 or float64 vector."""
+    def factor_like(self, like: Like) -> jax.ShapeDtypeStruct | None:
+        """What the codec remembers of a leaf from step to step, alike on all replicas."""
+        return None
 
-    @abc.abstractmethod
-    def _encode(self, x: jax.Array, key: jax.Array | None) -> Payload: ...
+    def scales(self, factor: jax.Array, like: Like) -> jax.Array | None:
+        """What a leaf is divided by before it is encoded, and multiplied by afterwards."""
+        return None
 
-    @abc.abstractmethod
-    def _decode(self, payload: Payload, like: jax.ShapeDtypeStruct) -> jax.Array: ...
-
-    def encode(self, x: jax.Array, key: jax.Array | None = None) -> Payload:
-        vector = floats.widen(x).reshape(-1)
-        return self._encode(vector, key) if vector.size else ()
-
-    def decode(self, payload: Payload, like: Like) -> jax.Array:
-        wide = floats.widened(like)
-        if not wide.size:
-            return jnp.zeros(like.shape, like.dtype)
-        vector = self._decode(payload, jax.ShapeDtypeStruct((wide.size,), wide.dtype))
-        return floats.narrow(vector.reshape(wide.shape), like)
+    def next_factor(self, factor: jax.Array, output: jax.Array, payload: Payload) -> jax.Array:
+        """The next step's factor, from this step's output and the payload that gave it."""
+        return factor
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class _UserCodec(BaseCodec):
     """Gives a user's two methods the default facts, and checks what they return."""
 
     codec: Codec
 
+    def __hash__(self) -> int:
+        return hash(identity(self.codec))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _UserCodec) and identity(self.codec) == identity(other.codec)
+
+    @property
+    def keeps_faults(self) -> bool:
+        return False
+
+    def row_shape(self, shape: Shape) -> Shape:
+        return shape
+
+    def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
+        return jax.vmap(self.encode)(x, noise.keys(info.seeds))
+
+    def decode_rows(self, payload: Payload, row: Like) -> jax.Array:
+        return jax.vmap(lambda each: self.decode(each, row))(payload)
+
+    def as_payload(self, of_rows: Payload, x: jax.Array) -> Payload:
+        return jax.tree.map(lambda each: each[0], of_rows)
+
     def encode(self, x: jax.Array, key: jax.Array | None = None) -> Payload:
         reals = floats.widen(x) if floats.is_complex(x) else x
-        return jax.tree.map(jnp.asarray, self.codec.encode(reals, key_or_default(key)))
+        return jax.tree.map(jnp.asarray, self.codec.encode(reals, noise.key_or_default(key)))
 
     def decode(self, payload: Payload, like: Like) -> jax.Array:
         if floats.is_complex(like):
@@ -130,6 +224,15 @@ class _UserCodec(BaseCodec):
                 f"shape {tuple(like.shape)}. Reshape its result to `like.shape`."
             )
         return x.astype(like.dtype)
+
+
+def identity(codec: object) -> Hashable:
+    """What tells codecs apart. A user's codec, and so one of ours around it, may be unhashable."""
+    try:
+        hash(codec)
+    except TypeError:
+        return id(codec)
+    return codec
 
 
 def as_codec(codec: object, role: str) -> BaseCodec:
@@ -144,10 +247,6 @@ def as_codec(codec: object, role: str) -> BaseCodec:
             "or an object with encode(x, key) and decode(payload, like)."
         )
     return _UserCodec(codec)
-
-
-def key_or_default(key: jax.Array | None) -> jax.Array:
-    return jax.random.key(0) if key is None else key
 
 
 def nbytes(tree: Any) -> int:

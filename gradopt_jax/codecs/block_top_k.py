@@ -1,17 +1,15 @@
 """The largest magnitudes of each block."""
 
 import dataclasses
-
-import jax
+import math
 
 from gradopt_jax.checks.arguments import check_integer
-from gradopt_jax.codecs import bits, sparse
-from gradopt_jax.codecs.base import Codec, Payload, VectorCodec
-from gradopt_jax.codecs.blocks import Blocks
+from gradopt_jax.codecs import sparse
+from gradopt_jax.codecs.base import Codec, Shape
 
 
 @dataclasses.dataclass(frozen=True)
-class BlockTopK(VectorCodec):
+class BlockTopK(sparse.Largest):
     """Keeps the k largest magnitudes of each block, with positions of log2(block_size) bits.
 
     Args:
@@ -28,26 +26,15 @@ class BlockTopK(VectorCodec):
     def __post_init__(self) -> None:
         check_integer("BlockTopK", "block_size", self.block_size, 1)
         check_integer("BlockTopK", "k", self.k, 1, self.block_size)
-        sparse.values_codec("BlockTopK", self.values)
+        self._values_codec()
 
-    @property
-    def auto_feedback(self) -> float:
-        return 0.5
+    def row_shape(self, shape: Shape) -> Shape:
+        size = math.prod(shape)
+        block = min(int(self.block_size), size)
+        blocks = -(-size // block)
+        # A row has enough blocks for its positions to fill whole bytes. A codec for the values
+        # sees all of a leaf's at once.
+        return (block * (blocks if self.values else min(blocks, 8 // math.gcd(8, self.k))),)
 
-    @property
-    def granule(self) -> int | None:
-        return self.block_size * bits.WORD if self.values is None else None
-
-    def _encode(self, x: jax.Array, key: jax.Array | None) -> Payload:
-        blocks = Blocks(x.size, self.block_size)
-        values = sparse.values_codec("BlockTopK", self.values)
-        return sparse.encode_largest(blocks.split(x), min(self.k, blocks.length), values, key)
-
-    def _decode(self, payload: Payload, like: jax.ShapeDtypeStruct) -> jax.Array:
-        blocks = Blocks(like.size, self.block_size)
-        values = sparse.values_codec("BlockTopK", self.values)
-        rows = jax.ShapeDtypeStruct((blocks.number, blocks.length), like.dtype)
-        return blocks.join(sparse.decode_largest(payload, min(self.k, blocks.length), values, rows))
-
-    def coordinates(self, payload: Payload) -> jax.Array | None:
-        return payload["values"] if self.values is None else None
+    def _block(self, length: int) -> tuple[int, int]:
+        return min(int(self.block_size), length), min(int(self.k), length)

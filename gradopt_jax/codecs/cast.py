@@ -1,25 +1,27 @@
 """Rounding to a narrower floating-point type."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from gradopt_jax.codecs import floats
-from gradopt_jax.codecs.base import Merge, Payload, VectorCodec
-from gradopt_jax.codecs.blocks import Blocks
+from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo, Shape
+from gradopt_jax.codecs.floats import Like
 
 _BLOCK = 256
 
 
 @dataclasses.dataclass(frozen=True)
-class Cast(VectorCodec):
+class Cast(BaseCodec):
     """Rounds to bfloat16, float16 or a float8 type.
 
     Where the type has less range than the array, a power of two first moves the largest
-    magnitude of each 256 values to the top of that range, so nothing overflows and little
-    underflows.
+    magnitude of each block of about 256 values to the top of that range, so nothing overflows
+    and little underflows.
 
     Args:
         dtype: A signed floating-point type of 8 or 16 bits.
@@ -27,7 +29,7 @@ class Cast(VectorCodec):
 
     dtype: Any
 
-    merge = Merge.RECODE
+    route = Route.RECODE
 
     def __post_init__(self) -> None:
         message = (
@@ -43,24 +45,31 @@ class Cast(VectorCodec):
         object.__setattr__(self, "dtype", jnp.dtype(self.dtype))
 
     @property
-    def granule(self) -> int:
-        return _BLOCK
+    def has_kernels(self) -> bool:
+        return self.dtype == jnp.bfloat16
 
-    def _encode(self, x: jax.Array, key: jax.Array | None) -> Payload:
-        source, target = jnp.finfo(x.dtype), jnp.finfo(self.dtype)
-        if target.maxexp >= source.maxexp:
-            return {"values": floats.narrow(x, jax.ShapeDtypeStruct(x.shape, self.dtype))}
-        blocks = Blocks(x.size, _BLOCK)
-        rows = blocks.split(x)
-        _, exponent = jnp.frexp(jnp.abs(rows).max(1))
-        # Both the scale and its inverse have to be normal numbers.
-        exponent = jnp.clip(exponent - (target.maxexp - 1), source.minexp, -source.minexp)
-        one = jnp.ones((), x.dtype)
-        values = floats.rounded(blocks.join(rows * jnp.ldexp(one, -exponent)[:, None]), self.dtype)
-        return {"values": values, "scale": jnp.ldexp(one, exponent)}
+    def row_shape(self, shape: Shape) -> Shape:
+        # A length that divides the leaf saves padding.
+        size = math.prod(shape)
+        lengths = _BLOCK, _BLOCK // 2, *range(2 * _BLOCK, _BLOCK // 2, -1)
+        return (next((n for n in lengths if size % n == 0), min(size, _BLOCK)),)
 
-    def _decode(self, payload: Payload, like: jax.ShapeDtypeStruct) -> jax.Array:
-        values, blocks = payload["values"].astype(like.dtype), Blocks(like.size, _BLOCK)
+    def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
+        # The values travel as integers: the CPU converts a whole buffer of narrow floats to write
+        # a slice of it.
+        target = jnp.finfo(self.dtype)
+        if target.maxexp >= jnp.finfo(x.dtype).maxexp:
+            values = floats.clip_finite(x, float(target.max)).astype(self.dtype)
+            return {"bits": lax.bitcast_convert_type(values, jnp.uint16)}
+        peak = jnp.abs(x).max(1, keepdims=True)
+        scale = floats.binade(floats.binade(peak) * 2.0 ** (2 - target.maxexp))
+        values = floats.narrow(x * (1 / scale), jax.ShapeDtypeStruct(x.shape, self.dtype))
+        bits = lax.bitcast_convert_type(values, f"uint{target.bits}")
+        return {"bits": bits, "scale": scale + 0 * peak}
+
+    def decode_rows(self, payload: Payload, row: Like) -> jax.Array:
         if "scale" not in payload:
-            return values
-        return blocks.join(blocks.split(values) * payload["scale"][:, None])
+            # A bfloat16 is the upper half of a float32. XLA cannot drop this as it could a cast.
+            return lax.bitcast_convert_type(payload["bits"].astype(jnp.uint32) << 16, jnp.float32)
+        values = lax.bitcast_convert_type(payload["bits"], self.dtype).astype(row.dtype)
+        return floats.saturated(values * payload["scale"])

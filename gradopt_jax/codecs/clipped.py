@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from gradopt_jax.checks.arguments import check_real
 from gradopt_jax.codecs import floats
-from gradopt_jax.codecs.base import BaseCodec, Codec, Payload, as_codec
+from gradopt_jax.codecs.base import BaseCodec, Codec, Payload, RowInfo, as_codec
 from gradopt_jax.codecs.floats import Like
 
 
@@ -41,6 +41,15 @@ class Clipped(BaseCodec):
     def prepare(self, gradient: jax.Array) -> jax.Array:
         clipped = floats.clip_finite(floats.widen(gradient), float(self.clip_value))
         return self._inner.prepare(floats.narrow(clipped, gradient))
+
+    def equalized(self) -> BaseCodec:
+        return dataclasses.replace(self, codec=self._inner.equalized())
+
+    def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
+        return self.core.encode_rows(self.prepare(x), info)
+
+    def decode_rows(self, payload: Payload, row: Like) -> jax.Array:
+        return self.core.decode_rows(payload, row)
 
     def encode(self, x: jax.Array, key: jax.Array | None = None) -> Payload:
         return self.core.encode(self.prepare(jnp.asarray(x)), key)

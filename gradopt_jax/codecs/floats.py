@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from gradopt_jax.backend.rounding import rounded
+
 
 class Like(Protocol):
     """An array, or a description of one."""
@@ -69,28 +71,34 @@ def narrow(x: jax.Array, like: Like) -> jax.Array:
     return rounded(clip_finite(x, float(jnp.finfo(like.dtype).max)), like.dtype)
 
 
-def rounded(x: jax.Array, dtype: Any) -> jax.Array:
-    """`x.astype(dtype)`, but the compiler cannot skip the rounding."""
-    # XLA may drop a cast down and up again, which would hide the error from the residual.
-    return lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(dtype).nmant).astype(dtype)
-
-
 def clip_finite(x: jax.Array, limit: float) -> jax.Array:
     """Clips to ±`limit`, but leaves an inf for the checks that look for one."""
     return jnp.where(jnp.isinf(x), x, jnp.clip(x, -limit, limit))
 
 
+def saturated(x: jax.Array) -> jax.Array:
+    """`x`, with the largest finite values in place of infinities. A NaN stays."""
+    return jnp.clip(x, jnp.finfo(x.dtype).min, jnp.finfo(x.dtype).max)
+
+
+def binade(x: jax.Array) -> jax.Array:
+    """The power of two at or below `|x|`, as far as it and its inverse are normal numbers."""
+    info = jnp.finfo(x.dtype)
+    exponent = lax.bitcast_convert_type(x, f"int{info.bits}") >> info.nmant & 2**info.nexp - 1
+    exponent = jnp.clip(exponent, 1, 2**info.nexp - 3)
+    return lax.bitcast_convert_type(exponent << info.nmant, x.dtype)
+
+
 def inverse_or_zero(x: jax.Array) -> jax.Array:
-    """1 / x, and 0 where x is 0."""
-    return jnp.where(x == 0, 0, 1 / jnp.where(x == 0, 1, x))
+    """1 / x, and 0 where x is 0 or subnormal: a GPU keeps such numbers, and 1 / x overflows."""
+    tiny = jnp.abs(x) < jnp.finfo(x.dtype).smallest_normal
+    return jnp.where(tiny, 0, 1 / jnp.where(tiny, 1, x))
+
+
+def like_a_row(rows: jax.Array) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype)
 
 
 def nan_unless(finite: jax.Array, tree: Any) -> Any:
     """`tree`, or NaN in all its floating arrays if `finite` is false."""
     return jax.tree.map(lambda x: jnp.where(finite, x, jnp.nan) if is_float(x) else x, tree)
-
-
-def touch(tree: Any) -> jax.Array | int:
-    """A scalar that reads one value of each array, so that whatever uses it comes after them."""
-    arrays = [x for x in jax.tree.leaves(tree) if x.size and is_float(x)]
-    return sum(x[(0,) * x.ndim].real.astype(jnp.float32) for x in arrays)

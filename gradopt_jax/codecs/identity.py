@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from gradopt_jax.codecs.base import BaseCodec, Merge, Payload
+from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo, Shape
 from gradopt_jax.codecs.floats import Like
 
 
@@ -13,7 +13,16 @@ from gradopt_jax.codecs.floats import Like
 class Identity(BaseCodec):
     """Keeps everything. It makes no error, so no residual is stored for it."""
 
-    merge = Merge.EXACT
+    route = Route.DENSE
+
+    def row_shape(self, shape: Shape) -> None:
+        return None
+
+    def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
+        return {"values": x}
+
+    def decode_rows(self, payload: Payload, row: Like) -> jax.Array:
+        return payload["values"].astype(row.dtype)
 
     def encode(self, x: jax.Array, key: jax.Array | None = None) -> Payload:
         return jnp.asarray(x)

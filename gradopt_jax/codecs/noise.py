@@ -3,12 +3,23 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
-from gradopt_jax.codecs.base import key_or_default
+# 2**32 over the golden ratio: steps of this size visit all uint32 values, far apart.
+_STRIDE = np.uint32(0x9E3779B9)
+
+
+def key_or_default(key: jax.Array | None) -> jax.Array:
+    return jax.random.key(0) if key is None else key
 
 
 def seed_from(key: jax.Array | None) -> jax.Array:
     return jax.random.bits(key_or_default(key), (), jnp.uint32)
+
+
+def keys(seeds: jax.Array) -> jax.Array:
+    """A key for each of a column of seeds."""
+    return jax.vmap(jax.random.key)(seeds[:, 0])
 
 
 def _mix(x: jax.Array) -> jax.Array:
@@ -18,19 +29,27 @@ def _mix(x: jax.Array) -> jax.Array:
     return x ^ (x >> 16)
 
 
+def fold_in(seed: jax.Array, number: jax.typing.ArrayLike) -> jax.Array:
+    """A seed for each number, unrelated to the others."""
+    return _mix(_mix(jnp.asarray(number).astype(jnp.uint32) + _STRIDE) + seed)
+
+
 def words(seed: jax.Array, count: int) -> jax.Array:
-    """`count` random uint32 values."""
-    return _mix(_mix(jnp.arange(count, dtype=jnp.uint32)) + seed)
+    """`count` random uint32 values, or a row of them for each of a column of seeds."""
+    return _mix(
+        _mix(lax.broadcasted_iota(jnp.uint32, (*seed.shape[:-1], count), max(seed.ndim - 1, 0)))
+        + seed
+    )
 
 
 def uniform(seed: jax.Array, count: int) -> jax.Array:
-    """`count` random float32 values in [0, 1)."""
+    """`words`, as float32 values in [0, 1)."""
     return _to_unit(words(seed, count))
 
 
 def next_seed(seed: jax.Array) -> jax.Array:
-    """The next of all 2**32 seeds, in steps of 2**32 over the golden ratio."""
-    return seed + np.uint32(0x9E3779B9)
+    """The next of all 2**32 seeds."""
+    return seed + _STRIDE
 
 
 def uniform_at(places: jax.Array) -> jax.Array:

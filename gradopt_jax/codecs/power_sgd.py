@@ -9,7 +9,7 @@ from jax import lax
 
 from gradopt_jax.checks.arguments import check_integer
 from gradopt_jax.codecs import floats, noise
-from gradopt_jax.codecs.base import BaseCodec, Merge, Payload
+from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo, Shape
 from gradopt_jax.codecs.floats import Like
 
 # Up to this rank, a sum of outer products is faster than a matrix product, because it fuses.
@@ -20,12 +20,9 @@ _FUSED_RANK = 8
 class PowerSGD(BaseCodec):
     """Keeps a factorisation of rank `rank`, warm-started from the last step's.
 
-    A leaf is the matrix `[all other axes, last axis]`. Scalars, vectors, and matrices that the
-    factors would not shrink are kept whole.
-
-    A step is `basis(sketch(x, factor))`, then `project(x, basis)`, then `next_factor`. `sketch`
-    and `project` are linear in `x`, so replicas add up their results. `encode` has no last step
-    to start from, and starts at random.
+    By default a leaf is the matrix `[all other axes, last axis]`. Scalars, vectors, and matrices
+    that the factors would not shrink are kept whole. `encode` has no last step to start from, and
+    starts at random.
 
     Args:
         rank: The number of columns in each factor.
@@ -33,63 +30,67 @@ class PowerSGD(BaseCodec):
 
     rank: int
 
-    merge = Merge.FACTOR
+    route = Route.FACTOR
 
     def __post_init__(self) -> None:
         check_integer("PowerSGD", "rank", self.rank, 1)
 
-    def factor_like(self, like: Like) -> jax.ShapeDtypeStruct | None:
-        """The shape of the warm start, or None if the leaf is kept whole."""
-        wide = floats.widened(like)
-        if wide.ndim < 2:
-            return None
-        rows, columns = math.prod(wide.shape[:-1]), wide.shape[-1]
-        if self.rank * (rows + columns) >= rows * columns:
-            return None
-        return jax.ShapeDtypeStruct((self.rank, columns), wide.dtype)
+    def row_shape(self, shape: Shape) -> Shape | None:
+        rows, columns = math.prod(shape[:-1]), math.prod(shape[-1:])
+        return (rows, columns) if self.rank * (rows + columns) < rows * columns else None
 
-    def sketch(self, x: jax.Array, factor: jax.Array, key: jax.Array | None) -> jax.Array:
-        """`x` times the warm start. A row of `factor` that is zero starts at random."""
-        fresh = noise.uniform(noise.seed_from(key), factor.size).reshape(factor.shape) - 0.5
-        factor = jnp.where(jnp.any(factor != 0, axis=1, keepdims=True), factor, fresh)
-        return jnp.matmul(_matrix(x), factor.astype(x.dtype).T, precision=lax.Precision.HIGHEST)
+    def factor_like(self, like: Like) -> jax.ShapeDtypeStruct | None:
+        wide = floats.widened(like)
+        row = self.row_shape(wide.shape)
+        return None if row is None else wide.update(shape=(self.rank, row[1]))
+
+    # A step is `sketch`, `basis` and `project`, on stacks of matrices. `sketch` and `project` are
+    # linear, so the replicas add up their results. Both keep their sums under the largest entry.
+
+    def start(self, factor: jax.Array, info: RowInfo) -> jax.Array:
+        """The warm start. A row of `factor` that is zero starts at random."""
+        fresh = noise.uniform(info.seeds, factor[0].size).reshape(factor.shape) - 0.5
+        start = jnp.where(jnp.any(factor != 0, axis=2, keepdims=True), factor, fresh)
+        return start / (4 * factor.shape[2])
+
+    def sketch(self, x: jax.Array, start: jax.Array) -> jax.Array:
+        return jnp.einsum("sij,skj->sik", x, start, precision=lax.Precision.HIGHEST)
 
     def basis(self, sketch: jax.Array) -> jax.Array:
-        """Orthonormal rows that span the columns of `sketch`."""
+        """Orthonormal columns that span those of `sketch`, and are zero in its zero rows."""
         # Householder QR gives a basis even for zeros, where Gram-Schmidt gives NaN.
-        return jnp.linalg.qr(_peak_to_one(sketch, axis=0))[0].T
+        basis = jnp.linalg.qr(_peak_near_one(sketch, axis=1))[0]
+        return jnp.where(jnp.any(sketch != 0, axis=2, keepdims=True), basis, 0)
 
-    def project(self, x: jax.Array, basis: jax.Array) -> Payload:
-        """The payload that is nearest to `x` within `basis`."""
-        weights = jnp.matmul(basis, _matrix(x), precision=lax.Precision.HIGHEST)
-        return {"basis": basis, "weights": weights}
+    def project(self, x: jax.Array, basis: jax.Array, rows: int) -> jax.Array:
+        """The payload's "values": what `x`, a part of `rows` rows, adds to them."""
+        return jnp.einsum("sik,sij->skj", basis / _room(rows), x, precision=lax.Precision.HIGHEST)
 
-    def next_factor(self, payload: Payload) -> jax.Array:
-        """The next step's warm start. It carries no scale, which would be squared."""
-        return _peak_to_one(payload["weights"], axis=1)
+    def next_factor(self, factor: jax.Array, output: jax.Array, payload: Payload) -> jax.Array:
+        # It carries no scale, which would be squared.
+        return _peak_near_one(payload["values"], axis=2).reshape(factor.shape)
 
-    def encode(self, x: jax.Array, key: jax.Array | None = None) -> Payload:
-        x = jnp.asarray(x)
-        like = self.factor_like(x)
-        if like is None:
-            return {"whole": x}
-        x = floats.widen(x)
-        return self.project(x, self.basis(self.sketch(x, jnp.zeros(like.shape, like.dtype), key)))
+    def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
+        start = self.start(jnp.zeros((len(x), self.rank, x.shape[2]), x.dtype), info)
+        basis = self.basis(self.sketch(x, start))
+        return {"basis": basis, "values": self.project(x, basis, x.shape[1])}
 
-    def decode(self, payload: Payload, like: Like) -> jax.Array:
-        if "whole" in payload:
-            return payload["whole"].astype(like.dtype)
-        basis, weights = payload["basis"], payload["weights"]
+    def decode_rows(self, payload: Payload, row: Like) -> jax.Array:
+        basis, values = payload["basis"], payload["values"]
         if self.rank <= _FUSED_RANK:
-            matrix = sum(basis[i, :, None] * weights[i, None] for i in range(self.rank))
+            x = sum(basis[:, :, i, None] * values[:, None, i] for i in range(self.rank))
         else:
-            matrix = jnp.matmul(basis.T, weights, precision=lax.Precision.HIGHEST)
-        return floats.narrow(jnp.reshape(matrix, floats.widened(like).shape), like)
+            x = jnp.matmul(basis, values, precision=lax.Precision.HIGHEST)
+        return floats.saturated(jnp.asarray(x) * _room(row.shape[0]))
+
+    def coordinates(self, payload: Payload) -> jax.Array:
+        return payload["values"] * _room(payload["basis"].shape[1])
 
 
-def _matrix(x: jax.Array) -> jax.Array:
-    return x.reshape(-1, x.shape[-1])
+def _room(rows: int) -> float:
+    """A power of two above the norm of a column, in units of its largest entry."""
+    return 2.0 ** (rows.bit_length() // 2 + 2)
 
 
-def _peak_to_one(x: jax.Array, axis: int) -> jax.Array:
-    return x * floats.inverse_or_zero(jnp.max(jnp.abs(x), axis=axis, keepdims=True))
+def _peak_near_one(x: jax.Array, axis: int) -> jax.Array:
+    return x * (1 / floats.binade(jnp.max(jnp.abs(x), axis=axis, keepdims=True)))

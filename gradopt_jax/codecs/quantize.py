@@ -8,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from gradopt_jax.backend import bits as bit_packing
+from gradopt_jax.backend import sums
 from gradopt_jax.checks.arguments import check_integer
-from gradopt_jax.codecs import bits as bit_packing
-from gradopt_jax.codecs import noise
-from gradopt_jax.codecs.base import Merge, Payload, VectorCodec
-from gradopt_jax.codecs.blocks import Blocks
-from gradopt_jax.codecs.floats import inverse_or_zero
+from gradopt_jax.codecs import equalizer, floats, noise
+from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo, Shape
+from gradopt_jax.codecs.floats import Like, inverse_or_zero
 
 # For 1 and 2 bits: how many deviations from the mean the outer levels lie, in the evenly spaced
 # grid with the least squared error on normal data.
@@ -22,12 +22,12 @@ _MANTISSA = 23
 
 
 @dataclasses.dataclass(frozen=True)
-class Quantize(VectorCodec):
-    """Keeps `bits` bits a value, and the lowest level and the span of each block.
+class Quantize(BaseCodec):
+    """Keeps `bits` bits a value, and for each block the step between levels and where zero lies.
 
-    From 3 bits up the levels run from the block's minimum to its maximum, so rounding to the
-    nearest errs by at most half a step. At 1 and 2 bits that error could exceed the input, so
-    the levels are fitted by least squares.
+    From 3 bits up the levels cover the block's range, so rounding to the nearest errs by at most
+    half a step, and a zero stays exactly zero. At 1 and 2 bits that error could exceed the input,
+    so the levels are fitted by least squares.
 
     Args:
         bits: 1 to 32.
@@ -40,7 +40,7 @@ class Quantize(VectorCodec):
     block_size: int = 256
     stochastic: bool = False
 
-    merge = Merge.RECODE
+    route = Route.RECODE
 
     def __post_init__(self) -> None:
         check_integer("Quantize", "bits", self.bits, 1, 32)
@@ -51,59 +51,105 @@ class Quantize(VectorCodec):
         return {1: 0.2, 2: 0.3, 3: 0.5}.get(self.bits, 1.0)
 
     @property
-    def granule(self) -> int:
-        return math.lcm(self.block_size, bit_packing.WORD)
+    def has_kernels(self) -> bool:
+        return self.bits <= _MANTISSA
 
     @property
-    def _top(self) -> int:
-        return 2 ** int(self.bits) - 1
+    def _top(self) -> float:
+        return float(2 ** int(self.bits) - 1)
 
-    def _encode(self, x: jax.Array, key: jax.Array | None) -> Payload:
-        blocks = Blocks(x.size, self.block_size)
-        rows = blocks.split(x, fill=x[-1])
-        low = rows.min(1, keepdims=True)
-        span = rows.max(1, keepdims=True) - low
-        # Working in [0, 1] keeps squares and steps in range at any magnitude.
-        unit = (rows - low) * inverse_or_zero(span)
+    @property
+    def _steps_in_scale(self) -> float:
+        """The payload holds this many steps: one could underflow, and all could overflow."""
+        return 2.0 ** (int(self.bits) - 3)
+
+    def row_shape(self, shape: Shape) -> Shape:
+        return (min(int(self.block_size), math.prod(shape)),)
+
+    def equalized(self) -> BaseCodec:
+        # At one bit the output's magnitudes are the scales themselves, so nothing could be learnt.
+        return self if self.bits < 2 else _Equalized(**dataclasses.asdict(self))
+
+    def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
+        return self.round_trip(x, info)[0]
+
+    def round_trip(self, x: jax.Array, info: RowInfo) -> tuple[Payload, jax.Array]:
+        low, high = x.min(1, keepdims=True), x.max(1, keepdims=True)
+        peak = jnp.maximum(high, -low)
+        faults = sums.row_faults(x, peak)
+        # In units of a power of two near the peak, nothing below overflows or underflows.
+        unit = floats.binade(peak)
+        x, low, high = (each * (1 / unit) for each in (x, low, high))
+        # No level may lie further out than this, nor at one bit may the step between the two.
+        share = 0.49 if self.bits == 1 else 1 - 2**-20
+        room = share * float(jnp.finfo(x.dtype).max) / jnp.maximum(unit, 1)
         if self.bits in _REACH:
-            codes, start, width = self._fit(unit, blocks, key)
-            low, span = low + start * span, width * span
+            codes, low, high = self._fit(x, low, high, info)
+            zero, step = self._between(low, high, room)
         else:
-            codes = self._round(unit, key)
-        packed = bit_packing.pack(blocks.join(codes), self.bits)
-        return {"codes": packed, "low": low[:, 0], "span": span[:, 0]}
+            zero, step = self._through_zero(low, high, room)
+            codes = self._round(x * (1 / step) + zero, info)
+        scale = step * self._steps_in_scale * unit + faults
+        packed = bit_packing.pack(codes, self.bits)
+        payload = {"codes": packed, "zero": zero, "scale": scale}
+        return payload, self._values(bit_packing.read_back(codes, packed, self.bits), payload)
 
-    def _round(self, unit: jax.Array, key: jax.Array | None) -> jax.Array:
-        """The code of each value, for levels that run from 0 to 1."""
-        level = jnp.clip(unit, 0, 1) * float(self._top)
+    def _between(self, low: jax.Array, high: jax.Array, room: jax.Array) -> tuple[jax.Array, ...]:
+        """Where zero lies, in steps, and the step, for levels from `low` to `high`."""
+        low, high = jnp.clip(low, -room, room), jnp.clip(high, -room, room)
+        step = jnp.maximum(high - low, 2.0**-24) / self._top
+        return -low / step, step
+
+    def _through_zero(
+        self, low: jax.Array, high: jax.Array, room: jax.Array
+    ) -> tuple[jax.Array, ...]:
+        """The same for the finest levels that cover the range, and include zero if it does."""
+        zero, step = self._between(low, high, room)
+        below = jnp.clip(jnp.round(zero), 1, self._top * (1 - 2.0 ** -min(self.bits, 24)))
+        below, above = jnp.floor(below), self._top - jnp.floor(below)
+        wider = jnp.maximum(jnp.maximum(-low / below, high / above), step)
+        wider = jnp.minimum(wider, room / jnp.maximum(below, above))
+        straddles = (low < 0) & (high > 0)
+        zero = jnp.where(high == 0, jnp.where(low == 0, 0, self._top), zero)
+        return jnp.where(straddles, below, zero), jnp.where(straddles, wider, step)
+
+    def _round(self, level: jax.Array, info: RowInfo) -> jax.Array:
+        """The code of each value, given its place among the levels."""
+        level = jnp.clip(level, 0, self._top)
         if self.stochastic:
-            chance = noise.uniform(noise.seed_from(key), unit.size).reshape(unit.shape)
+            chance = noise.uniform(info.seeds, level.shape[1])
             level = jnp.where(chance < level - jnp.floor(level), jnp.ceil(level), jnp.floor(level))
         if self.bits <= _MANTISSA and level.dtype == jnp.float32:
             # The sum rounds to a whole number, which stands in its low bits. A cast is slower.
-            return lax.bitcast_convert_type(level + 2.0**_MANTISSA, jnp.uint32) & self._top
+            return lax.bitcast_convert_type(level + 2.0**_MANTISSA, jnp.uint32) & int(self._top)
         # Above 24 bits, float32 rounds the top level up to one that does not exist.
         return jnp.minimum(jnp.round(level).astype(jnp.uint32), np.uint32(self._top))
 
     def _fit(
-        self, unit: jax.Array, blocks: Blocks, key: jax.Array | None
+        self, x: jax.Array, low: jax.Array, high: jax.Array, info: RowInfo
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
-        """Codes, with the lowest level and the span that bring them nearest to `unit`."""
-        mean = blocks.mean(unit)
-        reach = _REACH[self.bits] * jnp.sqrt(blocks.mean((unit - mean) ** 2))
-        start, stop = jnp.maximum(mean - reach, 0), jnp.minimum(mean + reach, 1)
-        codes = self._round((unit - start) * inverse_or_zero(stop - start), key)
-        levels = codes.astype(unit.dtype) / self._top
-        centre = blocks.mean(levels)
-        covariance = blocks.mean((levels - centre) * (unit - mean))
-        width = covariance * inverse_or_zero(blocks.mean((levels - centre) ** 2))
-        return codes, mean - width * centre, width
+        """Codes, with the lowest and the highest level that bring them nearest to `x`."""
+        mean = info.mean(x)
+        reach = _REACH[self.bits] * jnp.sqrt(info.mean((x - mean) ** 2))
+        start, stop = jnp.maximum(mean - reach, low), jnp.minimum(mean + reach, high)
+        codes = self._round((x - start) * (self._top * inverse_or_zero(stop - start)), info)
+        levels = codes.astype(jnp.int32).astype(x.dtype)
+        centre = info.mean(levels)
+        covariance = info.mean((levels - centre) * (x - mean))
+        step = covariance / jnp.maximum(info.mean((levels - centre) ** 2), 0.5 / x.shape[1])
+        return codes, mean - step * centre, mean + step * (self._top - centre)
 
-    def _decode(self, payload: Payload, like: jax.ShapeDtypeStruct) -> jax.Array:
-        blocks = Blocks(like.size, self.block_size)
-        codes = blocks.split(bit_packing.unpack(payload["codes"], self.bits, like.size))
+    def decode_rows(self, payload: Payload, row: Like) -> jax.Array:
+        codes = bit_packing.unpack(payload["codes"], self.bits, row.shape[0])
+        return self._values(codes, payload)
+
+    def _values(self, codes: jax.Array, payload: Payload) -> jax.Array:
         # Signed integers convert faster.
-        unit = (codes.astype(jnp.int32) if self.bits < 32 else codes).astype(like.dtype) / float(
-            self._top
+        levels = (codes.astype(jnp.int32) if self.bits < 32 else codes).astype(
+            payload["zero"].dtype
         )
-        return blocks.join(payload["low"][:, None] + unit * payload["span"][:, None])
+        return (levels - payload["zero"]) * (1 / self._steps_in_scale) * payload["scale"]
+
+
+class _Equalized(equalizer.Equalizer, Quantize):
+    """`Quantize`, of a matrix whose rows and columns have been evened out."""

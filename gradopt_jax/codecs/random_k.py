@@ -7,11 +7,12 @@ import jax.numpy as jnp
 
 from gradopt_jax.checks.arguments import check_k_or_ratio
 from gradopt_jax.codecs import noise, sparse
-from gradopt_jax.codecs.base import Merge, Payload, VectorCodec
+from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo
+from gradopt_jax.codecs.floats import Like
 
 
 @dataclasses.dataclass(frozen=True)
-class RandomK(VectorCodec):
+class RandomK(BaseCodec):
     """Keeps the values at k distinct positions that follow from the key, unscaled.
 
     The payload holds a seed in place of positions. Replicas share the key, so their payloads add.
@@ -25,30 +26,35 @@ class RandomK(VectorCodec):
     _: dataclasses.KW_ONLY
     ratio: float | None = None
 
-    merge = Merge.ADD
+    route = Route.ADD
 
     def __post_init__(self) -> None:
         check_k_or_ratio("RandomK", self.k, self.ratio)
 
-    def _positions(self, seed: jax.Array, size: int) -> jax.Array:
+    @property
+    def keeps_faults(self) -> bool:
+        return False
+
+    def positions(self, payload: Payload, row: Like) -> jax.Array:
         """One position in each of k stretches: distinct without a sort."""
+        size = row.shape[0]
         k = sparse.kept(size, self.k, self.ratio)
         length, longer = divmod(size, k)
-        stretch = jnp.arange(k, dtype=jnp.uint32)
+        stretch = jnp.arange(k, dtype=jnp.uint32)[None]
         starts = stretch * length + jnp.minimum(stretch, longer)
         lengths = (stretch < longer).astype(jnp.uint32) + length
-        draws = noise.words(seed, k + 1)
+        draws, turn = jnp.split(noise.words(payload["seed"], k + 1), [k], axis=1)
         # The stretches differ in length by one; a random turn makes all positions equally likely.
-        return ((starts + draws[:k] % lengths + draws[k] % size) % size).astype(jnp.int32)
+        return ((starts + draws % lengths + turn % size) % size).astype(jnp.int32)
 
-    def _encode(self, x: jax.Array, key: jax.Array | None) -> Payload:
-        seed = noise.seed_from(key)
-        return {"seed": seed, "values": x[self._positions(seed, x.size)]}
+    def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
+        places = self.positions({"seed": info.seeds}, x[0])
+        return {"seed": info.seeds, "values": jnp.take_along_axis(x, places, 1, mode="clip")}
 
-    def _decode(self, payload: Payload, like: jax.ShapeDtypeStruct) -> jax.Array:
-        positions = self._positions(payload["seed"], like.size)
-        zeros = jnp.zeros(like.shape, like.dtype)
-        return zeros.at[positions].set(payload["values"], unique_indices=True)
+    def decode_rows(self, payload: Payload, row: Like) -> jax.Array:
+        # These zeros are NaN after a fault, and take no memory before the payload is there.
+        zeros = jnp.broadcast_to(0 * payload["values"][:, :1], (len(payload["values"]), *row.shape))
+        return sparse.scattered(zeros, self.positions(payload, row), payload["values"])
 
     def coordinates(self, payload: Payload) -> jax.Array:
         return payload["values"]

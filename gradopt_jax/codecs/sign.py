@@ -6,14 +6,15 @@ import math
 import jax
 import jax.numpy as jnp
 
+from gradopt_jax.backend import bits
 from gradopt_jax.checks.arguments import check_integer
-from gradopt_jax.codecs import bits
-from gradopt_jax.codecs.base import Merge, Payload, VectorCodec
-from gradopt_jax.codecs.blocks import Blocks
+from gradopt_jax.codecs import floats
+from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo, Shape
+from gradopt_jax.codecs.floats import Like
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Sign(VectorCodec):
+class Sign(BaseCodec):
     """Keeps each value's sign, and each block's mean magnitude. Zero counts as positive.
 
     Args:
@@ -22,7 +23,7 @@ class Sign(VectorCodec):
 
     block_size: int = 256
 
-    merge = Merge.RECODE
+    route = Route.RECODE
 
     def __post_init__(self) -> None:
         check_integer("Sign", "block_size", self.block_size, 1)
@@ -32,16 +33,19 @@ class Sign(VectorCodec):
         return 0.3
 
     @property
-    def granule(self) -> int:
-        return math.lcm(self.block_size, bits.WORD)
+    def has_kernels(self) -> bool:
+        return True
 
-    def _encode(self, x: jax.Array, key: jax.Array | None) -> Payload:
-        blocks = Blocks(x.size, self.block_size)
-        scale = blocks.mean(jnp.abs(blocks.split(x)))
-        return {"negative": bits.pack(x < 0, 1), "scale": scale[:, 0]}
+    def row_shape(self, shape: Shape) -> Shape:
+        return (min(int(self.block_size), math.prod(shape)),)
 
-    def _decode(self, payload: Payload, like: jax.ShapeDtypeStruct) -> jax.Array:
-        blocks = Blocks(like.size, self.block_size)
-        negative = blocks.split(bits.unpack(payload["negative"], 1, like.size))
-        scale = payload["scale"][:, None]
-        return blocks.join(jnp.where(negative == 1, -scale, scale))
+    def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
+        # Divided by this, the magnitudes cannot overflow while they are added up.
+        room = 2 ** x.shape[1].bit_length()
+        small = info.mean(jnp.abs(x) / room)
+        scale = floats.saturated(room * small) + 0 * small
+        return {"negative": bits.pack(x < 0, 1), "scale": scale}
+
+    def decode_rows(self, payload: Payload, row: Like) -> jax.Array:
+        negative = bits.unpack(payload["negative"], 1, row.shape[0])
+        return jnp.where(negative == 1, -payload["scale"], payload["scale"])

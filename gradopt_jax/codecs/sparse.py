@@ -1,17 +1,15 @@
-"""The payload that sparsifiers share: packed positions, and values in a codec of their own."""
+"""What the sparsifiers share: packed positions, values in a codec of their own, and scattering."""
+
+import abc
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradopt_jax.codecs import bits, selection
-from gradopt_jax.codecs.base import BaseCodec, Codec, Payload, as_codec
-from gradopt_jax.codecs.identity import Identity
-
-# Up to this k, one scan of the row for each value is faster than sorting or scattering.
-_FEW = 4
-# From this length on, the CPU's own top-k is slower than a bisection.
-_LONG = 2**17
+from gradopt_jax.backend import bits, selection
+from gradopt_jax.codecs import floats, noise
+from gradopt_jax.codecs.base import BaseCodec, Codec, Payload, RowInfo, as_codec
+from gradopt_jax.codecs.floats import Like
 
 
 def kept(size: int, k: int | None, ratio: float | None) -> int:
@@ -20,52 +18,78 @@ def kept(size: int, k: int | None, ratio: float | None) -> int:
     return min(int(wanted or 1), size)
 
 
-def values_codec(owner: str, values: Codec | None) -> BaseCodec:
-    return Identity() if values is None else as_codec(values, f"{owner}: values")
+def scattered(total: jax.Array, positions: jax.Array, values: jax.Array) -> jax.Array:
+    """Adds `values` to each row of `total`, in place. A row's positions are distinct."""
+    rows = jnp.arange(len(total))[:, None]
+    return total.at[rows, positions].add(values, unique_indices=True, wrap_negative_indices=False)
 
 
-def encode_largest(rows: jax.Array, k: int, values: BaseCodec, key: jax.Array | None) -> Payload:
-    """Keeps the `k` largest magnitudes of each row. Of equals, the earlier wins."""
-    positions = _largest(rows, k)
-    kept = jnp.take_along_axis(rows, positions, axis=1, mode="clip")
-    return {
-        "positions": bits.pack(positions.reshape(-1), bits.width_for(rows.shape[1])),
-        "values": values.encode(kept.reshape(-1), key),
-    }
+class Largest(BaseCodec):
+    """Keeps the largest magnitudes of each block of a row. Of equals, the earlier wins."""
 
+    values: Codec | None
 
-def _largest(rows: jax.Array, k: int) -> jax.Array:
-    magnitudes, length = jnp.abs(rows), rows.shape[1]
-    if k > _FEW and length >= _LONG and rows.dtype == jnp.float32:
-        return lax.platform_dependent(
-            cpu=lambda: jax.vmap(lambda row: selection.largest(row, k))(rows),
-            default=lambda: lax.top_k(magnitudes, k)[1],
+    @abc.abstractmethod
+    def _block(self, length: int) -> tuple[int, int]:
+        """For rows of `length`: the length of a block, and how many of its values are kept."""
+
+    def _values_codec(self) -> BaseCodec | None:
+        role = f"{type(self).__name__}: values"
+        return None if self.values is None else as_codec(self.values, role)
+
+    @property
+    def auto_feedback(self) -> float:
+        return 0.5
+
+    @property
+    def keeps_faults(self) -> bool:
+        return self.values is None
+
+    def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
+        block, k = self._block(x.shape[1])
+        places, values = (
+            y.reshape(len(x), -1) for y in selection.largest(x.reshape(len(x), -1, block), k)
         )
-    if k > _FEW or length > 2**24:
-        return lax.top_k(magnitudes, k)[1]
-    # Two float reductions vectorise; argmax does not. float32 counts exactly up to 2**24.
-    columns = jnp.arange(length, dtype=jnp.float32)[None]
-    found = []
-    for _ in range(k):
-        beaten = magnitudes < magnitudes.max(1, keepdims=True)
-        found.append(jnp.where(beaten, length - 1, columns).min(1, keepdims=True))
-        magnitudes = jnp.where(columns == found[-1], -1, magnitudes)
-    return jnp.concatenate(found, axis=1).astype(jnp.int32)
+        if codec := self._values_codec():
+            values = jax.vmap(codec.encode)(values, noise.keys(info.seeds))
+        return {"positions": bits.pack(places, bits.width_for(block)), "values": values}
+
+    def _unpacked(self, payload: Payload, row: Like) -> tuple[jax.Array, jax.Array]:
+        """The places within the blocks and the values, both `[rows, blocks, k]`."""
+        block, k = self._block(row.shape[0])
+        count, values = row.shape[0] // block * k, payload["values"]
+        places = bits.unpack(payload["positions"], bits.width_for(block), count)
+        if codec := self._values_codec():
+            like = jax.ShapeDtypeStruct((count,), row.dtype)
+            values = jax.vmap(lambda each: codec.decode(each, like))(values)
+        return places.astype(jnp.int32).reshape(len(places), -1, k), values.reshape(
+            len(places), -1, k
+        )
+
+    def decode_rows(self, payload: Payload, row: Like) -> jax.Array:
+        rows = len(payload["positions"][0])
+        return self.add_rows(jnp.zeros((rows, *row.shape), row.dtype), payload, 1)
+
+    def add_rows(self, total: jax.Array, payload: Payload, factor: float) -> jax.Array:
+        places, values = self._unpacked(payload, floats.like_a_row(total))
+        k, blocks = places.shape[2], total.reshape(*places.shape[:2], -1)
+        if k > selection.FEW:
+            flat = _in_row(places, blocks.shape[2])
+            return scattered(total, flat, factor * values.reshape(flat.shape))
+        columns, found = lax.broadcasted_iota(jnp.int32, blocks.shape, 2), jnp.zeros_like(blocks)
+        for i in range(k):
+            found = jnp.where(columns == places[..., i, None], values[..., i, None], found)
+        return (blocks + factor * found).reshape(total.shape)
+
+    def coordinates(self, payload: Payload) -> jax.Array | None:
+        return payload["values"] if self.values is None else None
+
+    def positions(self, payload: Payload, row: Like) -> jax.Array | None:
+        if self.values is not None:
+            return None
+        return _in_row(self._unpacked(payload, row)[0], self._block(row.shape[0])[0])
 
 
-def decode_largest(
-    payload: Payload, k: int, values: BaseCodec, like: jax.ShapeDtypeStruct
-) -> jax.Array:
-    """The rows that `encode_largest` kept, with zeros elsewhere."""
-    number, length = like.shape
-    positions = bits.unpack(payload["positions"], bits.width_for(length), number * k)
-    positions = positions.astype(jnp.int32).reshape(number, k)
-    kept = values.decode(payload["values"], jax.ShapeDtypeStruct((number * k,), like.dtype))
-    kept = kept.reshape(number, k)
-    rows = jnp.zeros(like.shape, like.dtype)
-    if k > _FEW:
-        return rows.at[jnp.arange(number)[:, None], positions].set(kept, unique_indices=True)
-    columns = jnp.arange(length, dtype=jnp.int32)[None]
-    for i in range(k):
-        rows = jnp.where(columns == positions[:, i, None], kept[:, i, None], rows)
-    return rows
+def _in_row(places: jax.Array, block: int) -> jax.Array:
+    """From places within blocks, to places within rows."""
+    return lax.collapse(places + block * lax.broadcasted_iota(jnp.int32, places.shape, 1), 1)

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 
 from gradopt_jax.checks.arguments import check_ratio, check_real
-from gradopt_jax.codecs.base import Payload, VectorCodec
-from gradopt_jax.codecs.top_k import TopK
+from gradopt_jax.codecs import sparse
+from gradopt_jax.codecs.base import Payload, RowInfo
 
 
 @dataclasses.dataclass(frozen=True)
-class Threshold(VectorCodec):
+class Threshold(sparse.Largest):
     """Keeps the magnitudes above `threshold`, the largest first if there are too many.
 
     Shapes are static, so the payload has the size of the capacity however few values pass.
@@ -26,17 +26,19 @@ class Threshold(VectorCodec):
     _: dataclasses.KW_ONLY
     max_ratio: float = 0.25
 
+    values = None
+
     def __post_init__(self) -> None:
         allowed = "that is finite and at least 0"
         check_real("Threshold", "threshold", self.threshold, allowed, lambda t: 0 <= t < math.inf)
         check_ratio("Threshold", "max_ratio", self.max_ratio)
 
-    def _encode(self, x: jax.Array, key: jax.Array | None) -> Payload:
-        above = jnp.where(jnp.abs(x) <= float(self.threshold), 0, x)
-        return TopK(ratio=self.max_ratio).encode(above)
+    @property
+    def auto_feedback(self) -> float:
+        return 1.0
 
-    def _decode(self, payload: Payload, like: jax.ShapeDtypeStruct) -> jax.Array:
-        return TopK(ratio=self.max_ratio).decode(payload, like)
+    def _block(self, length: int) -> tuple[int, int]:
+        return length, sparse.kept(length, None, self.max_ratio)
 
-    def coordinates(self, payload: Payload) -> jax.Array:
-        return payload["values"]
+    def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
+        return super().encode_rows(jnp.where(jnp.abs(x) <= float(self.threshold), 0, x), info)

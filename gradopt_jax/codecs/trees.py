@@ -9,8 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from gradopt_jax.checks.shapes import path_name
-from gradopt_jax.codecs import floats
-from gradopt_jax.codecs.base import BaseCodec, Codec, Payload, as_codec, key_or_default, nbytes
+from gradopt_jax.codecs import floats, noise
+from gradopt_jax.codecs.base import BaseCodec, Codec, Payload, as_codec, nbytes
 from gradopt_jax.codecs.identity import Identity
 
 Rule = Callable[[str, jax.ShapeDtypeStruct], Codec | None]
@@ -95,7 +95,7 @@ def encode(codec: CodecOrRule, tree: Any, key: jax.Array | None = None) -> Compr
     """
     leaves = describe(tree, as_rule(codec, "encode"))
     arrays, structure = jax.tree.flatten(tree)
-    keys = jax.random.split(key_or_default(key), len(leaves))
+    keys = jax.random.split(noise.key_or_default(key), len(leaves))
     payloads = []
     for leaf, x, leaf_key in zip(leaves, arrays, keys, strict=True):
         payload = leaf.codec.encode(jnp.asarray(x), leaf_key)

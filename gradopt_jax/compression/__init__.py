@@ -1,1 +1,1 @@
-"""Compression with error feedback on one device."""
+"""The plan, and encoding with error feedback: all of a sync but the sending."""

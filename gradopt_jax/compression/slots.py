@@ -7,20 +7,16 @@ import jax
 
 from gradopt_jax.checks.shapes import check_shape, path_name
 from gradopt_jax.codecs.trees import Leaf
-from gradopt_jax.compression.feedback import Feedback, Slots
+from gradopt_jax.compression.feedback import Feedback, Slots, factor_likes
 
 
 def read_state(
-    feedback: Feedback,
-    leaves: Sequence[Leaf],
-    residual: Any,
-    factors: Any,
-    factor_likes: Sequence[jax.ShapeDtypeStruct | None],
+    feedback: Feedback, leaves: Sequence[Leaf], residual: Any, factors: Any
 ) -> tuple[Slots, Slots]:
     """The stored residuals and factors, in the order of `leaves`."""
     return (
         _read_slots(feedback.owner, "residual", residual, leaves, feedback.residual_likes(leaves)),
-        _read_slots(feedback.owner, "factor", factors, leaves, factor_likes),
+        _read_slots(feedback.owner, "factor", factors, leaves, factor_likes(leaves)),
     )
 
 

@@ -1,22 +1,19 @@
 """`compress` and `encoder`: a codec and its error feedback as Optax transformations."""
 
-import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import optax
 
+from gradopt_jax.backend import ordering
 from gradopt_jax.checks.arguments import check_count
 from gradopt_jax.checks.shapes import check_against_params
 from gradopt_jax.codecs import floats, trees
-from gradopt_jax.codecs.base import Payload, nbytes
-from gradopt_jax.codecs.power_sgd import PowerSGD
-from gradopt_jax.codecs.trees import CodecOrRule, Compressed, Leaf
-from gradopt_jax.compression import feedback, indices, kernels, slots, source
-from gradopt_jax.compression.batches import Batches
-from gradopt_jax.stats import norms
+from gradopt_jax.codecs.base import Route, nbytes
+from gradopt_jax.codecs.trees import CodecOrRule, Compressed
+from gradopt_jax.compression import feedback, plan, slots, step
+from gradopt_jax.compression.stages import Merged
 from gradopt_jax.stats.totals import CompressionTotals
 
 
@@ -52,7 +49,7 @@ def compress(
         >>> first.tolist(), second.tolist()
         ([0.0, -3.0], [4.0, 0.0])
     """
-    return _transformation("compress", codec, error_feedback, seed, trees.decode)
+    return _transformation("compress", codec, error_feedback, seed, decoded=True)
 
 
 def encoder(
@@ -67,41 +64,11 @@ def encoder(
         >>> compressed.nbytes, gx.decode(compressed)["w"].shape
         (1056, (1024,))
     """
-    return _transformation("encoder", codec, error_feedback, seed, lambda compressed: compressed)
-
-
-class _Encoded(NamedTuple):
-    payload: Payload
-    factor: jax.Array | None = None
-
-
-def _encode(
-    leaf: Leaf,
-    gradient: jax.Array,
-    residual: jax.Array | None,
-    factor: jax.Array | None,
-    key: jax.Array,
-) -> tuple[_Encoded, jax.Array]:
-    codec, x = leaf.codec.core, source.corrected(leaf, gradient, residual)
-    if isinstance(codec, PowerSGD) and factor is not None:
-        basis = codec.basis(kernels.sketch(codec, x, factor, key))
-        payload, squares = kernels.project(codec, x, basis)
-        factor = codec.next_factor(payload)
-    elif isinstance(codec, PowerSGD) or not feedback.is_lossy(leaf):
-        whole = floats.narrow(x.value(), leaf.like)
-        return _Encoded(codec.encode(whole)), kernels.measure(x.value(), floats.widen(whole))
-    else:
-        payload, squares = kernels.encode(codec, x, key)
-    # A codec may drop a NaN.
-    return _Encoded(floats.nan_unless(norms.is_finite(squares[0]), payload), factor), squares
+    return _transformation("encoder", codec, error_feedback, seed, decoded=False)
 
 
 def _transformation(
-    owner: str,
-    codec: CodecOrRule,
-    error_feedback: feedback.Setting,
-    seed: int,
-    finish: Callable[[Compressed], Any],
+    owner: str, codec: CodecOrRule, error_feedback: feedback.Setting, seed: int, decoded: bool
 ) -> optax.GradientTransformationExtraArgs:
     rule = trees.as_rule(codec, owner)
     carry = feedback.Feedback(owner, error_feedback)
@@ -117,46 +84,45 @@ def _transformation(
         )
 
     @jax.jit
-    def step(gradients: optax.Updates, state: CompressState) -> tuple[Any, CompressState]:
-        leaves = trees.describe(gradients, rule)
-        arrays, structure = jax.tree.flatten(gradients)
-        residuals, factors = slots.read_state(
-            carry, leaves, state.residual, state.factors, feedback.factor_likes(leaves)
-        )
-        batches = Batches(leaves)
-        keys = batches.keys(feedback.step_keys(seed, state.step, len(leaves)))
-        inputs = zip(*map(batches.stack, (arrays, residuals, factors)), keys, strict=True)
-        results = [
-            jax.vmap(functools.partial(_encode, leaf))(*batch)
-            for leaf, batch in zip(batches.leaves, inputs, strict=True)
-        ]
-        squares = carry.total_squares(batches.leaves, [squares for _, squares in results])
-        places = indices.opaque(range(batches.longest), state.step)
-        encoded = batches.unstack([each for each, _ in results], [*map(_Encoded, arrays)], places)
+    def run(gradients: optax.Updates, state: CompressState) -> tuple[Any, CompressState]:
+        leaves, structure = trees.describe(gradients, rule), jax.tree.structure(gradients)
+        memory = slots.read_state(carry, leaves, state.residual, state.factors)
+        inputs = step.inputs(leaves, jax.tree.leaves(gradients), *memory, carry, seed, state.step)
+        groups = plan.groups(leaves, kernels=decoded)
+        started = step.start(groups, inputs)
+        norms = step.norms(groups, inputs, [each.squares for each in started])
+        merged = [Merged(each.payload, each.payload) for each in started]
+        outputs = step.finish(groups, inputs, merged)
+        residuals = step.commit(groups, inputs, merged, outputs, norms.finite)
 
-        def next_residual(i: int) -> jax.Array:
-            leaf = leaves[i]
-            delivered = floats.widen(leaf.codec.decode(encoded[i].payload, leaf.like))
-            x = source.corrected(leaf, arrays[i], residuals[i])
-            return carry.beta(leaf) * (x.value() - delivered)
+        def last(group: plan.Group, each: Merged) -> Merged:
+            """The output may take the gradient's buffer, once the residual has read it."""
+            if group.kind.route is Route.DENSE or not decoded:
+                return each
+            ready = ordering.after([residuals[i] for i in group.members], state.step) >= 0
+            result = jax.tree.map(lambda x: jnp.where(ready, x, jnp.zeros_like(x)), each.result)
+            return each._replace(result=result)
 
-        finite = norms.is_finite(squares[0])
-        carried = [None if e is None else next_residual(i) for i, e in enumerate(residuals)]
-        residuals = feedback.commit(finite, residuals, carried)
-        factors = feedback.commit(finite, factors, [each.factor for each in encoded])
-        payloads = tuple(map(kernels.after, residuals, [each.payload for each in encoded]))
-        totals = state.compression_totals.with_sizes(nbytes(arrays), nbytes(payloads))
-        return finish(Compressed(payloads, tuple(leaves), structure)), CompressState(
+        late = step.finish(groups, inputs, list(map(last, groups, merged)))
+        outputs = [x if floats.is_narrow(x) else y for x, y in zip(outputs, late, strict=True)]
+        factors = step.next_factors(groups, inputs, merged, outputs, norms.finite)
+        payloads = list(outputs)
+        for (kind, members, _), each in zip(groups, started, strict=True):
+            for i, payload in zip(members, kind.rows.cut(each.payload), strict=True):
+                payloads[i] = leaves[i].codec.core.as_payload(payload, outputs[i])
+        totals = state.compression_totals.with_sizes(nbytes(gradients), nbytes(payloads))
+        compressed = Compressed(tuple(payloads), tuple(leaves), structure)
+        return structure.unflatten(outputs) if decoded else compressed, CompressState(
             step=optax.safe_increment(state.step),
             residual=slots.write_slots(state.residual, residuals),
             factors=slots.write_slots(state.factors, factors),
-            compression_totals=totals.with_error(squares, finite),
+            compression_totals=totals.with_error(norms, norms.finite),
         )
 
     def update(
         gradients: optax.Updates, state: CompressState, params: optax.Params = None, **_: Any
     ) -> tuple[Any, CompressState]:
         check_against_params(owner, gradients, params)
-        return step(gradients, state)
+        return run(gradients, state)
 
     return optax.GradientTransformationExtraArgs(init, update)

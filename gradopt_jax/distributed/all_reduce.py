@@ -15,9 +15,9 @@ from gradopt_jax.distributed import reduction
 from gradopt_jax.distributed.reduction import AllReduceState, Settings
 from gradopt_jax.distributed.sharded import Sharded
 from gradopt_jax.distributed.timing import Stopwatch
-from gradopt_jax.distributed.wire import Wire
 from gradopt_jax.mesh import axes, inputs, layout, shards
 from gradopt_jax.mesh.axes import Axis, AxisName
+from gradopt_jax.sync.wire import Wire
 
 
 def all_reduce(
@@ -74,11 +74,10 @@ def all_reduce(
     if op not in ("mean", "sum"):
         raise ValueError(f'{owner}: op must be "mean" or "sum", but it is {op!r}.')
     check_count(owner, "warmup_steps", warmup_steps)
-    settings = dataclasses.replace(
-        Settings.checked(owner, codec, error_feedback, min_size, seed),
-        mean=op == "mean",
-        equalize=equalize,
-    )
+    settings = Settings.checked(owner, codec, error_feedback, min_size, seed)
+    chosen = settings.rule
+    rule = (lambda path, like: chosen(path, like).equalized()) if equalize else chosen
+    settings = dataclasses.replace(settings, rule=rule, mean=op == "mean")
     stopwatch = Stopwatch() if timed else None
 
     def init(params: optax.Params) -> AllReduceState:
@@ -100,7 +99,8 @@ def all_reduce(
             if weights is not None and not stopwatch:
                 totals = totals.with_work(weights)
             counted = state._replace(distributed_totals=totals)
-            return reduction.reduce(settings, wire, gradients, counted, weights, dense=dense)
+            used = dataclasses.replace(settings, min_size=2**63) if dense else settings
+            return reduction.reduce(used, wire, gradients, counted, weights)
 
         if stopwatch:
             gradients, busy = stopwatch.start(axis, settings.shard_axes, gradients)

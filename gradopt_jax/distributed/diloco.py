@@ -18,9 +18,9 @@ from gradopt_jax.codecs import floats
 from gradopt_jax.codecs.trees import CodecOrRule
 from gradopt_jax.compression import feedback
 from gradopt_jax.distributed import local_copies, reduction
-from gradopt_jax.distributed.wire import Wire
 from gradopt_jax.mesh import axes, inputs, layout
 from gradopt_jax.mesh.axes import Axis, AxisName
+from gradopt_jax.sync.wire import Wire
 
 
 class Local(NamedTuple):
@@ -112,12 +112,8 @@ def diloco(
             outer_reduction=reduction.initial_state(settings, agreed, axis_name),
         )
 
-    def one(split: Any, state: DilocoState, extra: Any) -> tuple[Any, DilocoState]:
-        gradients, params, weight = layout.drop_replica_axis(split)
-        updates, state = method.step(
-            axes.find(axis_name, owner), gradients, state, params, weight, extra
-        )
-        return layout.add_replica_axis(updates), state
+    def one(own: Any, state: DilocoState, extra: Any) -> tuple[Any, DilocoState]:
+        return method.step(axes.find_or_alone(axis_name, owner), *own, state, extra)
 
     def update(
         gradients: optax.Updates, state: DilocoState, params: optax.Params = None, **extra: Any
@@ -127,11 +123,7 @@ def diloco(
         _check_copies(owner, axis, gradients, params, state.global_params)
         layout.check_replica_count(state.per_replica_state, axis, owner)
         weight = inputs.replica_weight(owner, axis, extra.pop("replica_weight", None))
-        if axis.bound:
-            return method.step(axis, gradients, state, params, weight, extra)
-        each, specs = P(axis_name), layout.state_specs(state, axis_name)
-        args = (gradients, params, weight), state, extra
-        return layout.map_replicas(one, axis, args, (each, specs, P()), (each, specs))
+        return layout.place(one, axis, (gradients, params, weight), state, extra, own_output=True)
 
     return optax.GradientTransformationExtraArgs(init, update)
 
@@ -157,7 +149,7 @@ class _Method:
         return structure.unflatten([x if at == fragment else None for x, at in pairs])
 
     def step(
-        self, axis: Axis, gradients: Any, state: DilocoState, params: Any, weight: Any, extra: Any
+        self, axis: Axis, gradients: Any, params: Any, weight: Any, state: DilocoState, extra: Any
     ) -> tuple[optax.Updates, DilocoState]:
         before: Local = layout.drop_replica_axis(state.per_replica_state)
         extra = extra if weight is None else extra | {"replica_weight": weight}

@@ -8,9 +8,9 @@ from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.codecs import floats
-from gradopt_jax.distributed.wire import Wire
 from gradopt_jax.mesh import axes, inputs, layout
 from gradopt_jax.mesh.axes import AxisName
+from gradopt_jax.sync.wire import Wire
 
 
 def sum_all_reduce(xs: Any, axis_name: AxisName) -> Any:

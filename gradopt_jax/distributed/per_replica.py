@@ -3,7 +3,6 @@
 from typing import Any, NamedTuple
 
 import optax
-from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.checks.arguments import check_transformation
 from gradopt_jax.mesh import axes, inputs, layout
@@ -44,33 +43,23 @@ def per_replica(
     def init(params: optax.Params) -> PerReplicaState:
         return PerReplicaState(layout.init_per_replica(inner.init, axis_name, params))
 
-    def own(gradients: Any, state: Any, params: Any, extra: dict[str, Any]) -> tuple[Any, Any]:
-        updates, state = inner.update(gradients, layout.drop_replica_axis(state), params, **extra)
-        return updates, layout.add_replica_axis(state)
-
-    def stacked(split: Any, state: Any, params: Any, extra: dict[str, Any]) -> tuple[Any, Any]:
-        gradients, weight = layout.drop_replica_axis(split)
-        if weight is not None:
-            extra = extra | {"replica_weight": weight}
-        updates, state = own(gradients, state, params, extra)
-        return layout.add_replica_axis(updates), state
+    def one(own: Any, state: PerReplicaState, shared: Any) -> tuple[Any, PerReplicaState]:
+        (gradients, weight), (params, extra) = own, shared
+        extra = extra if weight is None else extra | {"replica_weight": weight}
+        stored = layout.drop_replica_axis(state.per_replica_state)
+        updates, stored = inner.update(gradients, stored, params, **extra)
+        result = updates, PerReplicaState(layout.add_replica_axis(stored))
+        return axes.find_or_alone(axis_name, owner).varying(result)
 
     def update(
         gradients: optax.Updates, state: PerReplicaState, params: optax.Params = None, **extra: Any
     ) -> tuple[optax.Updates, PerReplicaState]:
-        stored = state.per_replica_state
-        if axis_name is None:
-            updates, stored = own(gradients, stored, params, extra)
-            return updates, PerReplicaState(stored)
-        axis = axes.find(axis_name, owner)
-        inputs.check_gradients(owner, axis, gradients, params)
-        layout.check_replica_count(stored, axis, owner)
-        if axis.bound:
-            updates, stored = axis.varying(own(gradients, stored, params, extra))
-        else:
+        axis, weight = axes.find_or_alone(axis_name, owner), None
+        if axis_name is not None:
+            inputs.check_gradients(owner, axis, gradients, params)
+            layout.check_replica_count(state.per_replica_state, axis, owner)
+        if not axis.bound:
             weight = inputs.replica_weight(owner, axis, extra.pop("replica_weight", None))
-            args, each = ((gradients, weight), stored, params, extra), P(axis_name)
-            updates, stored = layout.map_replicas(stacked, axis, args, (each, each, P(), P()), each)
-        return updates, PerReplicaState(stored)
+        return layout.place(one, axis, (gradients, weight), state, (params, extra), own_output=True)
 
     return optax.GradientTransformationExtraArgs(init, update)

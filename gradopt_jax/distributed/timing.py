@@ -10,10 +10,11 @@ import numpy as np
 from jax import lax
 from jax.experimental import io_callback
 
+from gradopt_jax.backend import ordering
 from gradopt_jax.codecs import floats
-from gradopt_jax.distributed.wire import Wire
 from gradopt_jax.mesh.axes import Axis
 from gradopt_jax.stats.totals import DistributedTotals
+from gradopt_jax.sync.wire import Wire
 
 _DURATION = jax.ShapeDtypeStruct((), jnp.float32)
 
@@ -32,7 +33,7 @@ class Stopwatch:
 
     def _lap_after(self, axis: Axis, shard_axes: tuple[Any, ...], tree: Any) -> jax.Array:
         device = lax.axis_index((*axis.names, *shard_axes))
-        lap = io_callback(self._lap, _DURATION, device, floats.touch(tree))
+        lap = io_callback(self._lap, _DURATION, device, ordering.touch(tree))
         return lax.pmax(lap, shard_axes) if shard_axes else lap
 
     def start(

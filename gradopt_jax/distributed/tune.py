@@ -14,6 +14,7 @@ import optax
 from jax.experimental import multihost_utils
 from jax.sharding import PartitionSpec as P
 
+from gradopt_jax.backend import sums
 from gradopt_jax.checks.shapes import shapes_by_path
 from gradopt_jax.codecs import floats, noise, trees
 from gradopt_jax.codecs.block_top_k import BlockTopK
@@ -168,5 +169,5 @@ def _relative_error(output: Any, gradients: Any) -> jax.Array:
     size = error = jnp.zeros(2)
     for x, each in zip(jax.tree.leaves(output), jax.tree.leaves(gradients), strict=True):
         mean = floats.widen(each.mean(0))
-        size, error = size + norms.squares(mean), error + norms.squares(floats.widen(x) - mean)
+        size, error = size + sums.squares(mean), error + sums.squares(floats.widen(x) - mean)
     return norms.norm(error) * floats.inverse_or_zero(norms.norm(size))

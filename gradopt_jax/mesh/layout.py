@@ -1,7 +1,7 @@
 """Per-replica arrays: `[n, ...]` outside a mapped region and `[1, ...]` inside."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -88,6 +88,51 @@ def check_replica_count(tree: Any, axis: Axis, owner: str) -> None:
 
 def is_array(x: Any) -> bool:
     return isinstance(x, jax.Array | np.ndarray)
+
+
+class Split(NamedTuple):
+    """How arrays are sharded within a replica: specs for `place`'s `own`, output and state."""
+
+    own: Any = P()
+    output: Any = P()
+    state: Any = None
+
+
+def place(
+    fn: Callable[[Any, Any, Any], tuple[Any, Any]],
+    axis: Axis,
+    own: Any,
+    state: Any,
+    shared: Any,
+    own_output: bool = False,
+    split: Split = Split(),  # noqa: B008
+) -> tuple[Any, Any]:
+    """Runs `output, state = fn(own, state, shared)` once a device, wherever the caller is.
+
+    Args:
+        own: Each replica's arrays. Unless the axis is bound they are stacked, and `fn` gets one.
+        state: Its per-replica fields keep their replica axis.
+        own_output: The output is each replica's own too. Otherwise all replicas have the same.
+    """
+    lead = () if axis.bound else (axis.name,)
+    names = (*(() if axis.bound else axis.names), *shards.names_in(jax.tree.leaves(split.own)))
+    if not names:
+        return fn(own, state, shared)
+
+    def one(own: Any, state: Any, shared: Any) -> tuple[Any, Any]:
+        output, state = fn(drop_replica_axis(own) if lead else own, state, shared)
+        return add_replica_axis(output) if lead and own_output else output, state
+
+    def stacked(specs: Any) -> Any:
+        return jax.tree.map(lambda spec: P(*lead, *spec), specs)
+
+    kept = split.state or jax.tree.map_with_path(
+        lambda path, _: P(*lead) if is_per_replica(path) else P(), state
+    )
+    outputs = stacked(split.output) if own_output else split.output
+    return map_shards(
+        one, names, (own, state, shared), (stacked(split.own), kept, P()), (outputs, kept)
+    )
 
 
 def map_replicas(

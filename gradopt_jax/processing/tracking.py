@@ -8,15 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jax import lax
 
+from gradopt_jax.backend import sums
 from gradopt_jax.checks import shapes
 from gradopt_jax.codecs import floats
 from gradopt_jax.stats import norms
 from gradopt_jax.stats.totals import GradientTotals
 
 _NEAR_ZERO = 1e-8
-_LANES = 16
+_LARGEST_STACKED = 2**18
 _LARGEST_STACK = 2**22
 
 
@@ -71,7 +71,7 @@ def _measure_all(leaves: Sequence[jax.Array]) -> jax.Array:
     """`_measure` of each leaf. Small leaves of one type are stacked, and share their kernels."""
     alike, parts, order = collections.defaultdict(list), [jnp.zeros((0, 3), jnp.float32)], []
     for i, x in enumerate(leaves):
-        alike[jax.typeof(x) if x.size < norms.LARGE else i].append(i)
+        alike[jax.typeof(x) if x.size < _LARGEST_STACKED else i].append(i)
     for group in alike.values():
         room = max(1, _LARGEST_STACK // max(leaves[group[0]].size, 1))
         for start in range(0, len(group), room):
@@ -84,21 +84,6 @@ def _measure_all(leaves: Sequence[jax.Array]) -> jax.Array:
 
 
 def _measure(x: jax.Array) -> jax.Array:
-    """The `norms.squares` of `x`, and then how many of its entries are near zero."""
-    return jnp.append(norms.squares_in_one_pass(x), _count_near_zero(x))
-
-
-def _count_near_zero(x: jax.Array) -> jax.Array:
-    def plainly(x: jax.Array) -> jax.Array:
-        return jnp.sum(jnp.abs(x) < _NEAR_ZERO, dtype=jnp.float32)
-
-    def in_short_runs(x: jax.Array) -> jax.Array:
-        # On the CPU, XLA fuses a comparison into a short sum, but stores it for a long one.
-        whole = x.shape[-1] - x.shape[-1] % _LANES
-        runs = (jnp.abs(x[..., :whole]) < _NEAR_ZERO).reshape(*x.shape[:-1], -1, _LANES)
-        counts = lax.optimization_barrier(runs.sum(-1, dtype=jnp.int32))
-        return counts.astype(jnp.float32).sum() + plainly(x[..., whole:])
-
-    if not x.ndim or x.shape[-1] < _LANES or not x.size or any(jax.typeof(x).sharding.spec):
-        return plainly(x)
-    return lax.platform_dependent(x, cpu=in_short_runs, default=plainly)
+    """The `sums.squares` of `x`, and then how many of its entries are near zero."""
+    near_zero = sums.count(lambda x: jnp.abs(x) < _NEAR_ZERO, x, jnp.float32)
+    return jnp.append(sums.squares(x), near_zero)

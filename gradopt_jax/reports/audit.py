@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 
-from gradopt_jax.reports import hlo
+from gradopt_jax.reports.collectives import Collective, collectives
 from gradopt_jax.stats import display
 
 
@@ -21,7 +21,7 @@ class Audit:
             the backend does not say.
     """
 
-    collectives: tuple[hlo.Collective, ...]
+    collectives: tuple[Collective, ...]
     peak_bytes: float
 
     @property
@@ -54,6 +54,9 @@ def audit(jitted_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Audit:
         *args: Its arguments, or their `jax.ShapeDtypeStruct`s.
         **kwargs: Likewise.
 
+    Raises:
+        ValueError: If the program cannot be read, or sends data in a way that cannot be counted.
+
     Examples:
         >>> report = gx.audit(jax.jit(jnp.negative, donate_argnums=0), jnp.ones(1000))
         >>> report.bytes_sent, report.peak_bytes
@@ -65,12 +68,13 @@ def audit(jitted_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Audit:
             "then its arguments, as in audit(step, params, state, batch)."
         )
     lower = jitted_fn.lower if hasattr(jitted_fn, "lower") else jax.jit(jitted_fn).lower
-    compiled = lower(*args, **kwargs).compile()
-    return Audit(hlo.collectives(compiled.as_text() or ""), _peak(compiled.memory_analysis()))
+    return audit_compiled(lower(*args, **kwargs).compile())
 
 
-def _peak(memory: Any) -> float:
-    if memory is None:
-        return float("nan")
-    held = memory.argument_size_in_bytes + memory.output_size_in_bytes + memory.temp_size_in_bytes
-    return held - memory.alias_size_in_bytes
+def audit_compiled(compiled: jax.stages.Compiled) -> Audit:
+    memory: Any = compiled.memory_analysis()
+    peak = float("nan")
+    if memory is not None:
+        held = memory.argument_size_in_bytes + memory.output_size_in_bytes
+        peak = held + memory.temp_size_in_bytes - memory.alias_size_in_bytes
+    return Audit(collectives(compiled.as_text() or ""), peak)

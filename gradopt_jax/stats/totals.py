@@ -39,10 +39,11 @@ class CompressionTotals(NamedTuple):
             worst_ratio=jnp.maximum(self.worst_ratio, ratio),
         )
 
-    def with_error(self, squares: jax.Array, valid: jax.Array) -> "CompressionTotals":
-        """Notes the `norms.squares` of an update's input, error and residual, if `valid`."""
-        size, error, residual = (norms.norm(row).astype(jnp.float32) for row in squares)
-        relative = error / jnp.where(size == 0, 1, size)
+    def with_error(self, step: norms.StepNorms, valid: jax.Array) -> "CompressionTotals":
+        """Notes an update's error and residual, if `valid`."""
+        largest = jnp.finfo(jnp.float32).max
+        size, error, residual = (jnp.fmin(norms.norm(x), largest).astype(jnp.float32) for x in step)
+        relative = jnp.fmin(error / jnp.where(size == 0, 1, size), largest)
         return self._replace(
             error_measured=self.error_measured | valid,
             relative_error=jnp.where(valid, relative, self.relative_error),

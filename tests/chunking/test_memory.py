@@ -33,6 +33,7 @@ def test_temporaries_follow_the_chunk_size_not_the_model(case):
     assert resting + large / 64e6 <= limit and large < small + 4e6
 
 
+@pytest.mark.versions
 def test_weights_that_the_backward_pass_reads_are_not_copied():
     tx = gx.chunked(optax.adamw(1e-3), 2**16, state_bits=8)
 

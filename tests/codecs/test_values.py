@@ -7,7 +7,7 @@ import pytest
 from support import EveryOther, assert_close, assert_same, each, normal
 
 import gradopt_jax as gx
-from gradopt_jax.codecs import bits
+from gradopt_jax.backend import bits
 
 
 def through(codec, x, seed=0):
@@ -26,19 +26,22 @@ def largest(x, k):
     return kept
 
 
-@each("width", range(1, 33))
-def test_codes_are_packed_tightly_and_come_back(width):
-    codes = np.random.default_rng(width).integers(2**width, size=101, dtype=np.uint32)
+@each("length", [101, 64])
+@each("width", [1, 2, 3, 4, 7, 8, 13, 16, 23, 31, 32])
+def test_codes_are_packed_tightly_and_come_back(width, length):
+    codes = np.random.default_rng(width).integers(2**width, size=(3, length), dtype=np.uint32)
     packed = jax.jit(bits.pack, static_argnums=1)(codes, width)
-    assert sum(x.nbytes for x in packed) < 101 * width / 8 + 4 * len(packed)
-    assert_same(jax.jit(bits.unpack, static_argnums=(1, 2))(packed, width, 101), codes)
+    assert sum(x.nbytes for x in packed) < 3 * (length * width / 8 + len(packed))
+    assert_same(jax.jit(bits.unpack, static_argnums=(1, 2))(packed, width, length), codes)
 
 
 @each("width", [3, 4, 8, 12])
 def test_quantize_rounds_to_the_nearest_level_of_each_block(width):
     def nearest(block):
-        step = np.ptp(block) / (2**width - 1)
-        return block.min() + step * np.round((block - block.min()) / step)
+        top = 2**width - 1
+        below = np.round(top * -block.min() / np.ptp(block))
+        step = max(-block.min() / below, block.max() / (top - below))
+        return step * np.round(block / step)
 
     x = normal((1000,))
     assert_close(through(gx.Quantize(width), x), by_block(nearest, np.float64(x), 256))

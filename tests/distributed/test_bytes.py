@@ -6,7 +6,8 @@ import pytest
 from support import Replicas, each, normal
 
 import gradopt_jax as gx
-from gradopt_jax.distributed import plan
+from gradopt_jax.compression import plan
+from gradopt_jax.sync import wire
 
 FLAT = [
     (gx.Cast(jnp.bfloat16), 1.95),
@@ -64,5 +65,11 @@ def test_collectives_follow_the_total_size_not_the_number_of_leaves(monkeypatch)
         return sum(each.times for each in measure(gx.Quantize(4), shapes, 4)[0].collectives)
 
     assert count(80) == count(4) == 3
-    monkeypatch.setattr(plan, "BUCKET_VALUES", 2048)
+    monkeypatch.setattr(plan, "BUCKET_VALUES", (2048, 2048))
     assert count(4) == 5
+
+
+def test_the_wire_splits_its_buffers_by_size(monkeypatch):
+    monkeypatch.setattr(wire, "BUFFER_BYTES", 8000)
+    arrays = [np.zeros(size, dtype) for size in (1000, 0, 1000, 1000) for dtype in ("f4", "u1")]
+    assert wire._buffers(arrays) == [[0, 4], [6], [1, 5, 7]]

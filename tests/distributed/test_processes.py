@@ -2,6 +2,7 @@
 
 import json
 import sys
+import types
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 from support import Replicas, assert_close, assert_same, mesh_of, normal
 
 import gradopt_jax as gx
+from gradopt_jax.distributed import tune
 from gradopt_jax.distributed.tune import Trial, choose
 
 SHAPES = {"w": (40, 64), "b": (3,)}
@@ -77,8 +79,16 @@ def test_tune_reports_bytes_and_errors():
     assert [trial.codec for trial in tuning.table] == [gx.Identity(), *codecs]
     assert dense.bytes_sent > 3 * gentle.bytes_sent > 9 * harsh.bytes_sent
     assert dense.relative_error == 0 < gentle.relative_error < 0.02 < 0.5 < harsh.relative_error
-    assert tuning.best == choose(tuning.table) and "(best)" in tuning._repr_html_()
+    assert tuning._repr_html_().count("(best)") == 1
     assert "not measured" in blind.summary()
+
+
+@pytest.mark.parametrize(("seconds", "best"), [((9, 5, 1), 2), ((9, 1.05, 1), 1), ((1, 1, 1), 0)])
+def test_tune_picks_by_the_clock_and_then_by_the_error(seconds, best, monkeypatch):
+    codecs, medians = [gx.Identity(), gx.Quantize(8), gx.Sign()], iter(seconds)
+    monkeypatch.setattr(tune, "statistics", types.SimpleNamespace(median=lambda _: next(medians)))
+    with jax.set_mesh(mesh_of(2)):
+        assert gx.tune(PARAMS, "data", codecs).best == codecs[best]
 
 
 def test_the_best_is_the_gentlest_within_a_tenth_of_the_fastest():

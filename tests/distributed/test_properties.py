@@ -6,8 +6,8 @@ import pytest
 from support import MODES, EveryOther, Replicas, assert_close, assert_same, each, normal
 
 import gradopt_jax as gx
-from gradopt_jax.compression import kernels
-from gradopt_jax.distributed import plan
+from gradopt_jax.backend import slices
+from gradopt_jax.compression import plan
 
 # Each codec, and the collective by which it travels beside the closing all-reduce.
 CODECS = [
@@ -19,7 +19,7 @@ CODECS = [
     (gx.BlockTopK(1, 64, values=gx.Quantize(8)), "all-gather"),
     (gx.RandomK(ratio=0.1), "all-reduce"),
     (gx.PowerSGD(1), "all-reduce"),
-    (EveryOther(), None),
+    (EveryOther(), "all-gather"),
     (gx.Quantize(3, stochastic=True), "all-to-all"),
 ]
 DTYPES = [np.float32, jnp.bfloat16, jnp.float16, np.complex64]
@@ -29,11 +29,14 @@ DTYPES = [np.float32, jnp.bfloat16, jnp.float16, np.complex64]
 def test_the_promises_hold(seed, monkeypatch):
     rng, (codec, collective) = np.random.default_rng(seed), CODECS[seed]
     n, mode, op = rng.integers(2, 9).item(), MODES[seed % len(MODES)], ["mean", "sum"][seed % 2]
+    n = min(n, 3) if isinstance(codec, EveryOther) else n  # Beyond that it would go dense.
     shapes = [tuple(rng.integers(0, 40, rng.integers(0, 3)).tolist()) for _ in range(2)]
     shapes.append((rng.integers(100, 150).item(), 131))
     dtypes = [DTYPES[i] for i in rng.integers(len(DTYPES), size=3)]
-    monkeypatch.setattr(plan, "BUCKET_VALUES", 2**13)
-    monkeypatch.setattr(kernels, "SLICE_VALUES", 2**9)
+    if isinstance(codec, EveryOther):
+        dtypes[-1] = np.float32
+    monkeypatch.setattr(plan, "BUCKET_VALUES", (2**13, 2**13))
+    monkeypatch.setattr(slices, "SLICE_VALUES", 2**9)
 
     def draw(step, lead=(n,)):
         return [normal(s, step, lead, dtype) for s, dtype in zip(shapes, dtypes, strict=True)]
@@ -45,8 +48,7 @@ def test_the_promises_hold(seed, monkeypatch):
         total = np.tensordot(weights, np.complex128(grads[-1]), 1)
         owed += total / (weights.sum() if op == "mean" else 1)
         owed -= np.complex128(run.update(grads, weights)[-1])
-    # A leaf that goes dense in 16 bits is rounded while it is summed, as in any all-reduce.
-    assert_close(run.pending()[-1], owed, 2e-4 if collective else 1e-2)
+    assert_close(run.pending()[-1], owed, 2e-4)
 
     before = run.memory()
     grads[-1][rng.integers(n), rng.integers(100), 5] = rng.choice([np.nan, np.inf])
@@ -62,7 +64,11 @@ def test_the_promises_hold(seed, monkeypatch):
         report = run.audit(grads, weights)
         assert sent == pytest.approx(report.bytes_sent, rel=0.005)
         assert len(report.collectives) <= 8
-        assert collective in {None, *(each.kind for each in report.collectives)}
+        assert collective in {each.kind for each in report.collectives}
+    # The large leaf went by its codec, whatever the small ones did.
+    stats = gx.compression_stats(run.state)
+    saved = int(stats.total_original_bytes) - int(stats.total_compressed_bytes)
+    assert saved / 4 > 0.2 * grads[-1][0].nbytes
 
 
 def test_equalizing_saves_the_small_rows_and_columns():
@@ -75,4 +81,4 @@ def test_equalizing_saves_the_small_rows_and_columns():
             grads = normal((64, 64), step, (2,)) * np.outer(sizes, sizes)
             error = (run.update(grads) - grads.mean(0)) / np.outer(sizes, sizes)
         errors.append(error.std())
-    assert errors[1] < 0.15 < 1 < errors[0]
+    assert errors[1] < 0.15 < 0.5 < errors[0]

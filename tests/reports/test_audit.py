@@ -9,6 +9,7 @@ from jax.sharding import PartitionSpec as P
 from support import mesh_of
 
 import gradopt_jax as gx
+from gradopt_jax.reports.collectives import collectives
 
 pytestmark = pytest.mark.versions
 
@@ -65,3 +66,18 @@ def test_collectives_that_the_compiler_adds_are_found_with_their_groups():
 def test_pmap_and_peak_bytes():
     assert gx.audit(jax.pmap(psum, axis_name="data"), np.ones((2, 10), np.float32)).bytes_sent == 40
     assert gx.audit(jnp.sin, jax.ShapeDtypeStruct((1000,), jnp.float32)).peak_bytes == 8000
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("%y = f32[8] send(%x), channel_id=1", "cannot count"),
+        ("%y = f32[8] all-new(%x), replica_groups={{0,1}}", "cannot count"),
+        ("%y = f32[8] all-reduce(%x), replica_groups=ring<4>", "cannot read replica_groups"),
+        ("%y = all-reduce %x", "cannot read this line"),
+    ],
+)
+def test_a_program_that_cannot_be_read_is_not_counted_as_zero(line, message):
+    text = f"HloModule m\nENTRY %main (x: f32[8]) -> f32[8] {{\n  %x = f32[8] parameter(0)\n  ROOT {line}\n}}"
+    with pytest.raises(ValueError, match=message):
+        collectives(text)

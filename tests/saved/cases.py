@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from flax import serialization
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
@@ -105,3 +106,15 @@ if __name__ == "__main__":
                 _, state = step(state, i)
             arrays = by_path("state", state) | by_path("next", step(state, 3)[0])
             np.savez_compressed(FOLDER / f"{name}.npz", **arrays)
+
+    # Flax's format also has the fields that hold no array, and refuses any change to them.
+    if not (FOLDER / "flax.npz").exists():
+        encoded = {}
+        for name in CASES:
+            jax.set_mesh(mesh(name))
+            fresh = start_and_step(name)[0]
+            with np.load(FOLDER / f"{name}.npz") as file:
+                arrays = [file[key] for key in by_path("state", fresh)]
+            content = serialization.to_bytes(jax.tree.structure(fresh).unflatten(arrays))
+            encoded[name] = np.frombuffer(content, np.uint8)
+        np.savez_compressed(FOLDER / "flax.npz", **encoded)

@@ -8,6 +8,7 @@ import pytest
 from support import Replicas, assert_close, assert_same, each, normal
 
 import gradopt_jax as gx
+from gradopt_jax.backend import sums
 from gradopt_jax.stats import counter, norms
 
 GRADS = normal({"w": (32, 32)})
@@ -70,6 +71,6 @@ def test_byte_totals_stay_exact(start):
 
 @each("size", [1, 1000, 70001])
 def test_norms_neither_overflow_nor_vanish(size):
-    norm, x = jax.jit(lambda x: norms.norm(norms.squares(x))), normal((size,))
+    norm, x = jax.jit(lambda x: norms.norm(sums.squares(x))), normal((size,))
     for scale in (1e-28, 1e-10, 1, 1e7, 1e12, 1e30):
         assert_close(np.float64(norm(x * scale)) / scale, np.linalg.norm(np.float64(x)), 1e-4)

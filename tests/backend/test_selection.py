@@ -4,7 +4,7 @@ import jax
 import numpy as np
 from support import assert_same, each, normal
 
-from gradopt_jax.codecs import selection
+from gradopt_jax.backend import selection
 
 SIZE = 5003
 X = normal((SIZE,))
@@ -20,6 +20,6 @@ VECTORS = [
 
 @each("k", [5, 50, 4000, SIZE])
 def test_it_finds_exactly_the_k_largest_and_of_equals_the_earliest(k):
-    found = jax.jit(jax.vmap(lambda x: selection.largest(x, k)))(np.stack(VECTORS))
+    found = jax.jit(jax.vmap(lambda x: selection.by_bisection(x, k)))(np.stack(VECTORS))
     for positions, x in zip(found, VECTORS, strict=True):
         assert_same(np.sort(positions), np.sort(np.argsort(-np.abs(x), kind="stable")[:k]))

@@ -1,0 +1,77 @@
+"""Packs rows of unsigned integers of 1 to 32 bits.
+
+A width is split into powers of two (13 = 8 + 4 + 1), and each field is packed by itself, in one of
+two layouts of equal size. Neighbours share a uint32, which the CPU unpacks twice as fast. Or codes
+from equal parts of the row share a uint8, which a GPU fuses better and a TPU does not pad. The dtype says
+which, so any platform reads both.
+"""
+
+import functools
+from collections.abc import Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gradopt_jax.backend import tiles
+
+Packed = tuple[jax.Array, ...]
+
+
+def width_for(count: int) -> int:
+    """The bits that tell `count` values apart."""
+    return max(1, (int(count) - 1).bit_length())
+
+
+def _fields(bits: int) -> Iterator[tuple[int, int, np.uint32]]:
+    """The offset, the width and the mask of each field of a code."""
+    offset = 0
+    for width in (32, 16, 8, 4, 2, 1):
+        if bits & width:
+            yield offset, width, np.uint32(2**width - 1)
+            offset += width
+
+
+def pack(codes: jax.Array, bits: int) -> Packed:
+    """Packs a matrix of integers in [0, 2**bits). Each field of a row fills whole bytes."""
+    packed = []
+    for offset, width, mask in _fields(bits):
+        field, sharing = codes.astype(jnp.uint32) >> offset & mask, max(1, 8 // width)
+        if width < 8 and field.shape[1] * width % 32 == 0 and tiles.device_kind() == "cpu":
+            neighbours = field.reshape(len(field), -1, 32 // width) << _places(width)
+            packed.append(neighbours.sum(2, jnp.uint32))
+            continue
+        if padding := -field.shape[1] % sharing:
+            field = jnp.pad(field, [(0, 0), (0, padding)])
+        parts = [part << width * i for i, part in enumerate(jnp.split(field, sharing, axis=1))]
+        packed.append(functools.reduce(jnp.bitwise_or, parts).astype(f"uint{max(8, width)}"))
+    return tuple(packed)
+
+
+def unpack(packed: Packed, bits: int, length: int) -> jax.Array:
+    """The first `length` codes of each row, as uint32."""
+    fields = []
+    for words, (offset, width, mask) in zip(packed, _fields(bits), strict=True):
+        field = words.astype(jnp.uint32)
+        if width < 8 and words.dtype == jnp.uint32:
+            field = lax.collapse(field[:, :, None] >> _places(width), 1) & mask
+        elif width < 8:
+            field = jnp.tile(field, (1, 8 // width))
+            part = lax.div(
+                lax.broadcasted_iota(jnp.int32, field.shape, 1), np.int32(words.shape[1])
+            )
+            field = field >> (width * part).astype(jnp.uint32) & mask
+        fields.append(field[:, :length] << offset)
+    return functools.reduce(jnp.bitwise_or, fields)
+
+
+def read_back(codes: jax.Array, packed: Packed, bits: int) -> jax.Array:
+    """The codes that were just packed. A GPU would store what it computes from them unpacked."""
+    return lax.platform_dependent(
+        cuda=lambda: unpack(packed, bits, codes.shape[1]), default=lambda: codes
+    )
+
+
+def _places(width: int) -> jax.Array:
+    return width * lax.broadcasted_iota(jnp.uint32, (1, 1, 32 // width), 2)

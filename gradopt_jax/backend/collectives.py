@@ -1,0 +1,46 @@
+"""What the compilers do to collectives."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradopt_jax.backend import tiles
+
+Collective = Callable[[Any], Any]
+_LANES, _TPU_GRAIN = 128, 512
+
+
+def operand_bytes(platform: str, like: Any) -> int:
+    """The size of the buffer that a collective really takes. The CPU adds bfloat16 as float32."""
+    return like.size * (
+        4 if (platform, like.dtype) == ("cpu", jnp.bfloat16) else like.dtype.itemsize
+    )
+
+
+def padded(gather: Collective, x: jax.Array) -> jax.Array:
+    """`gather(x)`. A TPU turns it into an all-reduce unless it is a multiple of 512 bytes."""
+    padding = -x.size % (_TPU_GRAIN // x.dtype.itemsize)
+    if not padding or not tiles.device_kind().startswith("tpu"):
+        return gather(x)
+    rows = gather(jnp.pad(x.ravel(), (0, padding)).reshape(-1, _LANES))
+    return rows.reshape(len(rows), -1)[:, : x.size].reshape(-1, *x.shape)
+
+
+def by_columns(move: Collective, tree: Any) -> Any:
+    """`move(tree)`, which may add an axis in front.
+
+    A TPU stores a tall, narrow matrix by its columns, and takes minutes to compile the reshape that
+    would put it into a buffer by its rows, or by ragged columns.
+    """
+
+    def is_tall(x: jax.Array) -> bool:
+        is_tpu = tiles.device_kind().startswith("tpu")
+        return is_tpu and x.ndim > 1 and 1 < x.shape[-1] < _LANES and x.shape[-2] >= 2**13
+
+    def turned(x: jax.Array) -> jax.Array:
+        return jnp.pad(x.mT, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-2] % _LANES)])
+
+    moved = move(jax.tree.map(lambda x: turned(x) if is_tall(x) else x, tree))
+    return jax.tree.map(lambda x, y: y[..., : x.shape[-2]].mT if is_tall(x) else y, tree, moved)

@@ -1,0 +1,97 @@
+"""Reads the text of a program that XLA has compiled for a CPU, a GPU or a TPU."""
+
+import math
+import re
+from typing import NamedTuple
+
+_HEADER = re.compile(r"(ENTRY )?(%[\w.\-]+) .*\{$")
+_INSTRUCTION = re.compile(r"\s+(ROOT )?(%[\w.\-]+) = (.*?) ([a-z][a-z0-9\-]*)\((.*)")
+_NAME = re.compile(r"%[\w.\-]+")
+_CALLEES = re.compile(
+    r"\b(?:calls|to_apply|body|condition|\w+_computations?)=(%[\w.\-]+|\{[^}]*\})"
+)
+ARRAY = re.compile(r"\b(?:pred|[a-z]+(\d+)\w*)\[([\d,]*)\](\{[^}]*\})?")
+"""An array's type: the bits of a value, the shape and the layout."""
+
+
+class Instruction(NamedTuple):
+    """One line: `name = type operation(rest`."""
+
+    name: str
+    type: str
+    operation: str
+    rest: str
+
+    @property
+    def callees(self) -> list[str]:
+        return _NAME.findall(" ".join(_CALLEES.findall(self.rest)))
+
+    def attribute(self, key: str) -> str:
+        found = re.search(rf"\b{key}=([%\w.\-]+)", self.rest)
+        return found[1] if found else ""
+
+
+class Program:
+    """Each computation's instructions by name, each one's root, and the name of the entry."""
+
+    def __init__(self, text: str) -> None:
+        self.computations: dict[str, dict[str, Instruction]] = {}
+        self.roots: dict[str, Instruction] = {}
+        self.entry = current = ""
+        for line in text.splitlines():
+            if header := _HEADER.match(line):
+                current, self.computations[header[2]] = header[2], {}
+                self.entry = current if header[1] else self.entry
+            elif found := _INSTRUCTION.match(line):
+                each = self.computations[current][found[2]] = Instruction(*found.groups()[1:])
+                self.roots |= {current: each} if found[1] else {}
+            elif re.match(r"\s+(ROOT )?%\S+ = ", line):
+                raise ValueError(f"audit: it cannot read this line of the program: {line[:200]}")
+        if self.entry not in self.roots:
+            raise ValueError("audit: this backend does not show its compiled program as HLO text.")
+
+    def operands(self, computation: str, instruction: Instruction) -> list[Instruction]:
+        names = _NAME.findall(re.split(r"\)(?:, \w+=|$)", instruction.rest)[0])
+        return [self.computations[computation][name] for name in names]
+
+    def trips(self, computation: str, loop: Instruction) -> int | None:
+        """How often a `while` runs, if that is fixed."""
+        if known := re.search(r'"known_trip_count":\{"n":"(\d+)"', loop.rest):
+            return int(known[1])
+        # A TPU does not say, so look for `for (i = start; i < stop; i += step)`.
+        test, body = loop.attribute("condition"), loop.attribute("body")
+        (carried,) = self._sources(computation, loop)
+        if self.roots[test].attribute("direction") != "LT" or carried.operation != "tuple":
+            return None
+        starts, nexts = self._sources(computation, carried), self._sources(body, self.roots[body])
+
+        def fixed(x: Instruction) -> int | None:
+            """The value of a constant, which the loop may carry unchanged."""
+            place = x.attribute("index")
+            if place and nexts[int(place)].attribute("index") == place:
+                x = starts[int(place)]
+            number = re.match(r"(-?\d+)\)", x.rest)
+            return int(number[1]) if number and x.operation == "constant" else None
+
+        counter, bound = self._sources(test, self.roots[test])
+        place = counter.attribute("index")
+        if not place or nexts[int(place)].operation != "add":
+            return None
+        old, increment = self._sources(body, nexts[int(place)])
+        start, stop, step = map(fixed, (starts[int(place)], bound, increment))
+        if old.attribute("index") != place or start is None or stop is None or not step:
+            return None
+        return max(0, -((start - stop) // step))
+
+    def _sources(self, computation: str, instruction: Instruction) -> list[Instruction]:
+        """The operands, seen through copies."""
+        found = self.operands(computation, instruction)
+        return [self._sources(computation, x)[0] if x.operation == "copy" else x for x in found]
+
+
+def type_bytes(type_: str) -> int:
+    """The size of an array type such as `f32[4,8]{1,0}`, or of a tuple of them."""
+    bits = 0
+    for width, shape, _ in ARRAY.findall(type_):
+        bits += int(width or 8) * math.prod(int(size) for size in shape.split(",") if size)
+    return -(-bits // 8)

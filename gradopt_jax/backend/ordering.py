@@ -1,0 +1,119 @@
+"""Tells XLA what to store and what to run first. Each function returns its input's values.
+
+tests/backend/test_workarounds.py shows what happens without each of them.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
+
+Tree = TypeVar("Tree")
+
+
+@jax.jit
+def _barriers(tree: Tree) -> Tree:
+    arrays, structure = jax.tree.flatten(tree)
+    # A barrier types all its arrays as varying between replicas if one is.
+    kinds = [jax.typeof(x).mat for x in arrays]
+    for kind in dict.fromkeys(kinds):
+        alike = {i: x for i, x in enumerate(arrays) if kinds[i] == kind}
+        for i, x in lax.optimization_barrier(alike).items():
+            arrays[i] = x
+    return structure.unflatten(arrays)
+
+
+@jax.jit
+def stored(tree: Tree) -> Tree:
+    """`tree`, computed once, so that all who read it see the same bits.
+
+    XLA may compute a value again for each reader, and round it differently each time: one copy
+    of `a * b + c` becomes a fused multiply-add, and another does not. The CPU compiler of JAX 0.10
+    drops a barrier before it fuses, but cannot see into a call that it may not inline.
+    """
+
+    def through_a_call() -> Tree:
+        with set_xla_metadata(inlineable="false"):
+            return _barriers(tree)
+
+    return lax.platform_dependent(cpu=through_a_call, default=lambda: _barriers(tree))
+
+
+def stored_on_cpu(tree: Tree) -> Tree:
+    """`stored`, where the CPU would compute `tree` again inside a reader, without vectorising."""
+    return lax.platform_dependent(cpu=lambda: stored(tree), default=lambda: tree)
+
+
+def cut(tree: Tree, sizes: Sequence[int], axis: int = 0) -> list[Tree]:
+    """Consecutive slices of each array, at offsets that the CPU compiler cannot see.
+
+    It compiles identical kernels once. Constant offsets would make each slice's kernels unique,
+    and the compile time would follow the number of leaves, not the number of shapes.
+    """
+    starts: Any = np.cumsum([0, *sizes[:-1]], dtype=np.int32)
+    if len(sizes) < 3 or not jax.tree.leaves(tree):
+        pairs = zip(starts, starts + sizes, strict=True)
+        return [
+            jax.tree.map(lambda x, at=at: lax.slice_in_dim(x, *at, 1, axis), tree) for at in pairs
+        ]
+
+    def hidden() -> list[jax.Array]:
+        # XLA would work out the result of a call that takes only constants.
+        return stored((known, jax.tree.leaves(tree)[0].ravel()[:1]))[0]
+
+    known = list(starts)
+    starts = lax.platform_dependent(cpu=hidden, default=lambda: known)
+    return [_slice(tree, *pair, axis) for pair in zip(starts, sizes, strict=True)]
+
+
+@functools.partial(jax.jit, static_argnums=(2, 3))
+def _slice(tree: Tree, start: jax.Array, size: int, axis: int) -> Tree:
+    take = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
+    return jax.tree.map(lambda x: take(x, start, size, axis), tree)
+
+
+def touch(tree: Any) -> jax.Array:
+    """A scalar that reads one value of each array, so that whatever uses it comes after them."""
+    arrays = [x for x in jax.tree.leaves(tree) if x.size and jnp.issubdtype(x.dtype, jnp.inexact)]
+    return sum((x[(0,) * x.ndim].real.astype(jnp.float32) for x in arrays), jnp.float32(0))
+
+
+def after(first: Any, count: jax.Array) -> jax.Array:
+    """`count`, which is not negative, but on the CPU not before the arrays in `first` exist.
+
+    The CPU runs operations that do not depend on each other in any order, so it copies a buffer
+    that one of them reads and another overwrites.
+    """
+
+    def wait() -> jax.Array:
+        value = touch(first)
+        # This loop never runs. A plain expression would be copied into each of its readers.
+        return lax.while_loop(lambda n: (n < 0) & (value > 0), lambda n: n + 1, count)
+
+    return lax.platform_dependent(cpu=wait, default=lambda: count)
+
+
+def unfused(compute: Callable[[], Tree], blank: Callable[[], Tree], count: jax.Array) -> Tree:
+    """`compute()`, which the CPU stores before a loop writes it into the buffers that it carries.
+
+    Otherwise XLA fuses the read of one buffer into the write of another, and copies the whole
+    buffer on each iteration. `count` is not negative, so `blank` only has to give the right types.
+    """
+    return lax.platform_dependent(cpu=lambda: lax.cond(count >= 0, compute, blank), default=compute)
+
+
+def in_place(write: Callable[[Any, Tree], Tree], buffers: Tree, count: jax.Array) -> Tree:
+    """`write(0, buffers)`, for a write into a part of each buffer. `count` is not negative.
+
+    Outside a loop the CPU would copy the buffers, so there it gets a loop whose length XLA cannot
+    know. A GPU would wait for the host at each test of such a loop.
+    """
+    return lax.platform_dependent(
+        cpu=lambda: lax.fori_loop(0, jnp.int32(count >= 0), write, buffers),
+        default=lambda: write(0, buffers),
+    )

@@ -1,0 +1,22 @@
+"""Rounding to a narrow floating-point type, in a way that no compiler skips."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+def rounded(x: jax.Array, dtype: Any) -> jax.Array:
+    """`x.astype(dtype)`, for values that do not overflow it.
+
+    On a GPU, XLA drops a cast down and up again, which would hide the error from the residual. So
+    the rounding is done first, in `x`'s own type, and the cast changes nothing.
+    """
+    source, target = jnp.finfo(x.dtype), jnp.finfo(dtype)
+    normal = lax.reduce_precision(x, source.nexp, target.nmant)
+    if target.minexp == source.minexp:
+        return normal.astype(dtype)
+    # `reduce_precision` could only flush the target's subnormal numbers, which are evenly spaced.
+    step, is_tiny = float(target.smallest_subnormal), jnp.abs(x) < float(target.smallest_normal)
+    return jnp.where(is_tiny, jnp.round(x * (1 / step)) * step, normal).astype(dtype)

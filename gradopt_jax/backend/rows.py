@@ -1,0 +1,179 @@
+"""Arrays seen as rows of one shape, and functions that work on them row by row.
+
+`read` goes from the arrays to results for each row, and `write` goes back. Both are written in
+plain `jax.numpy` first. The CPU reads in slices, and a TPU runs the same functions as kernels.
+
+Their arguments are `terms`, with a pytree of arrays for each of the arrays; `sides`, a pytree with
+an entry for each row; and `scalars`.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gradopt_jax.backend import ordering, slices, tiles
+from gradopt_jax.backend.pieces import Piece
+
+
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """The rows of pieces with one row shape: part 0 of each piece, then part 1 of each, and so on."""
+
+    pieces: tuple[Piece, ...]
+
+    @property
+    def part(self) -> int:
+        """The rows in each part."""
+        return sum(piece.part for piece in self.pieces)
+
+    @property
+    def total(self) -> int:
+        return self.pieces[0].parts * self.part
+
+    def is_sliced(self) -> bool:
+        """Whether `read` is a loop over slices on the CPU."""
+        is_large = self.total * self.pieces[0].length > 4 * slices.SLICE_VALUES
+        return is_large and self.total > 1 and tiles.device_kind() == "cpu"
+
+    def is_in(self, part: jax.Array) -> jax.Array:
+        """A column that says which rows are in a part."""
+        return jnp.repeat(jnp.arange(self.pieces[0].parts) == part, self.part)[:, None]
+
+    def lengths(self) -> jax.Array | None:
+        """`Piece.lengths`, or None if no row is short."""
+        if not any(np.prod(shape) % x.length for x in self.pieces for shape in x.shapes):
+            return None
+        return self.together([piece.lengths() for piece in self.pieces])
+
+    def by_piece(self, each_array: Sequence[Any]) -> list[Sequence[Any]]:
+        ends = itertools.accumulate((len(piece.shapes) for piece in self.pieces), initial=0)
+        return [each_array[start:stop] for start, stop in itertools.pairwise(ends)]
+
+    def together(self, each_piece: Sequence[Any]) -> Any:
+        """From a pytree for each piece, with all its rows or those of one part, to one pytree."""
+
+        def join(*arrays: jax.Array) -> jax.Array:
+            pairs = zip(arrays, self.pieces, strict=True)
+            parts = [x.reshape(-1, piece.part, *x.shape[1:]) for x, piece in pairs]
+            return lax.collapse(jnp.concatenate(parts, axis=1), 0, 2)
+
+        return jax.tree.map(join, *each_piece)
+
+    def apart(self, rows: Any) -> list[Any]:
+        """Undoes `together`."""
+        parts = jax.tree.map(lambda x: x.reshape(-1, self.part, *x.shape[1:]), rows)
+        pieces = ordering.cut(parts, [piece.part for piece in self.pieces], axis=1)
+        return jax.tree.map(lambda x: lax.collapse(x, 0, 2), pieces)
+
+    def split(self, terms: Sequence[Any]) -> list[Any]:
+        """Each piece's rows."""
+        return list(map(Piece.split, self.pieces, self.by_piece(terms)))
+
+    def cut(self, rows: Any) -> list[Any]:
+        """Each array's rows of a pytree."""
+        return [
+            x for pair in zip(self.pieces, self.apart(rows), strict=True) for x in Piece.cut(*pair)
+        ]
+
+    def read(
+        self,
+        combine: Callable[[Any, Any], Any],
+        fn: Callable[[Any, Any], Any],
+        terms: Sequence[Any],
+        sides: Any,
+        scalars: Any,
+        only: Any = None,
+        but: Any = None,
+    ) -> Any:
+        """`fn(combine(rows of the terms, scalars), sides)`, a pytree with entries for the rows.
+
+        Args:
+            combine: Works value by value.
+            only: The number of the one part to read. The sides are then those of that part.
+            but: The number of a part whose results may be left out if this `is_sliced`.
+        """
+
+        def both(rows: Any, sides: Any, scalars: Any) -> Any:
+            return fn(combine(rows, scalars), sides)
+
+        def plain(piece: Piece, terms: Sequence[Any], sides: Any) -> Any:
+            rows = piece.split(terms, padded=only is None)
+            if only is not None:
+                inside = sum(piece.counts) == piece.parts * piece.part
+                take = functools.partial(slices.take, start=only * piece.part, size=piece.part)
+                rows = jax.tree.map(lambda x: take(x, inside=inside), rows)
+            return ordering.stored(both(rows, sides, scalars))
+
+        def kernel(piece: Piece, terms: Sequence[Any], sides: Any) -> Any:
+            first = 0 if only is None else only * piece.part
+            return tiles.read(both, piece.view, first, piece.matrices(terms), sides, scalars)
+
+        def by_pieces() -> Any:
+            return self.together(self._each(plain, kernel, terms, sides))
+
+        def sliced() -> Any:
+            parts = self.pieces[0].parts
+            wanted = jnp.arange(parts) if but is None else (but + jnp.arange(1, parts)) % parts
+            wanted = wanted if only is None else jnp.full(1, only)
+            load = functools.partial(combine, scalars=scalars)
+            return slices.read(load, fn, self.pieces, self.by_piece(terms), sides, wanted)
+
+        if self.is_sliced():
+            return lax.platform_dependent(cpu=sliced, default=by_pieces)
+        return by_pieces()
+
+    def write(
+        self,
+        expand: Callable[[Any], Any],
+        combine: Callable[[Any, Any, Any], jax.Array],
+        terms: Sequence[Any],
+        sides: Any,
+        scalars: Any,
+        over: Callable[[Any], jax.Array] | None = None,
+    ) -> list[jax.Array]:
+        """`combine(expand(sides), terms, scalars)` for each array, in its own shape.
+
+        Args:
+            expand: Returns a pytree of rows. A side with the rows of one part is repeated.
+            combine: Works value by value.
+            over: Picks the term whose buffer the result should take.
+        """
+        traced_once = jax.jit(combine)
+
+        def plain(piece: Piece, terms: Sequence[Any], sides: Any) -> list[jax.Array]:
+            def repeated(x: jax.Array) -> jax.Array:
+                return lax.collapse(lax.broadcast(x, [piece.parts * piece.part // len(x)]), 0, 2)
+
+            # The factors of a matrix are small, and are read many times.
+            sides = ordering.stored_on_cpu(sides) if len(piece.row) == 2 else sides
+            arrays = piece.join(expand(jax.tree.map(repeated, sides)))
+            return [traced_once(*pair, scalars) for pair in zip(arrays, terms, strict=True)]
+
+        def fused(rows: Any, sides: Any, scalars: Any) -> jax.Array:
+            return combine(expand(sides), rows, scalars)
+
+        def kernel(piece: Piece, terms: Sequence[Any], sides: Any) -> list[jax.Array]:
+            view: Any = piece.view
+            matrix = tiles.write(fused, view, over, piece.matrices(terms), sides, scalars)
+            arrays = piece.join(matrix) if view.joined else [view.restore(matrix)]
+            likes = jax.eval_shape(lambda: plain(piece, terms, sides))
+            return [x.reshape(like.shape) for x, like in zip(arrays, likes, strict=True)]
+
+        return [x for arrays in self._each(plain, kernel, terms, sides) for x in arrays]
+
+    def _each(self, plain: Any, kernel: Any, terms: Sequence[Any], sides: Any) -> list[Any]:
+        """The result of one of two equal functions for each piece. Like pieces are traced once."""
+
+        @functools.partial(jax.jit, static_argnums=0)
+        def one(piece: Piece, *args: Any) -> Any:
+            ways = [functools.partial(way, piece, *args) for way in (plain, kernel)]
+            return tiles.where_usable(*ways) if piece.view else ways[0]()
+
+        return list(map(one, self.pieces, self.by_piece(terms), self.apart(sides)))

@@ -1,0 +1,142 @@
+"""Finds the largest magnitudes of each row. Of equals the earlier wins, and a NaN beats all."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from gradopt_jax.backend import ordering, sums
+
+FEW = 8
+"""Up to this k, one scan of a row for each value is faster than sorting or scattering."""
+# From this length on, the CPU's own top-k is slower than a bisection.
+_LONG = 2**17
+_EXPONENT_STEP = 2**23
+_Band = tuple[jax.Array, jax.Array, jax.Array, jax.Array]
+"""The keys `(low, high]`, and how many values are above each."""
+
+
+def largest(rows: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    """The positions and the values of the `k` largest magnitudes along the last axis."""
+    # The searches compare values with their own maximum, which a recomputed value can miss.
+    rows = ordering.stored(rows)
+
+    def by_sorting() -> jax.Array:
+        return lax.top_k(jnp.abs(rows), k)[1]
+
+    # float32 counts exactly up to 2**24.
+    if k <= FEW and rows.shape[-1] <= 2**24:
+        return lax.platform_dependent(
+            cpu=lambda: _with_values(rows, _by_scanning(rows, k, _in_two_steps)),
+            tpu=lambda: _in_a_loop(rows, k),
+            default=lambda: _with_values(rows, _by_scanning(rows, k, _by_argmax)),
+        )
+    if rows.shape[-1] < _LONG or rows.dtype != jnp.float32:
+        return _with_values(rows, by_sorting())
+    positions = lax.platform_dependent(
+        cpu=lambda: lax.map(lambda row: by_bisection(row, k), lax.collapse(rows, 0, -1)).reshape(
+            *rows.shape[:-1], k
+        ),
+        default=by_sorting,
+    )
+    return _with_values(rows, positions)
+
+
+def _with_values(rows: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
+    return positions, jnp.take_along_axis(rows, positions, axis=-1, mode="clip")
+
+
+def _sizes(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """What is compared, and each value's position."""
+    columns = lax.broadcasted_iota(jnp.int32, rows.shape, rows.ndim - 1)
+    return jnp.where(jnp.isnan(rows), jnp.inf, jnp.abs(rows)), columns
+
+
+def _in_a_loop(rows: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    """A TPU takes seconds to compile each scan, and gathers one value at a time."""
+
+    def step(last: tuple[jax.Array, jax.Array], _: None) -> Any:
+        sizes, columns = _sizes(rows)
+        sizes = jnp.where((sizes < last[0]) | (sizes == last[0]) & (columns > last[1]), sizes, -1)
+        at = _in_two_steps(sizes, columns)[..., None]
+        return (sizes.max(-1, keepdims=True), at), (
+            at[..., 0],
+            jnp.where(columns == at, rows, 0).sum(-1),
+        )
+
+    first = jnp.full_like(rows[..., :1], jnp.inf), jnp.full_like(rows[..., :1], -1, jnp.int32)
+    return jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), lax.scan(step, first, length=k)[1])
+
+
+def _keys(x: jax.Array) -> jax.Array:
+    """Integers that are ordered like the magnitudes."""
+    return lax.bitcast_convert_type(x, jnp.int32) & 0x7FFFFFFF
+
+
+def _by_scanning(rows: jax.Array, k: int, first_largest: Callable[..., jax.Array]) -> jax.Array:
+    (sizes, columns), found = _sizes(rows), []
+    for _ in range(k):
+        found.append(first_largest(sizes, columns)[..., None])
+        sizes = jnp.where(columns == found[-1], -1, sizes)
+    return jnp.concatenate(found, axis=-1)
+
+
+def _by_argmax(sizes: jax.Array, columns: jax.Array) -> jax.Array:
+    return lax.argmax(sizes, sizes.ndim - 1, jnp.int32)
+
+
+def _in_two_steps(sizes: jax.Array, columns: jax.Array) -> jax.Array:
+    """Only a GPU vectorises an argmax. The others do the maximum and the minimum of floats."""
+    best = jnp.where(sizes == sizes.max(-1, keepdims=True), columns, sizes.shape[-1])
+    return best.astype(jnp.float32).min(-1).astype(jnp.int32)
+
+
+def by_bisection(x: jax.Array, k: int) -> jax.Array:
+    """Narrows down a band that holds the kth largest, keeps all above it, and sorts only it."""
+    room = -(-k // 8)
+
+    def is_wide(band: _Band) -> jax.Array:
+        low, high, above_low, above_high = band
+        return (low + 1 < high) & (above_low - above_high > room)
+
+    def narrow(band: _Band) -> _Band:
+        low, high, above_low, above_high = band
+        # The kth largest is mostly within a few powers of two of the largest.
+        middle = jnp.maximum(low // 2 + high // 2 + (low & high & 1), high - 4 * _EXPONENT_STEP)
+        count = sums.count(lambda x: _keys(x) > middle, x, jnp.int32)
+        return jax.tree.map(
+            lambda a, b: jnp.where(count >= k, a, b),
+            (middle, high, count, above_high),
+            (low, middle, above_low, count),
+        )
+
+    peak = _keys(x).max()
+    # Inside a checked shard_map, all that a loop carries must be typed as the row is.
+    zero = peak & 0
+    low, high, above_low, above = lax.while_loop(
+        is_wide, narrow, (zero - 1, peak, zero + x.size, zero)
+    )
+    band = _first_true((_keys(x) > low) & (_keys(x) <= high), k)
+    contenders = jnp.where(jnp.arange(room) < above_low - above, _keys(x[band[:room]]), -1)
+    # A band that is wider than `room` holds only equals, so its earliest are the best.
+    ranked = band[jnp.argsort(contenders, descending=True, stable=True)]
+    place = jnp.arange(k, dtype=jnp.int32) - above
+    rest = jnp.where(above_low - above > room, band[place], ranked[jnp.clip(place, 0, room - 1)])
+    return jnp.where(place < 0, _first_true(_keys(x) > high, k), rest)
+
+
+def _first_true(mask: jax.Array, count: int) -> jax.Array:
+    """The positions of the first `count` true entries, and any positions after they run out."""
+    flags = jnp.pad(mask, (0, -mask.size % 32)).reshape(-1, 32).astype(jnp.uint32)
+    words = jnp.sum(flags << jnp.arange(32, dtype=jnp.uint32)[None], 1, jnp.uint32)
+    sizes = lax.population_count(words).astype(jnp.int32)
+    before = jnp.cumsum(sizes) - sizes
+    word = jnp.cumsum(jnp.zeros(count, jnp.int32).at[before].add(1, mode="drop")) - 1
+    rank, bit, own = jnp.arange(count, dtype=jnp.int32) - before[word], jnp.int32(0), words[word]
+    for width in (16, 8, 4, 2, 1):
+        lower = lax.population_count((own >> jnp.uint32(bit)) & (2**width - 1)).astype(jnp.int32)
+        bit += jnp.where(rank >= lower, width, 0)
+        rank -= jnp.where(rank >= lower, lower, 0)
+    return jnp.minimum(word * 32 + bit, mask.size - 1).astype(jnp.int32)

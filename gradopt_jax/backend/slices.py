@@ -1,0 +1,137 @@
+"""Walks the large arrays of a group in one loop over slices, on the CPU.
+
+There, XLA stores each intermediate that a reduction or a matrix product reads, and the page
+faults of a full-size buffer cost several passes over it. A slice stays in the cache. A branch
+picks each slice's array, so the arrays are not copied together, and the rest is compiled once.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from gradopt_jax.backend.pieces import Piece
+
+SLICE_VALUES = 2**17
+
+
+def take(x: jax.Array, start: Any, size: int, inside: bool = True) -> jax.Array:
+    """`size` rows from `start` on. Unless they lie `inside`, zeros follow the last."""
+    if inside:
+        return lax.dynamic_slice_in_dim(x, start, size, allow_negative_indices=False)
+    return jnp.take(x, start + jnp.arange(size), 0, mode="fill", fill_value=0)
+
+
+def _picked(load: Callable[[Any], Any], sources: Sequence[Any], number: Any, *where: Any) -> Any:
+    """`load` of a slice of one of the sources."""
+    one = jax.jit(lambda rows: load(jax.tree.map(lambda x: take(x, *where), rows)))
+    return lax.switch(number, [functools.partial(one, rows) for rows in sources])
+
+
+def read(
+    load: Callable[[Any], Any],
+    fn: Callable[[Any, Any], Any],
+    pieces: Sequence[Piece],
+    terms: Sequence[Any],
+    sides: Any,
+    parts: jax.Array,
+) -> Any:
+    """`Rows.read` for some parts. The results of other parts and of zero rows are zeros."""
+    sources, runs = [], []
+    for piece, each in zip(pieces, terms, strict=True):
+        starts = piece.part * np.arange(piece.parts)
+        lengths = np.minimum(sum(piece.counts) - starts, piece.part)
+        padded = 2 * lengths[-1] < piece.part
+        sources.append(piece.split(each, padded))
+        runs.append((starts, np.maximum(lengths, piece.part * padded)))
+    most = max(1, min(SLICE_VALUES // pieces[0].length, *(lengths[-1] for _, lengths in runs)))
+    size = int(min(range(most, most // 2, -1), key=lambda n: sum(-x.part % n for x in pieces)))
+
+    # For each part, the steps (piece, row there, row in the part). A last slice moves back to fit.
+    offsets = [0, *itertools.accumulate(piece.part for piece in pieces)]
+    steps = [
+        [np.full_like(at, i), starts + at, offsets[i] + at]
+        for i, (starts, lengths) in enumerate(runs)
+        for row in range(0, pieces[i].part, size)
+        for at in [np.minimum(row, lengths - size)]
+    ]
+    table, rows = np.array(steps, np.int32).transpose(2, 0, 1), len(jax.tree.leaves(sides)[0])
+    if rows > offsets[-1]:
+        table[..., 2] += offsets[-1] * np.arange(len(table), dtype=np.int32)[:, None]
+
+    @jax.jit
+    def one(entry: jax.Array) -> Any:
+        x = _picked(load, sources, entry[0], entry[1], size)
+        return fn(x, jax.tree.map(lambda side: take(side, entry[2], size), sides))
+
+    def step(results: Any, entry: jax.Array) -> tuple[Any, None]:
+        put = functools.partial(lax.dynamic_update_slice_in_dim, allow_negative_indices=False)
+        return jax.tree.map(lambda x, y: put(x, y, entry[2], 0), results, one(entry)), None
+
+    def blank(like: Any) -> jax.Array:
+        varying = like.manual_axis_type.varying if like.manual_axis_type else frozenset()
+        names = tuple(varying | jax.typeof(parts).mat.varying)
+        return lax.pcast(jnp.zeros((rows, *like.shape[1:]), like.dtype), names, to="varying")
+
+    entries = jnp.asarray(table).at[parts].get(mode="promise_in_bounds").reshape(-1, 3)
+    return lax.scan(step, jax.tree.map(blank, jax.eval_shape(one, entries[0])), entries)[0]
+
+
+def sweep(
+    load: Callable[[Any], jax.Array],
+    fn: Callable[[jax.Array, Any, Any], tuple[Any, Any]],
+    stacks: Sequence[Any],
+    each_matrix: Any = None,
+    each_row: Any = None,
+) -> tuple[Any, Any]:
+    """`fn(load(stack), each_matrix, each_row)` for stacks of like matrices, joined.
+
+    Args:
+        fn: Returns a pytree that joins along the matrices' rows, and one that adds up over them.
+        stacks: Pytrees of arrays `[matrices, rows, columns]`.
+        each_matrix: Arrays `[all matrices, ...]`.
+        each_row: Arrays `[all matrices, rows, ...]`.
+    """
+    shapes = [jax.tree.leaves(stack)[0].shape for stack in stacks]
+    (_, rows, columns), starts = shapes[0], np.cumsum([0, *(shape[0] for shape in shapes)])
+    size = max(1, min(rows, 4 * SLICE_VALUES // columns))
+    size = next((n for n in range(size, size // 2, -1) if rows % n == 0), size)
+
+    def plain() -> tuple[Any, Any]:
+        sides = [
+            jax.tree.map(lambda x, at=slice(*pair): x[at], (each_matrix, each_row))
+            for pair in itertools.pairwise(starts)
+        ]
+        results = [fn(load(stack), *each) for stack, each in zip(stacks, sides, strict=True)]
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts), *results)
+
+    def one(number: jax.Array, matrix: jax.Array, row: jax.Array) -> tuple[Any, Any]:
+        # The last slice moves back to fit, and the rows that it repeats count as zeros.
+        start = jnp.minimum(row, rows - size)
+        flat = jax.tree.map(lambda x: lax.collapse(x, 0, 2), list(stacks))
+        x = _picked(load, flat, number, (matrix - jnp.int32(starts)[number]) * rows + start, size)
+        x = jnp.where(start + jnp.arange(size)[:, None] < row, 0, x) if rows % size else x
+        own = jax.tree.map(lambda y: take(y, matrix, 1), each_matrix)
+        return fn(
+            x[None], own, jax.tree.map(lambda y: take(y[matrix], start, size)[None], each_row)
+        )
+
+    def joined(x: jax.Array) -> jax.Array:
+        x, whole = x.reshape(starts[-1], -1, *x.shape[3:]), rows - rows % size
+        return jnp.concatenate([x[:, :whole], x[:, x.shape[1] - rows + whole :]], axis=1)
+
+    def sliced() -> tuple[Any, Any]:
+        numbers = np.repeat(np.arange(len(stacks)), np.diff(starts))
+        steps = [(n, i, row) for i, n in enumerate(numbers) for row in range(0, rows, size)]
+        parts, terms = lax.map(lambda entry: one(*entry), tuple(np.int32(steps).T))
+        added = jax.tree.map(lambda x: x.reshape(starts[-1], -1, *x.shape[2:]).sum(1), terms)
+        return jax.tree.map(joined, parts), added
+
+    if len(stacks) == 1 and np.prod(shapes[0]) <= 16 * SLICE_VALUES:
+        return plain()
+    return lax.platform_dependent(cpu=sliced, default=plain)

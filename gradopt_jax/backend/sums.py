@@ -1,0 +1,92 @@
+"""Sums that stay within float32's range, and that the CPU computes without storing their terms.
+
+Squares leave that range for values above 1e19 or below 1e-19. So a sum of squares is kept at two
+scales, `[for large values, for small values]`, and the one that is in range is read.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+_SCALES = 2.0**-68, 2.0**40
+_WORTH_A_BRANCH = 2**14
+_RUN = 16
+
+
+def _scaled_squares(x: jax.Array, scale: jax.typing.ArrayLike) -> jax.Array:
+    scaled = x * scale
+    if x.shape[-1] == 1 or jnp.ndim(scale):
+        # Or XLA turns (x · c)² into x² · c².
+        scaled = jnp.where(x == 0, 0, scaled)
+    # 0 · inf is NaN, which tells an inf among the values from a sum that overflowed.
+    return scaled * scaled + 0 * x
+
+
+def root(large: jax.Array, small: jax.Array) -> jax.Array:
+    """The norm for `squares`. It is NaN after a fault, and else at most the largest float."""
+    norm = jnp.where(small < jnp.inf, jnp.sqrt(small) / _SCALES[1], jnp.sqrt(large) / _SCALES[0])
+    return jnp.minimum(norm, jnp.finfo(norm.dtype).max)
+
+
+@jax.jit
+def row_norms(x: jax.Array) -> jax.Array:
+    """The `root` for each row of a real array, with a last axis of 1.
+
+    The CPU makes a slow pass for each scale, so there, values that are in range are not scaled.
+    """
+
+    def scaled() -> jax.Array:
+        return root(*(_scaled_squares(x, scale).sum(-1, keepdims=True) for scale in _SCALES))
+
+    def unscaled_first() -> jax.Array:
+        plain = jnp.sqrt(jnp.sum(x * x, -1, keepdims=True))
+        total = plain.sum()
+        return lax.cond((total > 1e-12) & (total < jnp.inf), lambda: plain, scaled)
+
+    if x.size < _WORTH_A_BRANCH:
+        return scaled()
+    return lax.platform_dependent(cpu=unscaled_first, default=scaled)
+
+
+def squares(x: jax.Array) -> jax.Array:
+    """The sum of squares of a real array at both scales. It is NaN unless all is finite."""
+    return of_norms((x if x.size < _WORTH_A_BRANCH else row_norms(x)).reshape(-1))
+
+
+def of_norms(norms: jax.Array) -> jax.Array:
+    """The `squares` along the last axis, in one kernel, for a few values such as `row_norms`."""
+    x = norms[..., None, :]
+    return _scaled_squares(x, jnp.asarray(_SCALES, x.dtype)[:, None]).sum(-1)
+
+
+def count(test: Callable[[jax.Array], jax.Array], x: jax.Array, dtype: type) -> jax.Array:
+    """How many entries of `x` pass an elementwise `test`."""
+
+    def plainly(x: jax.Array) -> jax.Array:
+        return test(x).sum(dtype=dtype)
+
+    def in_short_runs(x: jax.Array) -> jax.Array:
+        # The CPU fuses a comparison into a short sum, but stores it for a long one.
+        whole = x.shape[-1] - x.shape[-1] % _RUN
+        runs = test(x[..., :whole]).reshape(*x.shape[:-1], -1, _RUN).sum(-1, dtype=jnp.int32)
+        return lax.optimization_barrier(runs).sum(dtype=dtype) + plainly(x[..., whole:])
+
+    if not x.ndim or x.shape[-1] < _RUN or not x.size or any(jax.typeof(x).sharding.spec):
+        return plainly(x)
+    return lax.platform_dependent(x, cpu=in_short_runs, default=plainly)
+
+
+def fault(x: jax.Array) -> jax.Array:
+    """0 if all of `x` is finite, and else NaN. Unlike `isfinite`, it needs no array of flags."""
+    return 0 * jnp.sum(x * _SCALES[0]).astype(jnp.float32)
+
+
+def row_faults(x: jax.Array, peaks: jax.Array) -> jax.Array:
+    """The `fault` of each row, given its largest magnitude. The CPU's may pass over a NaN."""
+
+    def by_squares() -> jax.Array:
+        return 0 * peaks + 0 * jnp.minimum(jnp.sum(x * x, -1, keepdims=True), 1)
+
+    return lax.platform_dependent(cpu=by_squares, default=lambda: 0 * peaks)

@@ -1,0 +1,171 @@
+"""Runs a row-wise function as a Pallas kernel on a TPU, a tile of a matrix at a time.
+
+A TPU stores the last two axes in tiles of 8 × 128, so cutting a matrix into rows of another
+length is a copy there, and XLA fuses nothing across it. A kernel does the cutting on the chip.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+INTERPRET = False
+"""Run the kernels on any platform, in Pallas's interpreter, as the tests do."""
+LEAST_VALUES = 2**18
+_LANES, _SUBLANES = 128, 8
+# A tile has up to the first number of values, or if 8 rows of the matrix have more, the second.
+# Each operand needs two tiles in the chip's own memory, and compile time grows with their size.
+_TILE_VALUES, _MOST_TILE_VALUES = 2**16, 2**18
+
+
+class View(NamedTuple):
+    """The matrix that a kernel reads: an array's own, its transpose, or the `joined` rows.
+
+    Attributes:
+        height: How many of the matrix's rows are in a tile.
+        length: Of the rows that the function sees.
+    """
+
+    shape: tuple[int, int]
+    height: int
+    length: int
+    transposed: bool = False
+    joined: bool = False
+
+    @property
+    def rows(self) -> int:
+        """How many rows of `length` are in a tile."""
+        return self.height * self.shape[1] // self.length
+
+    def matrix(self, x: jax.Array) -> jax.Array:
+        """`x` as the kernel takes it, in the order in which XLA stores it, so that nothing moves."""
+        # A ragged matrix behind an axis of 1, as a residual is, is stored in tiles of one row.
+        is_thin = x.ndim == 3 and len(x) == 1 and self.shape[0] % _SUBLANES
+        x = jnp.moveaxis(x, -1, 0) if self.transposed else x
+        return x.reshape((self.shape[0], 1, -1) if is_thin else self.shape)
+
+    def restore(self, matrix: jax.Array) -> jax.Array:
+        """The values of `matrix` in the array's order."""
+        return jnp.moveaxis(matrix, 0, -1) if self.transposed else matrix
+
+
+def views(shapes: Sequence[tuple[int, ...]], length: int) -> list[View]:
+    """The ways in which a kernel can read these arrays in rows of `length`, the best first."""
+    rows, shape = sum(-(-math.prod(shape) // length) for shape in shapes), shapes[0]
+    if length % _LANES or rows * length < LEAST_VALUES:
+        return []
+    found = [View((rows, length), 0, length, joined=True)]
+    if len(shapes) == 1 and len(shape) > 1:
+        matrix = math.prod(shape[:-1]), shape[-1]
+        # XLA stores a matrix whose last axis is ragged by its columns, so transposing is free.
+        flipped = len(shape) == 2 and shape[-1] % _LANES > 0
+        found.insert(0, View(matrix[::-1] if flipped else matrix, 0, length, flipped))
+    return [
+        view._replace(height=_SUBLANES * count)
+        for view in found
+        if view.shape[1] % length == 0 and _SUBLANES * view.shape[1] <= _MOST_TILE_VALUES
+        for count in range(max(1, _TILE_VALUES // (_SUBLANES * view.shape[1])), 0, -1)
+    ]
+
+
+def device_kind() -> str:
+    """That of the ambient mesh, or without one the default devices': "cpu", "tpu v5 lite" and so on.
+
+    `lax.platform_dependent` would need equal types on all platforms, and trace all branches.
+    """
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return "tpu" if INTERPRET else (device.device_kind if device else jax.default_backend()).lower()
+
+
+def where_usable(plain: Callable[[], Any], kernel: Callable[[], Any]) -> Any:
+    """XLA cannot partition a kernel, so the code must run once a device, on all mesh axes."""
+    is_manual = jax.sharding.get_abstract_mesh().are_all_axes_manual
+    if not (device_kind().startswith("tpu") and is_manual and jnp.result_type(int) == jnp.int32):
+        return plain()
+    return kernel() if INTERPRET else lax.platform_dependent(tpu=kernel, default=plain)
+
+
+def read(
+    fn: Callable[..., Any], view: Any, first: Any, matrices: Any, sides: Any, scalars: Any
+) -> Any:
+    """`fn(rows, sides, scalars)` for the sides' rows from row `first` on. Zeros follow the last."""
+    count = len(jax.tree.leaves(sides)[0]) // view.rows
+    results = _call(fn, view, first // view.rows, count, (matrices, sides, scalars))
+    return jax.tree.map(lambda y: y.reshape(count * view.rows, -1), results)
+
+
+def write(fn: Callable[..., Any], view: View, over: Any, *args: Any) -> jax.Array:
+    """The matrix whose rows `fn` returns, in the buffer of `over(matrices)` if there is `over`."""
+    return _call(
+        fn, view, 0, -(-view.shape[0] // view.height), args, over(args[0]) if over else view
+    )
+
+
+def _call(
+    fn: Callable[..., Any], view: View, first: Any, steps: int, args: Any, target: Any = None
+) -> Any:
+    """Runs `fn` on `steps` tiles. The result is a matrix like `target`, or else a list of tiles."""
+    # Importing Pallas takes a while, and only a TPU needs it.
+    from jax.experimental import pallas as pl
+    from jax.experimental.pallas import tpu
+
+    def laid_out(width: int) -> tuple[int, int]:
+        # A column would be padded to 128 lanes in memory, so it lies there as a row.
+        return (1, view.rows) if width == 1 else (view.rows, width)
+
+    def matrix_spec(x: Any) -> Any:
+        last, zeros = (view.shape[0] - 1) // view.height, (0,) * (x.ndim - 1)
+        block = view.height, *x.shape[1:]
+        return pl.BlockSpec(block, lambda i, first: (lax.min(first[0] + i, last), *zeros))
+
+    def side_spec(x: Any) -> Any:
+        return pl.BlockSpec((None, *x.shape[1:]), lambda i, _: (lax.rem(i, x.shape[0]), 0, 0))
+
+    columns = jax.tree.map(lambda x: jnp.broadcast_to(x, (view.rows, 1)), args[2])
+    wide, narrow = jax.tree.leaves(args[0]), jax.tree.leaves((args[1], columns))
+    structure = jax.tree.structure((*args[:2], columns))
+    likes = [jax.ShapeDtypeStruct((view.rows, view.length), x.dtype) for x in wide]
+    likes += [jax.ShapeDtypeStruct((view.rows, x.shape[1]), x.dtype) for x in narrow]
+    results, returned = jax.tree.flatten(jax.eval_shape(fn, *structure.unflatten(likes)))
+
+    def kernel(first: Any, *refs: Any) -> None:
+        row = (first[0] + pl.program_id(0)) * view.rows
+        row += lax.broadcasted_iota(jnp.int32, (view.rows, view.length), 0)
+        values = []
+        for i, (ref, like) in enumerate(zip(refs, likes, strict=False)):
+            x = ref[...]
+            if i < len(wide):
+                x = x.astype(jnp.float32).reshape(view.height, -1).reshape(like.shape)
+                x = jnp.where(row < math.prod(view.shape) // view.length, x, 0).astype(like.dtype)
+            values.append(x.T if like.shape[1] == 1 else x)
+        for ref, y in zip(
+            refs[len(likes) :], jax.tree.leaves(fn(*structure.unflatten(values))), strict=True
+        ):
+            if target is not None:
+                y = y.astype(jnp.float32).reshape(view.height, -1).reshape(ref.shape)
+            ref[...] = (y.T if y.shape[1:] == (1,) else y).astype(ref.dtype)
+
+    narrow = [x.reshape(-1, *laid_out(x.shape[1])) for x in narrow]
+    operands = jnp.full(1, first, jnp.int32), *wide, *narrow
+    varying = frozenset().union(*(jax.typeof(x).mat.varying for x in operands))
+    kind = jax.sharding.ManualAxisType(varying=varying)
+    shapes = [(steps, *laid_out(y.shape[1])) if target is None else target.shape for y in results]
+    outputs = [
+        jax.ShapeDtypeStruct(shape, y.dtype, manual_axis_type=kind)
+        for shape, y in zip(shapes, results, strict=True)
+    ]
+    in_specs = [*map(matrix_spec, wide), *map(side_spec, narrow)]
+    out_specs = list(map(side_spec if target is None else matrix_spec, outputs))
+    taken = [i for i, x in enumerate(operands) if x is target]
+    return returned.unflatten(
+        pl.pallas_call(
+            kernel,
+            outputs,
+            grid_spec=tpu.PrefetchScalarGridSpec(1, (steps,), in_specs, out_specs),
+            input_output_aliases=dict.fromkeys(taken[-1:], 0),
+            interpret=INTERPRET,
+        )(*operands)
+    )

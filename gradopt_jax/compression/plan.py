@@ -1,0 +1,166 @@
+"""Decides from shapes alone how each leaf is encoded, and with which others it travels."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from gradopt_jax.backend.pieces import Piece, Shape
+from gradopt_jax.backend.rows import Rows
+from gradopt_jax.codecs import floats
+from gradopt_jax.codecs.base import BaseCodec, Route, RowInfo, identity, nbytes
+from gradopt_jax.codecs.identity import Identity
+from gradopt_jax.codecs.trees import Leaf
+
+Item = TypeVar("Item")
+BUCKET_VALUES = 2**22, 2**26
+"""A bucket closes at a third of the model, within these bounds."""
+SMALL = 2**17
+"""Smaller leaves are copied together into one piece."""
+# From this size on, a leaf is a group by itself, and its payload needs no copy.
+_HUGE = 2**23
+
+
+@dataclasses.dataclass(frozen=True)
+class Kind:
+    """All that shapes a group's code. Groups of one kind are traced once.
+
+    Attributes:
+        codec: The one that the user chose, even if the route is dense.
+        dtype: Of the gradients, or of their parts if they are complex.
+    """
+
+    codec: BaseCodec = dataclasses.field(compare=False)
+    codec_identity: Hashable
+    route: Route
+    dtype: Any
+    rows: Rows
+
+    @property
+    def core(self) -> BaseCodec:
+        """The codec that is run."""
+        return Identity() if self.route is Route.DENSE else self.codec.core
+
+    @property
+    def row(self) -> jax.ShapeDtypeStruct:
+        return floats.widened(jax.ShapeDtypeStruct(self.rows.pieces[0].row, self.dtype))
+
+    @property
+    def of_one_row(self) -> "Kind":
+        return dataclasses.replace(self, rows=Rows((Piece((self.row.shape,), self.row.shape),)))
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.dtype.itemsize < 4
+
+
+class Group(NamedTuple):
+    """Leaves, by number, whose rows have one payload."""
+
+    kind: Kind
+    members: tuple[int, ...]
+    payload_bytes: int
+
+
+Bucket = list[Group]
+"""Groups of one route that share their collectives."""
+
+
+def groups(
+    leaves: Sequence[Leaf], replicas: int | None = None, min_size: int = 0, kernels: bool = True
+) -> list[Group]:
+    """The large leaves, the last first as a backward pass ends them, and then the small ones.
+
+    Args:
+        replicas: A leaf goes dense if its codec would not send less between this many. With None,
+            every leaf is encoded.
+        min_size: Leaves of fewer values go dense.
+        kernels: A TPU may run kernels, whose payloads only they can decode.
+    """
+    rows = {i: _row(x, replicas, min_size) for i, x in enumerate(leaves) if x.is_numeric}
+    limit, row_bytes = _limit(leaves[i].like.size for i in rows), functools.cache(_row_bytes)
+
+    def key(i: int) -> Hashable:
+        leaf, size = leaves[i], leaves[i].like.size
+        if size >= (SMALL if rows[i] is None else _HUGE):
+            return i
+        has_factor = leaf.codec.core.factor_like(leaf.like) is not None
+        return identity(leaf.codec), leaf.like.dtype, leaf.copies, rows[i], has_factor, size < SMALL
+
+    def group(members: list[int]) -> Group:
+        leaf, row = leaves[members[0]], rows[members[0]]
+        shapes = [floats.widened(leaves[i].like).shape for i in members]
+        codec, route = leaf.codec, Route.DENSE if row is None else leaf.codec.core.route
+        if row is None:
+            row = (1, *shapes[0]) if len(members) == 1 else ()
+        parts = replicas if replicas and route is Route.RECODE else 1
+        tiled = kernels and route is Route.RECODE and codec.core.has_kernels
+        each = [tuple(shapes)] if leaf.like.size < SMALL else [(shape,) for shape in shapes]
+        pieces = tuple(Piece(x, row, parts, tiled) for x in each)
+        kind = Kind(codec, identity(codec), route, jnp.finfo(leaf.like.dtype).dtype, Rows(pieces))
+        return Group(kind, tuple(members), row_bytes(kind.of_one_row) * kind.rows.total)
+
+    def grouped() -> list[Group]:
+        order = sorted(rows, key=lambda i: (leaves[i].like.size < SMALL, -i))
+        return [group(x) for x in _runs(order, key, lambda i: leaves[i].like.size, limit)]
+
+    for kind, members, size in grouped() if replicas else ():
+        # An all-gather sends n - 1 payloads, and an all-reduce 2 (n - 1) / n, as does an
+        # all-to-all with its all-gather.
+        factor = replicas / 2 if replicas and kind.route is Route.COLLECT else 1
+        if factor * size >= nbytes([leaves[i].like for i in members]):
+            rows |= dict.fromkeys(members)
+    return grouped()
+
+
+def buckets(planned: Sequence[Group]) -> list[Bucket]:
+    """The groups in order, with those of one route together until they fill a bucket."""
+
+    def size(group: Group) -> int:
+        return group.kind.rows.total * group.kind.row.size
+
+    return _runs(planned, lambda group: group.kind.route, size, _limit(map(size, planned)))
+
+
+def _limit(sizes: Iterable[int]) -> int:
+    return min(max(sum(sizes) // 3, BUCKET_VALUES[0]), BUCKET_VALUES[1])
+
+
+def _runs(
+    items: Iterable[Item], key: Callable[[Item], Hashable], size: Callable[[Item], int], limit: int
+) -> list[list[Item]]:
+    """Lists of items with one key, in the order of their first. A list closes at `limit`."""
+    found: list[list[Item]] = []
+    filling: dict[Hashable, tuple[list[Item], int]] = {}
+    for item in items:
+        run, filled = filling.get(kind := key(item), ([], limit))
+        if filled >= limit:
+            run, filled = [], 0
+            found.append(run)
+        run.append(item)
+        filling[kind] = run, filled + size(item)
+    return found
+
+
+def _row(leaf: Leaf, replicas: int | None, min_size: int) -> Shape | None:
+    """The shape of a leaf's rows, or None if it goes dense."""
+    row = leaf.codec.core.row_shape(floats.widened(leaf.like).shape)
+    if row is None or replicas == 1 or leaf.like.size < min_size:
+        return None
+    # Each replica is to have a block of its own to add up.
+    limit = max(1024, leaf.like.size // (replicas or 1))
+    if replicas and leaf.codec.core.route is Route.RECODE and row[0] > limit:
+        return (2 ** (limit.bit_length() - 1),)
+    return row
+
+
+def _row_bytes(kind: Kind) -> int:
+    if kind.route is Route.DENSE:
+        return kind.row.size * kind.dtype.itemsize
+    info = RowInfo(jax.ShapeDtypeStruct((1, 1), jnp.uint32))  # type: ignore[arg-type]
+    return nbytes(
+        jax.eval_shape(kind.core.encode_rows, kind.row.update(shape=(1, *kind.row.shape)), info)
+    )

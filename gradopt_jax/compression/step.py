@@ -1,0 +1,156 @@
+"""Runs the stages on all groups of one step: between lists of leaves and lists of groups."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from gradopt_jax.codecs import floats, noise, trees
+from gradopt_jax.codecs.base import Route
+from gradopt_jax.codecs.trees import Leaf
+from gradopt_jax.compression import stages
+from gradopt_jax.compression.feedback import Feedback, Slots
+from gradopt_jax.compression.plan import Group
+from gradopt_jax.compression.stages import Merged, Scalars, Started, Terms, Units
+from gradopt_jax.stats.norms import StepNorms
+
+
+class Inputs(NamedTuple):
+    """All that one replica brings to a step. The lists have an entry for each leaf."""
+
+    leaves: Sequence[Leaf]
+    terms: Sequence[Terms]
+    residuals: Slots
+    factors: Slots
+    feedback: Feedback
+    seed: jax.Array
+    units: Units = Units()
+    scalars: Scalars = Scalars()
+
+    def of(self, group: Group) -> tuple[Any, ...]:
+        """The first arguments of a stage."""
+        return group.kind, self.units, [self.terms[i] for i in group.members], self.scalars
+
+    def seed_of(self, group: Group) -> jax.Array:
+        return _fold_in(self.seed, group.members[0])
+
+
+_fold_in = jax.jit(noise.fold_in)
+
+
+def inputs(
+    leaves: Sequence[Leaf],
+    gradients: Sequence[jax.Array],
+    residuals: Slots,
+    factors: Slots,
+    feedback: Feedback,
+    seed: int | jax.Array,
+    count: jax.Array,
+) -> Inputs:
+    """The `Inputs` of the step with this count."""
+
+    def terms(leaf: Leaf, gradient: jax.Array, residual: Any, factor: Any) -> Terms:
+        scales = (
+            None if factor is None else leaf.codec.core.scales(factor, floats.widened(leaf.like))
+        )
+        pair = jax.tree.map(
+            lambda x: floats.widen(x) if floats.is_complex(x) else x, (gradient, residual)
+        )
+        return Terms(*pair, scales)
+
+    each = list(map(terms, leaves, gradients, residuals, factors))
+    start = noise.fold_in(jnp.uint32(0), seed % 2**32 if isinstance(seed, int) else seed)
+    return Inputs(leaves, each, residuals, factors, feedback, noise.fold_in(start, count))
+
+
+def start(
+    groups: Sequence[Group],
+    inputs: Inputs,
+    add_up: Callable[[Any], Any] = lambda sketches: sketches,
+    but: Any = None,
+) -> list[Started]:
+    """Encodes the groups.
+
+    Args:
+        add_up: Sums a pytree over the replicas.
+        but: As for `stages.start`.
+    """
+
+    def sketch(group: Group) -> jax.Array | None:
+        if group.kind.route is not Route.FACTOR:
+            return None
+        factors = [inputs.factors[i] for i in group.members]
+        return stages.sketch(*inputs.of(group), factors, inputs.seed_of(group))
+
+    pairs = zip(groups, add_up(list(map(sketch, groups))), strict=True)
+    return [stages.start(*inputs.of(x), inputs.seed_of(x), summed, but) for x, summed in pairs]
+
+
+def norms(groups: Sequence[Group], inputs: Inputs, squares: Sequence[jax.Array]) -> StepNorms:
+    """This device's part of the step's norms, given each group's `Started.squares`."""
+    if not groups:
+        return StepNorms(*jnp.zeros((3, 2), jnp.float32))
+    leaves = [inputs.leaves[group.members[0]] for group in groups]
+    each = jnp.stack(squares) / jnp.float32([leaf.copies for leaf in leaves])[:, None, None]
+    kept = jnp.asarray([[inputs.feedback.beta(leaf) * inputs.units.share] for leaf in leaves])
+    return StepNorms(*each.sum(0), jnp.where(kept == 0, 0, kept**2 * each[:, 1]).sum(0))
+
+
+def finish(
+    groups: Sequence[Group], inputs: Inputs, merged: Sequence[Merged], active: Any = None
+) -> list[Any]:
+    """Each leaf's output, which is zeros if `active` is false."""
+    outputs = [None if leaf.is_numeric else trees.no_update(leaf) for leaf in inputs.leaves]
+    for group, each in zip(groups, merged, strict=True):
+        scales = [inputs.terms[i].scales for i in group.members]
+        reals = stages.finish(group.kind, inputs.units, scales, each.result, active)
+        for i, x in zip(group.members, reals, strict=True):
+            outputs[i] = floats.narrow(x, inputs.leaves[i].like)
+    return outputs
+
+
+def commit(
+    groups: Sequence[Group],
+    inputs: Inputs,
+    merged: Sequence[Merged],
+    outputs: Any,
+    valid: jax.Array,
+) -> Slots:
+    """Each leaf's next residual, which is the old one unless `valid`."""
+    residuals = list(inputs.residuals)
+    for (kind, members, _), each in zip(groups, merged, strict=True):
+        if residuals[members[0]] is None:
+            continue
+        terms = [
+            inputs.terms[i]._replace(output=outputs[i] if kind.is_narrow else None) for i in members
+        ]
+        beta = inputs.feedback.beta(inputs.leaves[members[0]])
+        new = stages.commit(kind, inputs.units, terms, inputs.scalars, each, beta, valid)
+        for i, x in zip(members, new, strict=True):
+            residuals[i] = floats.narrow(x, residuals[i])  # type: ignore[arg-type]
+    return residuals
+
+
+def next_factors(
+    groups: Sequence[Group],
+    inputs: Inputs,
+    merged: Sequence[Merged],
+    outputs: Any,
+    valid: jax.Array,
+) -> Slots:
+    """Each leaf's next factor, which is the old one unless `valid`."""
+    factors = list(inputs.factors)
+    for group, each in zip(groups, merged, strict=True):
+        if group.kind.route is not Route.DENSE and factors[group.members[0]] is not None:
+            for i, payload in zip(group.members, group.kind.rows.cut(each.result), strict=True):
+                factors[i] = _next_factor(group.kind.core, factors[i], outputs[i], payload, valid)
+    return factors
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _next_factor(
+    codec: Any, factor: jax.Array, output: jax.Array, payload: Any, valid: jax.Array
+) -> jax.Array:
+    return jnp.where(valid, codec.next_factor(factor, floats.widen(output), payload), factor)

@@ -1,0 +1,177 @@
+"""Programs as XLA compiles them for four H100s or four TPU v5e chips: `make test-accelerators`."""
+
+import math
+import re
+
+import compilers
+import jax
+import jax.numpy as jnp
+import memory_traffic
+import optax
+import pytest
+from jax import lax
+from jax.sharding import PartitionSpec as P
+from support import each
+
+import gradopt_jax as gx
+from gradopt_jax.backend import hlo
+from gradopt_jax.compression import plan
+from gradopt_jax.reports.audit import audit_compiled
+from gradopt_jax.sync import traffic
+from gradopt_jax.sync.wire import Wire
+
+pytestmark = pytest.mark.skipif(not compilers.target(), reason="`make test-accelerators` runs it.")
+
+SMALL = {"w": (256, 512), "ragged": (257, 100), "b": (7,)}
+ADAM = optax.adam(1e-3)
+
+
+@pytest.fixture(autouse=True)
+def mesh():
+    mesh = jax.sharding.Mesh(compilers.devices(), ("data",))
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        yield mesh
+
+
+@pytest.fixture
+def counted(monkeypatch):
+    """The bytes that the statistics would add, since nothing can run."""
+    found, sent_bytes = [], Wire.sent_bytes
+
+    def noted(wire):
+        found.extend(traffic.bytes_sent(k, x.size * x.dtype.itemsize, n) for k, x, n in wire._sent)
+        return sent_bytes(wire)
+
+    monkeypatch.setattr(Wire, "sent_bytes", noted)
+    return found
+
+
+def compiled(mesh, tx, shapes, dtype=jnp.float32, **layout):
+    params = {k: jax.ShapeDtypeStruct(shape, dtype) for k, shape in shapes.items()}
+    step, arguments = compilers.update(mesh, tx, params, **layout)
+    result = step.lower(*arguments).compile()
+    program = hlo.Program(result.as_text())
+    for name, instructions in program.computations.items():
+        for loop in (x for x in instructions.values() if x.operation == "while"):
+            assert program.trips(name, loop) is not None, loop.rest
+    return result
+
+
+@pytest.mark.parametrize(
+    ("codec", "kinds", "fewer"),
+    [
+        (None, set(), 0.99),
+        (gx.Cast(jnp.bfloat16), {"all-to-all", "all-gather"}, 1.9),
+        (gx.Cast(jnp.float16), {"all-to-all", "all-gather"}, 1.9),
+        (gx.Quantize(4), {"all-to-all", "all-gather"}, 7.2),
+        (gx.Sign(), {"all-to-all", "all-gather"}, 26),
+        (gx.BlockTopK(1, 128), {"all-gather"}, 40),
+        (gx.TopK(200), {"all-gather"}, 70),
+        (gx.RandomK(200), set(), 300),
+        (gx.PowerSGD(4), set(), 30),
+    ],
+    ids=str,
+)
+def test_a_sync_sends_what_its_statistics_say(mesh, counted, codec, kinds, fewer):
+    report = audit_compiled(compiled(mesh, gx.all_reduce("data", codec), SMALL))
+    assert {x.kind for x in report.collectives} == kinds | {"all-reduce"}
+    assert report.bytes_sent == pytest.approx(sum(counted), rel=0.02)
+    assert 6 * sum(map(math.prod, SMALL.values())) > fewer * report.bytes_sent
+
+
+def test_rare_and_decoupled_syncs_send_what_their_statistics_say(mesh, counted):
+    diloco = gx.diloco(ADAM, "data", sync_every=4, codec=gx.Quantize(4))
+    report = audit_compiled(compiled(mesh, diloco, SMALL, copies=True))
+    assert report.bytes_sent == 0
+    assert report.conditional_bytes_sent == pytest.approx(sum(counted), rel=0.02)
+    counted.clear()
+    report = audit_compiled(compiled(mesh, gx.decoupled_momentum("data"), {"w": (256, 512)}))
+    assert report.bytes_sent == pytest.approx(sum(counted), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        gx.compress(gx.Quantize(4)),
+        gx.chunked(ADAM, 50_000, state_bits=8),
+        gx.accumulate(2, optax.chain(gx.processor("smoothing", switchable=True), gx.clip_spikes())),
+    ],
+    ids=["compress", "chunked", "processing"],
+)
+def test_what_sends_nothing_has_no_collective_and_no_loop_of_unknown_length(mesh, tx):
+    assert not audit_compiled(compiled(mesh, tx, SMALL, stacked=False)).collectives
+
+
+@pytest.mark.parametrize(
+    ("codec", "dtype", "moved"),
+    [
+        (gx.Quantize(4), jnp.float32, 72),
+        (gx.Quantize(8, stochastic=True), jnp.bfloat16, 76),
+    ],
+    ids=str,
+)
+def test_a_large_update_moves_and_holds_little(mesh, codec, dtype, moved):
+    shapes = {"layers": (3, 1024, 4096), "vocabulary": (12001, 1024)}
+    result = compiled(mesh, optax.chain(gx.all_reduce("data", codec), ADAM), shapes, dtype)
+    size = sum(map(math.prod, shapes.values()))
+    assert memory_traffic.of(result.as_text()).moved < moved * size
+    assert audit_compiled(result).peak_bytes < 25 * size
+    assert ("tpu_custom_call" in result.as_text()) == (compilers.target() == "tpu")
+
+
+def test_a_sync_compiles_inside_a_checked_shard_map(mesh):
+    tx, like = gx.all_reduce("data", gx.Sign()), jax.ShapeDtypeStruct((1024, 512), jnp.float32)
+    _, (_, state, grads) = compilers.update(mesh, tx, like)
+    specs = gx.state_specs(state, "data")
+    step = jax.shard_map(
+        lambda g, s: tx.update(g[0], s), in_specs=(P("data"), specs), out_specs=(P(), specs)
+    )
+    assert gx.audit(step, grads, state).bytes_sent < 6 * like.size / 26
+
+
+def test_the_first_bucket_does_not_wait_for_the_last_gradient(mesh, monkeypatch):
+    def loss(params, x):
+        for i, w in enumerate(params):
+            with jax.named_scope(f"layer{i}"):
+                x = jnp.tanh(x @ w)
+        return x.sum()
+
+    def step(params, state, x):
+        return tx.update(gx.value_and_grad(loss, "data")(params, x)[1], state, params)
+
+    monkeypatch.setattr(plan, "BUCKET_VALUES", (2**18, 2**18))
+    tx, params = (
+        gx.all_reduce("data", gx.Quantize(4)),
+        [jax.ShapeDtypeStruct((512, 512), "float32")] * 3,
+    )
+    _, (params, state, _) = compilers.update(mesh, tx, params)
+    batch = compilers.placed(mesh, jax.ShapeDtypeStruct((32, 512), "float32"), P("data"))
+    program = hlo.Program(jax.jit(step).lower(params, state, batch).compile().as_text())
+    waits = {}
+    for x in program.computations[program.entry].values():
+        text = x.rest + "".join(y.rest for c in x.callees for y in program.computations[c].values())
+        last = re.search(r"transpose\(jvp\(layer0\)\)/dot_general", text)
+        waits[x] = bool(last) or any(waits[y] for y in program.operands(program.entry, x))
+    assert {wait for x, wait in waits.items() if x.operation.startswith("all-to-all")} == {
+        True,
+        False,
+    }
+
+
+@each("dtype", [jnp.float16, jnp.float8_e4m3fn])
+def test_the_compiler_keeps_the_rounding_that_the_residual_needs(mesh, dtype):
+    text = compiled(mesh, gx.compress(gx.Cast(dtype)), {"w": (64, 256)}, stacked=False).as_text()
+    assert "reduce-precision" in text and "round-nearest-even" in text
+
+
+def test_audit_counts_loops_and_overlapped_collectives(mesh):
+    def body(x):
+        looped = lax.fori_loop(2, 7, lambda _, x: lax.psum(jnp.sin(x), "data"), x)
+        unknown = lax.while_loop(lambda x: x[0, 0] < 99, lambda x: lax.psum(x, "data"), 2 * x)
+        return looped + unknown + lax.all_gather(3 * x, "data").sum(0) * (x @ x @ x.T)
+
+    step = jax.shard_map(body, in_specs=P("data"), out_specs=P("data"), check_vma=False)
+    report = gx.audit(
+        step, compilers.placed(mesh, jax.ShapeDtypeStruct((4096, 1024), "float32"), P("data"))
+    )
+    assert (report.bytes_sent, report.conditional_bytes_sent) == (10.5 * 2**22, 1.5 * 2**22)

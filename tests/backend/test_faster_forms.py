@@ -1,0 +1,119 @@
+"""The CPU's loops over slices and the TPU's kernels, against the plain forms."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from support import Replicas, assert_close, assert_same, each, normal
+
+import gradopt_jax as gx
+from gradopt_jax.backend import bits, selection, slices, tiles
+from gradopt_jax.compression import plan
+
+SHAPES = {"ragged": (131, 53), "twin": (131, 53), "even": (64, 128)}
+
+
+def both_ways(monkeypatch, run, *changes):
+    """`run()` with some constants changed, and without."""
+    monkeypatch.setattr(plan, "SMALL", 4096)
+    jax.clear_caches()
+    plain = run()
+    for change in changes:
+        monkeypatch.setattr(*change)
+    jax.clear_caches()
+    try:
+        return run(), plain
+    finally:
+        jax.clear_caches()
+
+
+def two_syncs(codec, shapes, n, mode="checked", dtype=np.float32, **settings):
+    def run():
+        replicas = Replicas(
+            gx.all_reduce("data", codec, **settings), normal(shapes, dtype=dtype), n, mode
+        )
+        weights = np.arange(1, n + 1, dtype=np.float32)
+        outputs = [replicas.update(normal(shapes, i, (n,), dtype), weights) for i in range(2)]
+        stats = gx.compression_stats(replicas.state)
+        return outputs, replicas.pending(), stats.relative_error, stats.residual_norm
+
+    return run
+
+
+def assert_nearly_all_close(found, expected):
+    """A value that lies between two levels may round to either."""
+    for x, y in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
+        assert np.isclose(np.float64(x), np.float64(y), 2e-3, 1e-4).mean() > 0.998
+
+
+@each("codec", [gx.Quantize(13), gx.Sign(), gx.BlockTopK(2, 16), gx.TopK(9), gx.PowerSGD(2)])
+def test_slices_give_the_result_of_the_whole(codec, monkeypatch):
+    def run():
+        tx, grads = gx.compress(codec), normal(SHAPES)
+        out, state = tx.update(grads, tx.update(grads, tx.init(grads))[1])
+        return out, state.residual, gx.compression_stats(state).relative_error
+
+    assert_close(*both_ways(monkeypatch, run, (slices, "SLICE_VALUES", 512)), 2e-3)
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize(
+    ("codec", "n"), [(gx.Quantize(4), 2), (gx.Quantize(4), 3), (gx.PowerSGD(2), 3)], ids=str
+)
+def test_slices_give_the_result_of_the_whole_across_replicas(codec, n, monkeypatch):
+    run = two_syncs(codec, SHAPES, n)
+    assert_nearly_all_close(*both_ways(monkeypatch, run, (slices, "SLICE_VALUES", 512)))
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize(
+    ("codec", "n", "dtype", "settings"),
+    [
+        (gx.Quantize(4), 4, np.float32, {"equalize": True}),
+        (gx.Quantize(3, stochastic=True), 2, jnp.bfloat16, {}),
+        (gx.Sign(), 2, np.float32, {"op": "sum"}),
+    ],
+    ids=str,
+)
+def test_kernels_give_the_result_of_the_plain_form(codec, n, dtype, settings, monkeypatch):
+    shapes, calls = {"ragged": (255, 512), "flat": (128 * 256 - 5,)}, []
+    monkeypatch.setattr(tiles, "LEAST_VALUES", 4096)
+    monkeypatch.setattr(tiles, "_TILE_VALUES", 4096)
+    call = tiles._call
+    counted = tiles, "_call", lambda *args: calls.append(args[1].joined) or call(*args)
+    run = two_syncs(codec, shapes, n, "jit", dtype, **settings)
+    assert_nearly_all_close(*both_ways(monkeypatch, run, (tiles, "INTERPRET", True), counted))
+    assert sorted(calls) == [False] * 4 + [True] * 4
+
+
+def test_a_kernel_cuts_a_matrix_with_ragged_rows_by_its_columns(monkeypatch):
+    monkeypatch.setattr(tiles, "LEAST_VALUES", 4096)
+    monkeypatch.setattr(tiles, "_TILE_VALUES", 4096)
+    grads = normal((127, 256), lead=(2,))
+
+    def run():
+        x = grads.mT if tiles.INTERPRET else grads
+        replicas = Replicas(gx.all_reduce("data", gx.Quantize(4)), x[0], 2)
+        return replicas.update(x), replicas.pending()
+
+    found, expected = both_ways(monkeypatch, run, (tiles, "INTERPRET", True))
+    assert_nearly_all_close([x.T for x in found], list(expected))
+
+
+@each("width", [1, 2, 7, 13])
+def test_both_layouts_of_bits_have_one_size_and_are_read_anywhere(width, monkeypatch):
+    codes = np.random.default_rng(0).integers(2**width, size=(3, 64), dtype=np.uint32)
+    layouts = both_ways(monkeypatch, lambda: bits.pack(codes, width), (tiles, "INTERPRET", True))
+    assert [x[-1].dtype for x in layouts] == [np.uint8, np.uint32]
+    assert len({sum(x.nbytes for x in packed) for packed in layouts}) == 1
+    for packed in layouts:
+        assert_same(bits.unpack(packed, width, 64), codes)
+
+
+def test_each_platforms_search_finds_the_largest_and_of_equals_the_earliest():
+    rows = np.round(normal((50, 40)) * 2)
+    rows[0, :2] = np.inf
+    expected = np.argsort(-np.abs(rows), kind="stable")[:, :5]
+    assert_same(selection._in_a_loop(rows, 5), (expected, np.take_along_axis(rows, expected, 1)))
+    for step in (selection._by_argmax, selection._in_two_steps):
+        assert_same(selection._by_scanning(rows, 5, step), expected)
