@@ -89,7 +89,7 @@ def main() -> None:
     if "size" in args.what:
         model_size(gx.Quantize(4))
     if "compile" in args.what:
-        compile_time([None, gx.Quantize(4), gx.Sign(), gx.PowerSGD(4), gx.BlockTopK(1, 128)])
+        compile_time(list(link.CODECS.values()))
 
 
 if __name__ == "__main__":

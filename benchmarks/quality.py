@@ -9,10 +9,11 @@ A method is a Python expression for the whole transformation. It can use gradopt
     local(steps, lr=1, ...)   diloco(adamw(lr), "data", sync_every=steps, ...)
     rate(peak)                a learning rate with a warm-up and a cosine decay
 
-Finished runs are kept in `--log` and are not run again.
+Finished runs are kept in `--log` and are not run again until the code or the task changes.
 """
 
 import argparse
+import hashlib
 import json
 import math
 import statistics
@@ -65,14 +66,17 @@ def build(method: str, task: tasks.Task) -> optax.GradientTransformation:
 def train(method: str, task: tasks.Task, seed: int) -> dict[str, float]:
     tx, n = build(method, task), 1 if method.startswith("low_bit") else task.REPLICAS
 
-    def update(grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
-        updates, state = tx.update(grads, state, params)
-        return optax.apply_updates(params, updates), state
-
     @jax.jit
     def step(params: Any, state: Any, batch: Any) -> tuple[Any, Any]:
         parts = jax.tree.map(lambda x: x.reshape(n, -1, *x.shape[1:]), batch)
         grads = jax.lax.map(lambda each: jax.grad(task.loss)(*each), (params, parts))
+        # vmap runs every branch of a choice that is mapped, so diloco gets its count unmapped.
+        count = {"step": state.step[0]} if hasattr(state, "global_params") else {}
+
+        def update(grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
+            updates, state = tx.update(grads, state._replace(**count) if count else state, params)
+            return optax.apply_updates(params, updates), state
+
         return jax.vmap(update, axis_name="data")(grads, state, params)
 
     params = jax.tree.map(lambda x: jnp.stack([x] * n), task.init(seed))
@@ -87,12 +91,19 @@ def train(method: str, task: tasks.Task, seed: int) -> dict[str, float]:
     }
 
 
-def result(method: str, task: tasks.Task, name: str, seed: int, log: Path) -> dict[str, Any]:
-    key = {"task": name, "method": method, "seed": seed}
+def version(*inputs: Path | None) -> str:
+    """A digest of all that a loss depends on: the libraries, this code, and the task's files."""
+    files = [*sorted(Path(gx.__file__).parent.rglob("*.py")), Path(__file__), Path(tasks.__file__)]
+    content = b"".join(path.read_bytes() for path in (*files, *filter(None, inputs)))
+    return hashlib.sha256(content + f"{jax.__version__} {optax.__version__}".encode()).hexdigest()
+
+
+def result(method: str, task: tasks.Task, run: dict[str, Any], log: Path) -> dict[str, Any]:
+    key = run | {"method": method}
     for line in log.read_text().splitlines() if log.exists() else []:
         if key.items() <= (row := json.loads(line)).items():
             return row
-    row = key | train(method, task, seed)
+    row = key | train(method, task, run["seed"])
     with log.open("a") as file:
         print(json.dumps(row), file=file)
     return row
@@ -117,9 +128,10 @@ def main() -> None:
     print(METHOD.format(task=name, seeds=args.seeds, version=jax.__version__, **sizes))
 
     print(f"{'loss':>7}{'over dense':>12}{'fewer bytes':>13}  method")
-    dense, points = None, {}
+    dense, points, code = None, {}, version(args.task, args.text)
+    runs = [{"task": name, "code": code, "seed": seed} for seed in args.seeds]
     for method in dict.fromkeys([DENSE, *args.methods]):
-        rows = [result(method, task, name, seed, args.log) for seed in args.seeds]
+        rows = [result(method, task, run, args.log) for run in runs]
         loss, sent = (statistics.mean(row[key] for row in rows) for key in ("loss", "bytes"))
         dense = dense or (loss, sent)
         fewer = dense[1] / (sent or math.nan)

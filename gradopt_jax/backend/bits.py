@@ -1,9 +1,9 @@
 """Packs rows of unsigned integers of 1 to 32 bits.
 
 A width is split into powers of two (13 = 8 + 4 + 1), and each field is packed by itself, in one of
-two layouts of equal size. Neighbours share a uint32, which the CPU unpacks twice as fast. Or codes
-from equal parts of the row share a uint8, which a GPU fuses better and a TPU does not pad. The dtype says
-which, so any platform reads both.
+two layouts of equal size. On the CPU neighbours share a uint32, which it unpacks twice as fast.
+Elsewhere codes from equal parts of the row share a uint8, which a GPU fuses better and a TPU does
+not pad. The dtype tells the layouts apart, so any platform reads both.
 """
 
 import functools

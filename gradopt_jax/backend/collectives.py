@@ -22,7 +22,7 @@ def operand_bytes(platform: str, like: Any) -> int:
 def padded(gather: Collective, x: jax.Array) -> jax.Array:
     """`gather(x)`. A TPU turns it into an all-reduce unless it is a multiple of 512 bytes."""
     padding = -x.size % (_TPU_GRAIN // x.dtype.itemsize)
-    if not padding or not tiles.device_kind().startswith("tpu"):
+    if not padding or not tiles.is_tpu():
         return gather(x)
     rows = gather(jnp.pad(x.ravel(), (0, padding)).reshape(-1, _LANES))
     return rows.reshape(len(rows), -1)[:, : x.size].reshape(-1, *x.shape)
@@ -36,8 +36,7 @@ def by_columns(move: Collective, tree: Any) -> Any:
     """
 
     def is_tall(x: jax.Array) -> bool:
-        is_tpu = tiles.device_kind().startswith("tpu")
-        return is_tpu and x.ndim > 1 and 1 < x.shape[-1] < _LANES and x.shape[-2] >= 2**13
+        return tiles.is_tpu() and x.ndim > 1 and 1 < x.shape[-1] < _LANES and x.shape[-2] >= 2**13
 
     def turned(x: jax.Array) -> jax.Array:
         return jnp.pad(x.mT, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-2] % _LANES)])

@@ -59,7 +59,8 @@ def cut(tree: Tree, sizes: Sequence[int], axis: int = 0) -> list[Tree]:
     if len(sizes) < 3 or not jax.tree.leaves(tree):
         pairs = zip(starts, starts + sizes, strict=True)
         return [
-            jax.tree.map(lambda x, at=at: lax.slice_in_dim(x, *at, 1, axis), tree) for at in pairs
+            jax.tree.map(lambda x, a=a, b=b: lax.slice_in_dim(x, a, b, 1, axis), tree)
+            for a, b in pairs
         ]
 
     def hidden() -> list[jax.Array]:
@@ -107,13 +108,17 @@ def unfused(compute: Callable[[], Tree], blank: Callable[[], Tree], count: jax.A
     return lax.platform_dependent(cpu=lambda: lax.cond(count >= 0, compute, blank), default=compute)
 
 
-def in_place(write: Callable[[Any, Tree], Tree], buffers: Tree, count: jax.Array) -> Tree:
-    """`write(0, buffers)`, for a write into a part of each buffer. `count` is not negative.
+def in_place(
+    write: Callable[[Tree, Any], Tree], buffers: Tree, start: int, count: jax.Array
+) -> Tree:
+    """`write(buffers, start)`, which changes a part of each buffer. `count` is not negative.
 
     Outside a loop the CPU would copy the buffers, so there it gets a loop whose length XLA cannot
     know. A GPU would wait for the host at each test of such a loop.
     """
     return lax.platform_dependent(
-        cpu=lambda: lax.fori_loop(0, jnp.int32(count >= 0), write, buffers),
-        default=lambda: write(0, buffers),
+        cpu=lambda: lax.fori_loop(
+            0, jnp.int32(count >= 0), lambda i, x: write(x, start + i), buffers
+        ),
+        default=lambda: write(buffers, start),
     )

@@ -84,11 +84,12 @@ class Piece:
             return x.reshape(-1)[: math.prod(shape)].reshape(shape)
 
         # Or XLA compiles all that made the rows again for each array. A TPU would move the reshape
-        # in front of those operations, and store each of their operands at full size.
-        if len(self.shapes) > 1 or (len(self.row) == 1 and tiles.device_kind().startswith("tpu")):
-            rows = ordering.stored(rows)
+        # past other operations, store each of their operands, and take minutes to compile that.
+        is_copy = len(self.row) == 1 and tiles.is_tpu()
+        rows = ordering.stored(rows) if len(self.shapes) > 1 or is_copy else rows
         pairs = zip(self.cut(rows), self.shapes, strict=True)
-        return [jax.tree.map(functools.partial(shaped, shape=shape), x) for x, shape in pairs]
+        arrays = [jax.tree.map(functools.partial(shaped, shape=shape), x) for x, shape in pairs]
+        return ordering.stored(arrays) if is_copy and len(arrays) == 1 else arrays
 
     def matrices(self, terms: Sequence[Any]) -> Any:
         """`split`, as the kernels take it."""

@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from gradopt_jax.backend import tiles
+
 
 def rounded(x: jax.Array, dtype: Any) -> jax.Array:
     """`x.astype(dtype)`, for values that do not overflow it.
@@ -14,6 +16,8 @@ def rounded(x: jax.Array, dtype: Any) -> jax.Array:
     the rounding is done first, in `x`'s own type, and the cast changes nothing.
     """
     source, target = jnp.finfo(x.dtype), jnp.finfo(dtype)
+    if target.minexp == source.minexp and tiles.is_tpu():
+        return x.astype(dtype)  # Its kernels have no `reduce_precision`, and store what they cast.
     normal = lax.reduce_precision(x, source.nexp, target.nmant)
     if target.minexp == source.minexp:
         return normal.astype(dtype)

@@ -24,7 +24,7 @@ from gradopt_jax.backend.pieces import Piece
 
 @dataclasses.dataclass(frozen=True)
 class Rows:
-    """The rows of pieces with one row shape: part 0 of each piece, then part 1 of each, and so on."""
+    """The rows of pieces with one row shape: part 0 of each piece, then part 1, and so on."""
 
     pieces: tuple[Piece, ...]
 
@@ -122,8 +122,8 @@ class Rows:
             parts = self.pieces[0].parts
             wanted = jnp.arange(parts) if but is None else (but + jnp.arange(1, parts)) % parts
             wanted = wanted if only is None else jnp.full(1, only)
-            load = functools.partial(combine, scalars=scalars)
-            return slices.read(load, fn, self.pieces, self.by_piece(terms), sides, wanted)
+            each = self.by_piece(terms)
+            return slices.read(lambda x: combine(x, scalars), fn, self.pieces, each, sides, wanted)
 
         if self.is_sliced():
             return lax.platform_dependent(cpu=sliced, default=by_pieces)

@@ -20,6 +20,9 @@ _Band = tuple[jax.Array, jax.Array, jax.Array, jax.Array]
 
 def largest(rows: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     """The positions and the values of the `k` largest magnitudes along the last axis."""
+    if rows.ndim == 3 and rows.shape[1] == 1:  # A TPU would store these in tiles of one row.
+        positions, values = largest(rows[:, 0], k)
+        return positions[:, None], values[:, None]
     # The searches compare values with their own maximum, which a recomputed value can miss.
     rows = ordering.stored(rows)
 

@@ -128,7 +128,7 @@ def sweep(
     def sliced() -> tuple[Any, Any]:
         numbers = np.repeat(np.arange(len(stacks)), np.diff(starts))
         steps = [(n, i, row) for i, n in enumerate(numbers) for row in range(0, rows, size)]
-        parts, terms = lax.map(lambda entry: one(*entry), tuple(np.int32(steps).T))
+        parts, terms = lax.map(lambda entry: one(*entry), tuple(np.array(steps, np.int32).T))
         added = jax.tree.map(lambda x: x.reshape(starts[-1], -1, *x.shape[2:]).sum(1), terms)
         return jax.tree.map(joined, parts), added
 

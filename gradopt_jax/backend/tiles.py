@@ -41,7 +41,7 @@ class View(NamedTuple):
         return self.height * self.shape[1] // self.length
 
     def matrix(self, x: jax.Array) -> jax.Array:
-        """`x` as the kernel takes it, in the order in which XLA stores it, so that nothing moves."""
+        """`x` for the kernel, in the order in which XLA stores it, so that nothing moves."""
         # A ragged matrix behind an axis of 1, as a residual is, is stored in tiles of one row.
         is_thin = x.ndim == 3 and len(x) == 1 and self.shape[0] % _SUBLANES
         x = jnp.moveaxis(x, -1, 0) if self.transposed else x
@@ -72,7 +72,7 @@ def views(shapes: Sequence[tuple[int, ...]], length: int) -> list[View]:
 
 
 def device_kind() -> str:
-    """That of the ambient mesh, or without one the default devices': "cpu", "tpu v5 lite" and so on.
+    """That of the ambient mesh, or else the default devices': "cpu", "tpu v5 lite" and so on.
 
     `lax.platform_dependent` would need equal types on all platforms, and trace all branches.
     """
@@ -80,10 +80,14 @@ def device_kind() -> str:
     return "tpu" if INTERPRET else (device.device_kind if device else jax.default_backend()).lower()
 
 
+def is_tpu() -> bool:
+    return device_kind().startswith("tpu")
+
+
 def where_usable(plain: Callable[[], Any], kernel: Callable[[], Any]) -> Any:
     """XLA cannot partition a kernel, so the code must run once a device, on all mesh axes."""
     is_manual = jax.sharding.get_abstract_mesh().are_all_axes_manual
-    if not (device_kind().startswith("tpu") and is_manual and jnp.result_type(int) == jnp.int32):
+    if not (is_tpu() and is_manual and jnp.result_type(int) == jnp.int32):
         return plain()
     return kernel() if INTERPRET else lax.platform_dependent(tpu=kernel, default=plain)
 

@@ -42,7 +42,8 @@ def check_sizes(owner: str, tree: Any) -> None:
         if size * (2 if jnp.iscomplexobj(x) else 1) > _MOST_VALUES:
             raise ValueError(
                 f'{owner}: "{path_name(path)}" has {size:,} values on one device, too many for '
-                "32-bit indices. Split it into several leaves, or for all_reduce and chunked, shard it."
+                "32-bit indices. Split it into several leaves, or for all_reduce and "
+                "chunked, shard it."
             )
 
 

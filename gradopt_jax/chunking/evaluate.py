@@ -189,7 +189,7 @@ class _Loop:
             buffers, _ = lax.scan(lambda x, at: (advance(x, at, width), None), buffers, starts)
         for start, length in [(0, width)] * (count == 1) + [(count * width, rest)] * (rest > 0):
             buffers = ordering.in_place(
-                lambda i, x, at=start, n=length: advance(x, at + i, n), buffers, step
+                functools.partial(advance, length=length), buffers, start, step
             )
         return self._shaped(buffers)
 

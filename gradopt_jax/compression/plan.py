@@ -97,10 +97,12 @@ def groups(
         if row is None:
             row = (1, *shapes[0]) if len(members) == 1 else ()
         parts = replicas if replicas and route is Route.RECODE else 1
+        dtype = jnp.finfo(leaf.like.dtype).dtype
         tiled = kernels and route is Route.RECODE and codec.core.has_kernels
+        tiled = tiled and dtype in (jnp.float32, jnp.bfloat16)
         each = [tuple(shapes)] if leaf.like.size < SMALL else [(shape,) for shape in shapes]
         pieces = tuple(Piece(x, row, parts, tiled) for x in each)
-        kind = Kind(codec, identity(codec), route, jnp.finfo(leaf.like.dtype).dtype, Rows(pieces))
+        kind = Kind(codec, identity(codec), route, dtype, Rows(pieces))
         return Group(kind, tuple(members), row_bytes(kind.of_one_row) * kind.rows.total)
 
     def grouped() -> list[Group]:

@@ -44,7 +44,7 @@ class Units(NamedTuple):
 
 
 class Terms(NamedTuple):
-    """One leaf's arrays, as reals. The values are encoded in units of `scales`, if there are any."""
+    """One leaf's arrays, as reals. The values are encoded in units of `scales`, if any."""
 
     gradient: jax.Array
     residual: Any = None
@@ -246,12 +246,12 @@ def _decoded(kind: Kind, units: Units, result: Any) -> jax.Array:
 
 
 def output(dtype: Any, units: Units, wide: jax.Array) -> jax.Array:
-    """A mean lies within the dtype's range but for the codec's error. A sum that does not is inf."""
-    narrow = floats.narrow(wide, jax.ShapeDtypeStruct(wide.shape, dtype))
-    if units.mean or dtype == wide.dtype:
-        return narrow
-    plain = wide.astype(dtype)
-    return jnp.where(jnp.isfinite(plain), narrow, plain)
+    """A mean is in the dtype's range but for the codec's error. A sum that is not becomes inf."""
+    if not units.mean and dtype != wide.dtype:
+        info = jnp.finfo(dtype)
+        halfway = float(info.max) + 2.0 ** (info.maxexp - info.nmant - 2)
+        wide = jnp.where(jnp.abs(wide) >= halfway, wide * jnp.inf, wide)
+    return floats.narrow(wide, jax.ShapeDtypeStruct(wide.shape, dtype))
 
 
 @per_kind
@@ -291,6 +291,8 @@ def commit(
     has_peer = merged.owned is not None and not isinstance(merged.owned[1], jax.Array)
 
     def expand(merged: Merged) -> Merged:
+        sent: Any
+        result: Any
         sent, result, owned = merged
         if has_peer:
             sent = jax.tree.map(functools.partial(jnp.where, owned[0] != 0), owned[1], sent)

@@ -55,10 +55,10 @@ def inputs(
         scales = (
             None if factor is None else leaf.codec.core.scales(factor, floats.widened(leaf.like))
         )
-        pair = jax.tree.map(
+        gradient, residual = jax.tree.map(
             lambda x: floats.widen(x) if floats.is_complex(x) else x, (gradient, residual)
         )
-        return Terms(*pair, scales)
+        return Terms(gradient, residual, scales)
 
     each = list(map(terms, leaves, gradients, residuals, factors))
     start = noise.fold_in(jnp.uint32(0), seed % 2**32 if isinstance(seed, int) else seed)
@@ -95,7 +95,8 @@ def norms(groups: Sequence[Group], inputs: Inputs, squares: Sequence[jax.Array])
     leaves = [inputs.leaves[group.members[0]] for group in groups]
     each = jnp.stack(squares) / jnp.float32([leaf.copies for leaf in leaves])[:, None, None]
     kept = jnp.asarray([[inputs.feedback.beta(leaf) * inputs.units.share] for leaf in leaves])
-    return StepNorms(*each.sum(0), jnp.where(kept == 0, 0, kept**2 * each[:, 1]).sum(0))
+    size, error = each.sum(0)
+    return StepNorms(size, error, jnp.where(kept == 0, 0, kept**2 * each[:, 1]).sum(0))
 
 
 def finish(

@@ -58,15 +58,18 @@ def decoupled_momentum(
     codec, feedback = Cosines(k, tile), Feedback(owner, True)
     settings = reduction.Settings(lambda path, like: codec, feedback, None, mean=False, decay=decay)
 
+    def own(state: reduction.AllReduceState) -> DecoupledMomentumState:
+        totals = state.compression_totals, state.distributed_totals
+        return DecoupledMomentumState(state.per_replica_residual, *totals)
+
     def init(params: optax.Params) -> DecoupledMomentumState:
-        _, momentum, _, *totals = reduction.initial_state(settings, params, axis_name)
-        return DecoupledMomentumState(momentum, *totals)
+        return own(reduction.initial_state(settings, params, axis_name))
 
     def one(gradients: Any, state: Any, _: None) -> tuple[Any, DecoupledMomentumState]:
         wire, (momentum, *totals) = Wire(axes.find_or_alone(axis_name, owner)), state
         whole = reduction.AllReduceState(jnp.int32(0), momentum, None, *totals)
-        direction, (_, momentum, _, *totals) = reduction.reduce(settings, wire, gradients, whole)
-        return direction, DecoupledMomentumState(momentum, *totals)
+        direction, whole = reduction.reduce(settings, wire, gradients, whole)
+        return direction, own(whole)
 
     def update(
         gradients: Any, state: DecoupledMomentumState, params: optax.Params = None, **_: Any

@@ -113,7 +113,9 @@ def diloco(
         )
 
     def one(own: Any, state: DilocoState, extra: Any) -> tuple[Any, DilocoState]:
-        return method.step(axes.find_or_alone(axis_name, owner), *own, state, extra)
+        gradients, params, weight = own
+        axis = axes.find_or_alone(axis_name, owner)
+        return method.step(axis, gradients, params, weight, state, extra)
 
     def update(
         gradients: optax.Updates, state: DilocoState, params: optax.Params = None, **extra: Any

@@ -39,7 +39,8 @@ class Sharded:
             if axis and set(axis.names) & set(shards.names_in([spec])):
                 raise ValueError(
                     f'{owner}: "{path}" is sharded as {spec}, over the replica axis itself, so no '
-                    "replica has a gradient of its own. Shard the parameters over another mesh axis."
+                    "replica has a gradient of its own. Shard the parameters over another mesh "
+                    "axis."
                 )
         shapes.check_sizes(owner, self.structure.unflatten(self.locals))
         self.settings = dataclasses.replace(

@@ -70,8 +70,8 @@ def collectives(text: str) -> tuple[Collective, ...]:
                 kind == "send" and "is_host_transfer" not in each.rest
             ):
                 raise ValueError(
-                    f"audit: the program's {each.name}, a {each.operation}, sends data in a way that "
-                    "audit cannot count. Audit a function that leaves this operation out."
+                    f"audit: the program's {each.name}, a {each.operation}, sends data in a way "
+                    "that audit cannot count. Audit a function that leaves this operation out."
                 )
             else:
                 trips = program.trips(name, each) if kind == "while" else 1

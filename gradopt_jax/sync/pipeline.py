@@ -42,16 +42,13 @@ def run(
     buckets = plan.buckets(groups)
     # The norms travel with the last bucket that is all-reduced, if there is one.
     closing = next((x for x in buckets[::-1] if x[0].kind.route in routes.ADDING), [])
-    groups, merged, squares = [], [], []
-    for bucket in (x for x in buckets if x is not closing):
-        exchanged = routes.exchange(wire, bucket, inputs, routes.start(wire, bucket, inputs))
-        groups, merged, squares = (
-            groups + bucket,
-            merged + exchanged.merged,
-            squares + exchanged.squares,
-        )
+    others = [bucket for bucket in buckets if bucket is not closing]
+    exchanged = [routes.exchange(wire, x, inputs, routes.start(wire, x, inputs)) for x in others]
+    groups = [group for bucket in (*others, closing) for group in bucket]
+    merged = [x for each in exchanged for x in each.merged]
+    squares = [x for each in exchanged for x in each.squares]
     if closing:
-        started, groups = routes.start(wire, closing, inputs), groups + closing
+        started = routes.start(wire, closing, inputs)
         own = step.norms(groups, inputs, squares + [each.squares for each in started])
         last, norms = routes.add(wire, closing, inputs, started, own)
         merged += last

@@ -63,6 +63,7 @@ def _add_up(
     peers, part = (me + jnp.arange(1, units.replicas)) % units.replicas, kind.rows.part
     info = stages.row_info(kind, noise.next_seed(seed))
     info = jax.tree.map(lambda x: slices.take(x, me * part, part), info)
+    others: Any
     if units.replicas <= _FUSED_REPLICAS:
         others = [
             jax.tree.map(lambda x, at=peer: slices.take(x, at, 1)[0], arrived) for peer in peers

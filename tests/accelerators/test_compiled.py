@@ -1,7 +1,6 @@
 """Programs as XLA compiles them for four H100s or four TPU v5e chips: `make test-accelerators`."""
 
 import math
-import re
 
 import compilers
 import jax
@@ -111,8 +110,9 @@ def test_what_sends_nothing_has_no_collective_and_no_loop_of_unknown_length(mesh
     ids=str,
 )
 def test_a_large_update_moves_and_holds_little(mesh, codec, dtype, moved):
+    op = "mean" if dtype == jnp.float32 else "sum"
     shapes = {"layers": (3, 1024, 4096), "vocabulary": (12001, 1024)}
-    result = compiled(mesh, optax.chain(gx.all_reduce("data", codec), ADAM), shapes, dtype)
+    result = compiled(mesh, optax.chain(gx.all_reduce("data", codec, op=op), ADAM), shapes, dtype)
     size = sum(map(math.prod, shapes.values()))
     assert memory_traffic.of(result.as_text()).moved < moved * size
     assert audit_compiled(result).peak_bytes < 25 * size
@@ -131,9 +131,8 @@ def test_a_sync_compiles_inside_a_checked_shard_map(mesh):
 
 def test_the_first_bucket_does_not_wait_for_the_last_gradient(mesh, monkeypatch):
     def loss(params, x):
-        for i, w in enumerate(params):
-            with jax.named_scope(f"layer{i}"):
-                x = jnp.tanh(x @ w)
+        for w in params:
+            x = jnp.tanh(x @ w)
         return x.sum()
 
     def step(params, state, x):
@@ -147,15 +146,17 @@ def test_the_first_bucket_does_not_wait_for_the_last_gradient(mesh, monkeypatch)
     _, (params, state, _) = compilers.update(mesh, tx, params)
     batch = compilers.placed(mesh, jax.ShapeDtypeStruct((32, 512), "float32"), P("data"))
     program = hlo.Program(jax.jit(step).lower(params, state, batch).compile().as_text())
-    waits = {}
+    products = {}  # For each instruction, the matrix products that it depends on.
     for x in program.computations[program.entry].values():
-        text = x.rest + "".join(y.rest for c in x.callees for y in program.computations[c].values())
-        last = re.search(r"transpose\(jvp\(layer0\)\)/dot_general", text)
-        waits[x] = bool(last) or any(waits[y] for y in program.operands(program.entry, x))
-    assert {wait for x, wait in waits.items() if x.operation.startswith("all-to-all")} == {
-        True,
-        False,
-    }
+        is_product = "gemm" in x.rest or any(
+            y.operation in ("dot", "convolution")
+            for callee in x.callees
+            for y in program.computations[callee].values()
+        )
+        earlier = [products[y] for y in program.operands(program.entry, x)]
+        products[x] = {x.name}.union(*earlier) if is_product else set().union(*earlier)
+    waits = [found for x, found in products.items() if x.operation.startswith("all-to-all")]
+    assert 0 < len(min(waits, key=len)) < len(max(waits, key=len))
 
 
 @each("dtype", [jnp.float16, jnp.float8_e4m3fn])

@@ -78,6 +78,6 @@ def test_pmap_and_peak_bytes():
     ],
 )
 def test_a_program_that_cannot_be_read_is_not_counted_as_zero(line, message):
-    text = f"HloModule m\nENTRY %main (x: f32[8]) -> f32[8] {{\n  %x = f32[8] parameter(0)\n  ROOT {line}\n}}"
+    text = f"ENTRY %main (x: f32[8]) -> f32[8] {{\n  %x = f32[8] parameter(0)\n  ROOT {line}\n}}"
     with pytest.raises(ValueError, match=message):
         collectives(text)
