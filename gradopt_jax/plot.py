@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from gradopt_jax.checks.shapes import path_name
-from gradopt_jax.codecs import trees
+from gradopt_jax.codecs import floats, trees
 from gradopt_jax.stats.getters import last_norms
 
 if TYPE_CHECKING:
@@ -75,6 +75,7 @@ def compression_error(
     if not isinstance(codecs, Mapping):
         listed = codecs if isinstance(codecs, Sequence) else [codecs]
         codecs = {repr(codec): codec for codec in listed}
+    gradients = jax.tree.map(lambda x: x if floats.is_numeric(x) else None, gradients)
     exact = {path: np.asarray(x, np.complex128) for path, x in _by_path(gradients).items()}
     ax = _axes(ax, height=1.5 + 0.22 * len(exact))
     for label, codec in codecs.items():

@@ -167,6 +167,33 @@ def test_a_step_with_donated_buffers_compiles_once(row):
 
 
 @pytest.mark.versions
+def test_without_jit_it_compiles_on_its_first_calls_only(row):
+    def note(event, seconds, **_):
+        compiled.append(event.endswith("backend_compile_duration"))
+
+    tx, grads, params, compiled = row.make(), row.gradients(PARAMS), row.params(PARAMS), []
+    # The second call sees a state that is placed, and weak types that have settled.
+    state = tx.update(grads, tx.update(grads, tx.init(PARAMS), params)[1], params)[1]
+    jax.monitoring.register_event_duration_secs_listener(note)
+    try:
+        tx.update(grads, state, params)
+    finally:
+        jax.monitoring.unregister_event_duration_listener(note)
+    assert not any(compiled)
+
+
+def test_float32_gradients_serve_bfloat16_parameters(row):
+    params = jax.tree.map(lambda x: x.astype(jnp.bfloat16), PARAMS)
+    tx = row.make(inner=optax.adam(0.1)) if row.factory is gx.accumulate else row.make()
+    if row.factory is gx.accumulate and row.takes_stacked:
+        tx = row.make(inner=optax.chain(row.arguments["inner"], optax.adam(0.1)))
+    updates, _ = jax.eval_shape(
+        tx.update, row.gradients(PARAMS), tx.init(params), row.params(params)
+    )
+    assert jax.eval_shape(row.finish, updates)["w"].shape == PARAMS["w"].shape
+
+
+@pytest.mark.versions
 def test_dtypes_are_kept(row):
     dtypes = [jnp.bfloat16, jnp.float16, jnp.float32, jnp.float64, jnp.complex64]
     with jax.enable_x64():

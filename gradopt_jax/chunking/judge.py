@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from gradopt_jax.chunking.graph import Graph, Value
 
+Result = TypeVar("Result")
 _FIX = (
     "If that is a clip or a norm, put it before `chunked` in the chain: optax.chain(clip, "
     "gradopt_jax.chunked(optimizer)). If it is the optimizer's own, run that without `chunked`."
@@ -31,7 +32,7 @@ def check(graph: Graph, paths: dict[Value, str]) -> None:
     )
 
 
-def with_stand_ins(trace: Callable[[dict[str, Any]], Graph], params: Any) -> Graph | None:
+def with_stand_ins(trace: Callable[[dict[str, Any]], Result], params: Any) -> Result | None:
     """`trace(extra_args)`, with made-up values for those that the optimizer requires.
 
     Returns None if that fails. The first real update is judged in any case.

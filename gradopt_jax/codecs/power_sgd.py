@@ -14,6 +14,7 @@ from gradopt_jax.codecs.floats import Like
 
 # Up to this rank, a sum of outer products is faster than a matrix product, because it fuses.
 _FUSED_RANK = 8
+_MOST_AXES = 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,23 +27,39 @@ class PowerSGD(BaseCodec):
 
     Args:
         rank: The number of columns in each factor.
+        stacked: How many leading axes number separate matrices, as in scanned layers.
+        split: The first axis of the columns. 1 suits a convolution of shape `[out, in, h, w]`.
     """
 
     rank: int
+    _: dataclasses.KW_ONLY
+    stacked: int = 0
+    split: int = -1
 
     route = Route.FACTOR
 
     def __post_init__(self) -> None:
         check_integer("PowerSGD", "rank", self.rank, 1)
+        check_integer("PowerSGD", "stacked", self.stacked, 0)
+        check_integer("PowerSGD", "split", self.split, -_MOST_AXES, _MOST_AXES)
+        if 0 <= self.split <= self.stacked:
+            raise ValueError(
+                f"PowerSGD: split={self.split} leaves no axis for the rows. It counts the stacked "
+                f"axes too, so make it at least {self.stacked + 1}, or negative."
+            )
 
     def row_shape(self, shape: Shape) -> Shape | None:
-        rows, columns = math.prod(shape[:-1]), math.prod(shape[-1:])
+        rows, columns = math.prod(shape[self.stacked : self.split]), math.prod(shape[self.split :])
         return (rows, columns) if self.rank * (rows + columns) < rows * columns else None
 
     def factor_like(self, like: Like) -> jax.ShapeDtypeStruct | None:
         wide = floats.widened(like)
         row = self.row_shape(wide.shape)
-        return None if row is None else wide.update(shape=(self.rank, row[1]))
+        return (
+            None
+            if row is None
+            else wide.update(shape=(*wide.shape[: self.stacked], self.rank, row[1]))
+        )
 
     # A step is `sketch`, `basis` and `project`, on stacks of matrices. `sketch` and `project` are
     # linear, so the replicas add up their results. Both keep their sums under the largest entry.

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradopt_jax.checks.shapes import path_name
+from gradopt_jax.checks.shapes import check_sizes, path_name
 from gradopt_jax.codecs import floats, noise
 from gradopt_jax.codecs.base import BaseCodec, Codec, Payload, as_codec, nbytes
 from gradopt_jax.codecs.identity import Identity
@@ -93,6 +93,7 @@ def encode(codec: CodecOrRule, tree: Any, key: jax.Array | None = None) -> Compr
         >>> gx.decode(compressed)["w"].shape
         (32, 32)
     """
+    check_sizes("encode", tree)
     leaves = describe(tree, as_rule(codec, "encode"))
     arrays, structure = jax.tree.flatten(tree)
     keys = jax.random.split(noise.key_or_default(key), len(leaves))

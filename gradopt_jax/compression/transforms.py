@@ -8,7 +8,7 @@ import optax
 
 from gradopt_jax.backend import ordering
 from gradopt_jax.checks.arguments import check_count
-from gradopt_jax.checks.shapes import check_against_params
+from gradopt_jax.checks.shapes import check_against_params, check_sizes
 from gradopt_jax.codecs import floats, trees
 from gradopt_jax.codecs.base import Route, nbytes
 from gradopt_jax.codecs.trees import CodecOrRule, Compressed
@@ -75,6 +75,7 @@ def _transformation(
     check_count(owner, "seed", seed)
 
     def init(params: optax.Params) -> CompressState:
+        check_sizes(owner, params)
         leaves, structure = trees.describe(params, rule), jax.tree.structure(params)
         return CompressState(
             step=jnp.zeros((), jnp.int32),

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -15,15 +16,31 @@ from gradopt_jax.demo.errors import DemoError
 
 
 def claim(folder: Path, purpose: dict[str, Any]) -> None:
-    """Notes what the folder's checkpoints are for, and refuses those of another job."""
+    """Notes what the folder's checkpoints are for, and refuses damaged ones or another job's."""
     note = folder / "job.json"
     if not note.exists():
         note.write_text(json.dumps(purpose))
-    elif note.read_text() != json.dumps(purpose):
+    try:
+        noted = json.loads(note.read_bytes())
+    except ValueError as error:
+        raise _damaged(
+            note, error, "If the checkpoints beside it are for this job, delete it"
+        ) from None
+    if noted != purpose:
         raise DemoError(
             f"The checkpoints in {folder} are for another text or another --steps. Use the same "
             "ones, or another folder."
         )
+    for path in sorted(folder.glob("*.npz")):
+        try:
+            with np.load(io.BytesIO(path.read_bytes())) as file:
+                json.loads(str(dict(file)["reports"]))
+        except (ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:
+            raise _damaged(path, error, "To train that run from its start, delete it") from None
+
+
+def _damaged(path: Path, error: Exception, advice: str) -> DemoError:
+    return DemoError(f"{path} is damaged ({error}). {advice}. Otherwise restore it from a copy.")
 
 
 def save(path: Path, tree: Any, reports: list[dict[str, Any]]) -> None:

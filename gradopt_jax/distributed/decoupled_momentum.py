@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from gradopt_jax.backend.tracing import jit_update
 from gradopt_jax.checks.arguments import check_setting, check_static_count
 from gradopt_jax.codecs.cosines import Cosines
 from gradopt_jax.compression.feedback import Feedback
@@ -81,4 +82,4 @@ def decoupled_momentum(
         layout.check_replica_count(state.per_replica_state, axis, owner)
         return layout.place(one, axis, gradients, state, None)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return optax.GradientTransformationExtraArgs(init, jit_update(update))

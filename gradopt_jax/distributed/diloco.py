@@ -12,6 +12,7 @@ import optax
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
+from gradopt_jax.backend.tracing import jit_update
 from gradopt_jax.checks import shapes
 from gradopt_jax.checks.arguments import check_static_count, check_transformation
 from gradopt_jax.codecs import floats
@@ -127,7 +128,7 @@ def diloco(
         weight = inputs.replica_weight(owner, axis, extra.pop("replica_weight", None))
         return layout.place(one, axis, (gradients, params, weight), state, extra, own_output=True)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return optax.GradientTransformationExtraArgs(init, jit_update(update))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -214,6 +215,10 @@ class _Method:
         new = optax.tree.where(stepped, optax.apply_updates(old, change), old)
         outer_states[fragment] = optax.tree.where(stepped, outer_state, outer_states[fragment])
         agreed = optax.tree.cast_like(new, part(params))
+        # The branch that does not sync returns the state as it is, so no dtype may change.
+        outer_states[fragment] = optax.tree.cast_like(
+            outer_states[fragment], state.outer_states[fragment]
+        )
         restart = axis.varying(jax.tree.map(jnp.subtract, agreed, part(params)))
         return merged(updates, restart), state._replace(
             global_params=merged(state.global_params, agreed),

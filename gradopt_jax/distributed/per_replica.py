@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import optax
 
+from gradopt_jax.backend.tracing import jit_update
 from gradopt_jax.checks.arguments import check_transformation
 from gradopt_jax.mesh import axes, inputs, layout
 from gradopt_jax.mesh.axes import AxisName
@@ -62,4 +63,6 @@ def per_replica(
             weight = inputs.replica_weight(owner, axis, extra.pop("replica_weight", None))
         return layout.place(one, axis, (gradients, weight), state, (params, extra), own_output=True)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return optax.GradientTransformationExtraArgs(
+        init, update if axis_name is None else jit_update(update)
+    )

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
@@ -10,8 +11,9 @@ import jax.numpy as jnp
 import optax
 
 from gradopt_jax.checks.arguments import check_count, check_static_count
+from gradopt_jax.checks.shapes import check_sizes
 from gradopt_jax.codecs import floats, trees
-from gradopt_jax.codecs.base import nbytes
+from gradopt_jax.codecs.base import Route, nbytes
 from gradopt_jax.codecs.trees import Leaf
 from gradopt_jax.compression import feedback, plan, slots, step
 from gradopt_jax.compression.feedback import Setting
@@ -21,6 +23,8 @@ from gradopt_jax.mesh.axes import AxisName
 from gradopt_jax.stats.totals import CompressionTotals, DistributedTotals
 from gradopt_jax.sync import pipeline
 from gradopt_jax.sync.wire import Wire
+
+_WORTH_A_WARNING = 2**15
 
 
 class AllReduceState(NamedTuple):
@@ -41,6 +45,7 @@ class Settings:
         decay: What the residual is multiplied by before it is added.
         shard_axes: The bound mesh axes, other than the replicas', over which leaves are split.
         copies: By path, how many devices along those axes hold the same shard.
+        warned: The leaves that the user has been told go dense.
     """
 
     rule: trees.ResolvedRule
@@ -51,6 +56,7 @@ class Settings:
     decay: float | jax.Array | None = None
     shard_axes: tuple[Hashable, ...] = ()
     copies: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    warned: set[str] = dataclasses.field(default_factory=set)
 
     @classmethod
     def checked(
@@ -66,6 +72,7 @@ class Settings:
 
 
 def initial_state(settings: Settings, params: optax.Params, axis_name: AxisName) -> AllReduceState:
+    check_sizes(settings.feedback.owner, params)
     leaves, structure = settings.describe(params), jax.tree.structure(params)
     likes = settings.feedback.residual_likes(leaves)
     residual = functools.partial(feedback.zeros, likes, structure)
@@ -113,6 +120,8 @@ def reduce(
         groups = plan.groups(leaves)
     else:
         groups = plan.groups(leaves, replicas, settings.min_size)
+    if settings.min_size is not None and replicas > 1:
+        _warn_of_dense_leaves(settings, leaves, groups, replicas)
     shards = wire.over(axes.find(settings.shard_axes, "")) if settings.shard_axes else None
     synced = pipeline.run(wire, groups, inputs, shards, active)
 
@@ -129,6 +138,26 @@ def reduce(
         ),
         distributed_totals=traffic.with_traffic(wire.collectives, wire.sent_bytes()),
     )
+
+
+def _warn_of_dense_leaves(
+    settings: Settings, leaves: list[Leaf], groups: Any, replicas: int
+) -> None:
+    """Says once which large leaves go dense although the user chose a codec for them."""
+    least = max(_WORTH_A_WARNING, settings.min_size or 0)
+    for leaf in (leaves[i] for x in groups if x.kind.route is Route.DENSE for i in x.members):
+        codec = leaf.codec.core
+        if codec.route is Route.DENSE or leaf.like.size < least or leaf.path in settings.warned:
+            continue
+        settings.warned.add(leaf.path)
+        reason = f"it would send no less between {replicas} replicas. Choose a coarser codec"
+        if codec.factor_like(leaf.like) is None and codec.route is Route.FACTOR:
+            reason = "its factors would be no smaller. Set `split` or `stacked`, lower the rank"
+        warnings.warn(
+            f'{settings.feedback.owner}: "{leaf.path}", of shape {leaf.like.shape}, goes dense and '
+            f"not by {leaf.codec!r}, because {reason}, or have a rule return None for this leaf.",
+            stacklevel=1,
+        )
 
 
 def _relative(weights: jax.Array, mean: bool) -> jax.Array:

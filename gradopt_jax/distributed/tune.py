@@ -109,6 +109,9 @@ def tune(
     if codecs is not None and not isinstance(codecs, list | tuple):
         raise TypeError(f"{owner}: codecs must be a list, as in [Quantize(4)], not {codecs!r}.")
     dense = Identity()
+    # Integer parameters have no gradient to send.
+    has_gradient = jax.tree.map(floats.is_numeric, params)
+    params, gradients = _only(has_gradient, params), _only(has_gradient, gradients)
     others = [c for c in (_CANDIDATES if codecs is None else codecs) if c not in (None, dense)]
     txs = [(c, all_reduce(axis_name, c, param_specs=param_specs)) for c in (dense, *others)]
     stacked = _stacked(owner, params, gradients, axis, param_specs)
@@ -118,6 +121,10 @@ def tune(
     if gradients is None:
         trials = [dataclasses.replace(trial, relative_error=math.nan) for trial in trials]
     return Tuning(tuple(trials), best)
+
+
+def _only(wanted: Any, tree: Any) -> Any:
+    return None if tree is None else jax.tree.map(lambda a, x: x if a else None, wanted, tree)
 
 
 def choose(trials: Sequence[Trial]) -> Any:

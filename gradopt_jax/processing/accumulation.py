@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from gradopt_jax.backend.tracing import jit_update
 from gradopt_jax.checks import shapes
 from gradopt_jax.checks.arguments import check_transformation
 from gradopt_jax.codecs import floats
@@ -83,9 +84,10 @@ def accumulate(
 
         # The count alone decides, so all replicas take the same branch.
         due = state.calls + 1 >= accumulation_steps
-        updates, inner_state = lax.cond(
-            due, step, lambda: (axes.zeros(jax.eval_shape(step)[0]), state.inner_state)
-        )
+        outputs, next_state = jax.eval_shape(step)
+        # A step may widen the state, as float32 gradients do to the moments of bfloat16 parameters.
+        waiting = jax.tree.map(_in_dtype_of, state.inner_state, next_state)
+        updates, inner_state = lax.cond(due, step, lambda: (axes.zeros(outputs), waiting))
         kept = jax.tree.map(lambda x: jnp.where(due, 0, x), pending)
         state = state._replace(calls=jnp.where(due, 0, state.calls + 1), inner_state=inner_state)
         if axis_name is None:
@@ -93,7 +95,11 @@ def accumulate(
         kept = layout.add_replica_axis(kept) if bound else kept
         return updates, state._replace(per_replica_state=kept)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return optax.GradientTransformationExtraArgs(init, jit_update(update))
+
+
+def _in_dtype_of(x: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
+    return x if jnp.result_type(x) == like.dtype else jnp.asarray(x, like.dtype)
 
 
 def _empty(params: optax.Params) -> Pending:

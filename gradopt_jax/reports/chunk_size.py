@@ -3,12 +3,14 @@
 import bisect
 import functools
 import math
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
 from gradopt_jax.checks.arguments import check_real
+from gradopt_jax.chunking import judge
 from gradopt_jax.chunking.transform import chunked
 from gradopt_jax.reports.audit import audit
 from gradopt_jax.stats.display import human_bytes
@@ -53,9 +55,18 @@ def recommend_chunk_size(
     @functools.cache
     def peak(chunk_size: int) -> float:
         tx = chunked(inner, chunk_size, state_bits=state_bits)
+        state = jax.eval_shape(tx.init, params)
 
-        update = jax.jit(tx.update, donate_argnums=(0, 1), keep_unused=True)
-        return audit(update, params, jax.eval_shape(tx.init, params), params).peak_bytes
+        def measure(extra: dict[str, Any]) -> float:
+            def update(gradients: Any, state: Any, params: Any) -> Any:
+                given = {name: gradients if x is None else x for name, x in extra.items()}
+                return tx.update(gradients, state, params, **given)
+
+            step = jax.jit(update, donate_argnums=(0, 1), keep_unused=True)
+            return audit(step, params, state, params).peak_bytes
+
+        # Without parameters, the stand-in for a gradient is None.
+        return judge.with_stand_ins(measure, None) or measure({})
 
     # Whole leaves need no slice buffers, so the largest size can fit where smaller ones do not.
     if peak(sizes[-1]) <= budget_bytes:

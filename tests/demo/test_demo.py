@@ -11,6 +11,9 @@ from pathlib import Path
 
 import pytest
 
+from gradopt_jax.demo import checkpoint
+from gradopt_jax.demo.errors import DemoError
+
 pytestmark = pytest.mark.slow
 COMMAND = [sys.executable, "-m", "gradopt_jax.demo"]
 
@@ -93,3 +96,11 @@ def test_no_worker_is_left_behind(tmp_path, victim, number, message):
                 time.sleep(0.1)
         finally:
             launcher.kill()
+
+
+@pytest.mark.parametrize("name", ["dense_1.npz", "job.json"])
+def test_a_damaged_checkpoint_is_named_and_kept(name, tmp_path):
+    (tmp_path / name).write_bytes(b"PK\x03\x04 cut short \xff")
+    with pytest.raises(DemoError, match=f"{name} is damaged.*delete it"):
+        checkpoint.claim(tmp_path, {"steps": 1})
+    assert (tmp_path / name).exists()

@@ -108,7 +108,16 @@ def test_a_layout_that_cannot_be_served_is_refused(placed, given, message):
         gx.all_reduce("data", gx.Sign(), param_specs=given).init(params)
 
 
-@each("tx", [gx.all_reduce("data", gx.Sign()), gx.chunked(optax.adam(1), state_bits=8)])
+@pytest.mark.parametrize(
+    "tx",
+    [
+        gx.all_reduce("data", gx.Sign()),
+        gx.chunked(optax.adam(1), state_bits=8),
+        gx.compress(gx.Sign()),
+        gx.diloco(optax.sgd(1), "data", sync_every=2),
+        gx.decoupled_momentum("data"),
+    ],
+)
 def test_a_leaf_beyond_32_bit_indices_is_refused_at_once(tx):
     with pytest.raises(ValueError, match='"huge" has'):
         jax.eval_shape(tx.init, {"huge": jax.ShapeDtypeStruct((2**16, 2**15 + 1), jnp.float32)})

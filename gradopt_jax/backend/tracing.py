@@ -1,0 +1,48 @@
+"""Compiles a function once, although some of its arguments are not arrays."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import numpy as np
+
+Result = TypeVar("Result")
+
+
+def jit_arrays(fn: Callable[..., Result]) -> Callable[..., Result]:
+    """`jax.jit(fn)`, where leaves such as flags, names and functions are static.
+
+    Without `jit`, each `cond` and `shard_map` around a fresh closure is compiled on every call.
+    """
+
+    @functools.partial(jax.jit, static_argnums=(0, 1))
+    def traced(structure: Any, others: tuple[Any, ...], arrays: dict[int, Any]) -> Result:
+        return fn(*structure.unflatten(arrays.get(i, x) for i, (x, _) in enumerate(others)))
+
+    def call(*args: Any) -> Result:
+        leaves, structure = jax.tree.flatten(args)
+        kinds = jax.Array | np.ndarray | np.generic | float
+        arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, kinds)}
+        # With its type, since 1 == True.
+        others = tuple((None, None) if i in arrays else (x, type(x)) for i, x in enumerate(leaves))
+        is_traced = any(isinstance(x, jax.core.Tracer) for x in arrays.values())
+        try:
+            hash(others)
+        except TypeError:
+            return fn(*args)
+        # Under a trace nothing is compiled yet, and a function may close over that trace's values.
+        return fn(*args) if is_traced else traced(structure, others, arrays)
+
+    return call
+
+
+def jit_update(update: Callable[..., Result]) -> Callable[..., Result]:
+    """`jit_arrays` for `update(gradients, state, params=None, **extra)`."""
+    jitted = jit_arrays(lambda args, extra: update(*args, **extra))
+
+    @functools.wraps(update)
+    def call(gradients: Any, state: Any, params: Any = None, **extra: Any) -> Result:
+        return jitted((gradients, state, params), extra)
+
+    return call
