@@ -56,12 +56,12 @@ def unpack(packed: Packed, bits: int, length: int) -> jax.Array:
         field = words.astype(jnp.uint32)
         if width < 8 and words.dtype == jnp.uint32:
             field = lax.collapse(field[:, :, None] >> _places(width), 1) & mask
+        elif width < 8 and tiles.is_tpu():
+            field = jnp.concatenate([field >> at & mask for at in range(0, 8, width)], axis=1)
         elif width < 8:
-            field = jnp.tile(field, (1, 8 // width))
-            part = lax.div(
-                lax.broadcasted_iota(jnp.int32, field.shape, 1), np.int32(words.shape[1])
-            )
-            field = field >> (width * part).astype(jnp.uint32) & mask
+            # A GPU would not fuse the concatenation into the optimizer's kernel.
+            shifts = width * lax.broadcasted_iota(jnp.uint32, (1, 8 // width, 1), 1)
+            field = lax.collapse(field[:, None] >> shifts, 1) & mask
         fields.append(field[:, :length] << offset)
     return functools.reduce(jnp.bitwise_or, fields)
 
