@@ -78,7 +78,8 @@ class Quantize(BaseCodec):
         peak = jnp.maximum(high, -low)
         faults = sums.row_faults(x, peak)
         # In units of a power of two near the peak, nothing below overflows or underflows.
-        unit = floats.binade(peak)
+        # It stays well under the top: XLA may fold a constant into its inverse, which would vanish.
+        unit = jnp.minimum(floats.binade(peak), 2.0 ** (jnp.finfo(x.dtype).maxexp - 28))
         x, low, high = (each * (1 / unit) for each in (x, low, high))
         # No level may lie further out than this, nor at one bit may the step between the two.
         share = 0.49 if self.bits == 1 else 1 - 2**-20

@@ -34,6 +34,18 @@ def test_the_largest_floats_leave_the_state_finite(codec):
     assert int(gx.distributed_stats(run.state).nonfinite_steps) == 0
 
 
+@each("bits", [4, 8])
+def test_a_block_with_huge_values_delivers_them_and_recovers(bits):
+    run = Replicas(gx.all_reduce("data", gx.Quantize(bits)), normal((2048,)), 4)
+    grads = normal((2048,), lead=(4,))
+    spike = grads.copy()
+    spike[0, :2] = 2e38, -2e38
+    assert_close(np.float64(run.update(spike)[:2]) / 5e37, np.array([1, -1]), 0.1)
+    for _ in range(60):
+        out = run.update(grads)
+    assert np.abs(out - grads.mean(0)).max() < 16 / 2**bits
+
+
 @each("codec", [None, gx.Quantize(4)])
 def test_a_float16_sum_that_overflows_is_a_non_finite_step(codec):
     run = Replicas(gx.all_reduce("data", codec, op="sum"), np.zeros(2048, np.float16), 4)
