@@ -23,6 +23,7 @@ pytestmark = pytest.mark.skipif(not compilers.target(), reason="`make test-accel
 
 SMALL = {"w": (256, 512), "ragged": (257, 100), "b": (7,)}
 ADAM = optax.adam(1e-3)
+TWO_STAGES = ["all-to-all", "all-gather"]
 
 
 @pytest.fixture(autouse=True)
@@ -59,21 +60,21 @@ def compiled(mesh, tx, shapes, dtype=jnp.float32, **layout):
 @pytest.mark.parametrize(
     ("codec", "kinds", "fewer"),
     [
-        (None, set(), 0.99),
-        (gx.Cast(jnp.bfloat16), {"all-to-all", "all-gather"}, 1.9),
-        (gx.Cast(jnp.float16), {"all-to-all", "all-gather"}, 1.9),
-        (gx.Quantize(4), {"all-to-all", "all-gather"}, 7.2),
-        (gx.Sign(), {"all-to-all", "all-gather"}, 26),
-        (gx.BlockTopK(1, 128), {"all-gather"}, 40),
-        (gx.TopK(200), {"all-gather"}, 70),
-        (gx.RandomK(200), set(), 300),
-        (gx.PowerSGD(4), set(), 30),
+        (None, [], 0.99),
+        (gx.Cast(jnp.bfloat16), TWO_STAGES, 1.9),
+        (gx.Cast(jnp.float16), TWO_STAGES, 1.9),
+        (gx.Quantize(4), TWO_STAGES, 7.2),
+        (gx.Sign(), TWO_STAGES, 26),
+        (gx.BlockTopK(1, 128), ["all-gather"], 40),
+        (gx.TopK(200), ["all-gather"], 70),
+        (gx.RandomK(200), [], 300),
+        (gx.PowerSGD(4), [], 30),
     ],
     ids=str,
 )
 def test_a_sync_sends_what_its_statistics_say(mesh, counted, codec, kinds, fewer):
     report = audit_compiled(compiled(mesh, gx.all_reduce("data", codec), SMALL))
-    assert {x.kind for x in report.collectives} == kinds | {"all-reduce"}
+    assert {x.kind for x in report.collectives} == {*kinds, "all-reduce"}
     assert report.bytes_sent == pytest.approx(sum(counted), rel=0.02)
     assert 6 * sum(map(math.prod, SMALL.values())) > fewer * report.bytes_sent
 
