@@ -19,6 +19,14 @@ def operand_bytes(platform: str, like: Any) -> int:
     )
 
 
+def travels_alone(x: jax.Array) -> bool:
+    """Whether an array is worth a collective of its own, which spares two copies.
+
+    A TPU also takes seconds to compile the copies of each array into and out of a shared buffer.
+    """
+    return x.size * x.dtype.itemsize >= (2**14 if tiles.is_tpu() else 2**21)
+
+
 def padded(gather: Collective, x: jax.Array) -> jax.Array:
     """`gather(x)`. A TPU turns it into an all-reduce unless it is a multiple of 512 bytes."""
     padding = -x.size % (_TPU_GRAIN // x.dtype.itemsize)

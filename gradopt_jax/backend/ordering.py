@@ -49,6 +49,11 @@ def stored_on_cpu(tree: Tree) -> Tree:
     return lax.platform_dependent(cpu=lambda: stored(tree), default=lambda: tree)
 
 
+def stored_on_tpu(tree: Tree) -> Tree:
+    """`stored`, where a TPU would move a reshape in front of `tree`, and store each operand."""
+    return lax.platform_dependent(tpu=lambda: stored(tree), default=lambda: tree)
+
+
 def cut(tree: Tree, sizes: Sequence[int], axis: int = 0) -> list[Tree]:
     """Consecutive slices of each array, at offsets that the CPU compiler cannot see.
 

@@ -14,7 +14,7 @@ from gradopt_jax.backend import ordering, tiles
 
 Shape = tuple[int, ...]
 # The share of zero rows that may be added, so that the rows divide into a kernel's tiles.
-_WASTE = 0.004
+_WASTE = 0.01
 
 
 @dataclasses.dataclass(frozen=True)
@@ -86,7 +86,11 @@ class Piece:
         # Or XLA compiles all that made the rows again for each array. A TPU would move the reshape
         # past other operations, store each of their operands, and take minutes to compile that.
         is_copy = len(self.row) == 1 and tiles.is_tpu()
-        rows = ordering.stored(rows) if len(self.shapes) > 1 or is_copy else rows
+        rows = (
+            ordering.stored(rows)
+            if len(self.shapes) > 1 or is_copy and sum(self.counts) > 1
+            else rows
+        )
         pairs = zip(self.cut(rows), self.shapes, strict=True)
         arrays = [jax.tree.map(functools.partial(shaped, shape=shape), x) for x, shape in pairs]
         return ordering.stored(arrays) if is_copy and len(arrays) == 1 else arrays

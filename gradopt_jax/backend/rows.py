@@ -44,7 +44,9 @@ class Rows:
 
     def is_in(self, part: jax.Array) -> jax.Array:
         """A column that says which rows are in a part."""
-        return jnp.repeat(jnp.arange(self.pieces[0].parts) == part, self.part)[:, None]
+        # Not a repeat: a TPU takes seconds to compile the reshape of its flags.
+        row = lax.broadcasted_iota(jnp.int32, (self.total, 1), 0) - part * self.part
+        return (row >= 0) & (row < self.part)
 
     def lengths(self) -> jax.Array | None:
         """`Piece.lengths`, or None if no row is short."""

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradopt_jax.backend import ordering, sums
+from gradopt_jax.backend import ordering, sums, tiles
 
 FEW = 8
 """Up to this k, one scan of a row for each value is faster than sorting or scattering."""
@@ -45,6 +45,45 @@ def largest(rows: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
         default=by_sorting,
     )
     return _with_values(rows, positions)
+
+
+def prefers_ascending(length: int, k: int) -> bool:
+    """Whether to use `largest_ascending`, for rows of `length`.
+
+    A TPU takes half a minute to compile a long sort, and sorts in each scatter whose positions do
+    not ascend.
+    """
+    return tiles.is_tpu() and k > FEW and length >= _LONG
+
+
+def largest_ascending(rows: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    """`largest` of float32 rows, in the order of the positions, by loops of fixed length."""
+
+    def one(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        def with_bit(i: jax.Array, least: jax.Array) -> jax.Array:
+            higher = least | 2**30 >> i
+            return jnp.where((_keys(x) >= higher).sum() >= k, higher, least)
+
+        least = lax.fori_loop(0, 31, with_bit, _keys(x[0]) & 0)
+        above = _keys(x) > least
+        equals = jnp.minimum(_counts_so_far(_keys(x) == least), k - above.sum())
+        positions = jnp.searchsorted(_counts_so_far(above) + equals, jnp.arange(k), side="right")
+        return positions, x[positions]
+
+    found = lax.map(one, ordering.stored(lax.collapse(rows, 0, -1)))
+    return jax.tree.map(lambda x: x.reshape(*rows.shape[:-1], k), found)
+
+
+def _counts_so_far(mask: jax.Array) -> jax.Array:
+    """`jnp.cumsum(mask)`, which a TPU would take 10 seconds to compile."""
+    runs = jnp.pad(mask.astype(jnp.float32), (0, -mask.size % 128)).reshape(-1, 128)
+    within = (runs @ jnp.tri(128, dtype=jnp.float32).T).astype(jnp.int32)
+
+    def doubled(i: jax.Array, totals: jax.Array) -> jax.Array:
+        return totals + jnp.where(jnp.arange(len(runs)) >> i > 0, jnp.roll(totals, 1 << i), 0)
+
+    totals = lax.fori_loop(0, len(runs).bit_length(), doubled, within[:, -1])
+    return (within + (totals - within[:, -1])[:, None]).ravel()[: mask.size]
 
 
 def _with_values(rows: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -63,12 +63,16 @@ def views(shapes: Sequence[tuple[int, ...]], length: int) -> list[View]:
         # XLA stores a matrix whose last axis is ragged by its columns, so transposing is free.
         flipped = len(shape) == 2 and shape[-1] % _LANES > 0
         found.insert(0, View(matrix[::-1] if flipped else matrix, 0, length, flipped))
-    return [
+    usable = [
         view._replace(height=_SUBLANES * count)
         for view in found
         if view.shape[1] % length == 0 and _SUBLANES * view.shape[1] <= _MOST_TILE_VALUES
-        for count in range(max(1, _TILE_VALUES // (_SUBLANES * view.shape[1])), 0, -1)
+        for count in range(max(1, 2 * _TILE_VALUES // (_SUBLANES * view.shape[1])), 0, -1)
     ]
+    # Unless a tile's rows fill whole lanes, reshaping its scales takes seconds to compile.
+    return sorted(
+        usable, key=lambda x: (x.joined, x.rows % _LANES > 0, x.rows * length > _TILE_VALUES)
+    )
 
 
 def device_kind() -> str:

@@ -10,13 +10,14 @@ import optax
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import ordering
+from gradopt_jax.backend.tracing import jit_arrays
 from gradopt_jax.checks import shapes
 from gradopt_jax.checks.arguments import check_integer, check_static_count, check_transformation
 from gradopt_jax.chunking import judge, low_bit, positions
 from gradopt_jax.chunking.evaluate import Slicing, Target, evaluate
 from gradopt_jax.chunking.graph import Graph
 from gradopt_jax.chunking.low_bit import Packed
-from gradopt_jax.mesh import layout, shards
+from gradopt_jax.mesh import shards
 
 LEAST_PACKED = 4096
 """The state of smaller leaves stays exact."""
@@ -81,14 +82,13 @@ def chunked(
     if state_bits not in (None, 8, 4):
         raise ValueError(f"chunked: state_bits must be None, 8 or 4, but it is {state_bits!r}.")
     runner = _Runner(optax.with_extra_args_support(inner), int(chunk_size), state_bits, param_specs)
-    jitted = jax.jit(runner.update)
+    jitted = jit_arrays(runner.update)
 
     def update(
         gradients: optax.Updates, state: ChunkedState, params: optax.Params = None, **extra: Any
     ) -> tuple[optax.Updates, ChunkedState]:
         shapes.check_against_params("chunked", gradients, params)
-        traceable = all(layout.is_array(x) or isinstance(x, float) for x in jax.tree.leaves(extra))
-        return (jitted if traceable else runner.update)(gradients, state, params, extra)
+        return jitted(gradients, state, params, extra)
 
     transformation = Chunked(runner.init, update)
     transformation.chunk_size = int(chunk_size)

@@ -4,15 +4,15 @@ import abc
 import dataclasses
 import enum
 import math
-from collections.abc import Hashable
-from typing import Any, ClassVar, NamedTuple, Protocol, runtime_checkable
+from collections.abc import Callable, Hashable
+from typing import Any, ClassVar, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from gradopt_jax.backend.pieces import Piece, Shape
-from gradopt_jax.codecs import floats, noise
+from gradopt_jax.codecs import floats, noise, zero_rows
 from gradopt_jax.codecs.floats import Like
 
 Payload = Any
@@ -49,11 +49,18 @@ class Route(enum.Enum):
     """Each payload has to be decoded by itself."""
 
 
-class RowInfo(NamedTuple):
-    """Columns with each row's random seed, and with its number of values if some rows are short."""
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class RowInfo:
+    """Columns with each row's random seed, and with its number of values if some rows are short.
 
-    seeds: jax.Array
+    Attributes:
+        thrifty: The payload should make room for `zero_rows.marks`.
+    """
+
+    seeds: Any
     lengths: Any = None
+    thrifty: bool = dataclasses.field(default=False, metadata={"static": True})
 
     def masked(self, x: jax.Array) -> jax.Array:
         """`x`, with zeros behind the end of each short row."""
@@ -98,25 +105,55 @@ class BaseCodec(abc.ABC):
         if (rows := self._rows(wide)) is None:
             return {"whole": jnp.asarray(x)}
         lengths = rows.lengths() if wide.size % rows.length else None
-        info = RowInfo(noise.words(noise.seed_from(key), rows.part)[:, None], lengths)
-        return self.encode_rows(rows.split([wide]), info)
+        seeds = noise.words(noise.seed_from(key), rows.part)[:, None]
+        info = RowInfo(seeds, lengths, self.is_thrifty(wide.shape, rows.row))
+        return self._marked(self.encode_rows(rows.split([wide]), info), wide)
 
     def decode(self, payload: Payload, like: Like) -> jax.Array:
         """Returns the array that `payload` stands for, with the shape and dtype of `like`."""
         wide = floats.widened(like)
         if (rows := self._rows(wide)) is None:
             return payload["whole"].astype(like.dtype)
-        return floats.narrow(
-            rows.join(self.decode_rows(payload, wide.update(shape=rows.row)))[0], like
-        )
+
+        def values(payload: Payload) -> jax.Array:
+            return rows.join(self.decode_rows(payload, wide.update(shape=rows.row)))[0]
+
+        return floats.narrow(self._cleared(values, payload, wide), like)
 
     def _rows(self, wide: Like) -> Piece | None:
         row = None if 0 in wide.shape else self.row_shape(wide.shape)
         return None if row is None else Piece((wide.shape,), row)
 
+    def _marked(self, payload: Payload, x: jax.Array) -> Payload:
+        if not self.needs_marks(x.shape, self.row_shape(x.shape)):
+            return payload
+        return {"rows": payload, "used": zero_rows.marks([x])}
+
+    def _cleared(self, decode: Callable[[Payload], Any], payload: Payload, like: Like) -> jax.Array:
+        """`decode` of what `_marked` was given, with zeros in the rows that have no mark."""
+        if not self.needs_marks(like.shape, self.row_shape(like.shape)):
+            return decode(payload)
+        (used,) = zero_rows.used(payload["used"], [like.shape])
+        return jnp.where(used, decode(payload["rows"]), 0)
+
     def as_payload(self, of_rows: Payload, x: jax.Array) -> Payload:
         """What `decode` takes, given the payload of a leaf's rows and what that stands for."""
-        return self.encode(x) if self._rows(floats.widened(x)) is None else of_rows
+        wide = floats.widen(x)
+        return self.encode(x) if self._rows(wide) is None else self._marked(of_rows, wide)
+
+    def keeps_zeros(self, width: int, row: Shape) -> bool:
+        """Whether `width` zeros decode to zeros, if they start at a multiple of `width`."""
+        return True
+
+    def needs_marks(self, shape: Shape, row: Shape | None, column_shards: int = 1) -> bool:
+        """Whether `zero_rows.marks` travel with a leaf that is cut into rows of shape `row`."""
+        is_wide = len(shape) > 1 and shape[-1] * column_shards >= zero_rows.LEAST_WIDTH
+        return is_wide and row is not None and not self.keeps_zeros(shape[-1], row)
+
+    def is_thrifty(self, shape: Shape, row: Shape | None) -> bool:
+        """The leaf's `RowInfo.thrifty`. Only codecs that work in blocks have room to make."""
+        has_blocks = self.route is Route.RECODE
+        return has_blocks and self.needs_marks(shape, row) and shape[-1] < zero_rows.THRIFTY_WIDTH
 
     def add_rows(self, total: jax.Array, payload: Payload, factor: float) -> jax.Array:
         """`total + factor * decode_rows(payload)`."""
@@ -198,25 +235,33 @@ class _UserCodec(BaseCodec):
     def keeps_faults(self) -> bool:
         return False
 
+    def keeps_zeros(self, width: int, row: Shape) -> bool:
+        return False
+
     def row_shape(self, shape: Shape) -> Shape:
         return shape
 
     def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
-        return jax.vmap(self.encode)(x, noise.keys(info.seeds))
+        return jax.vmap(self._encode)(x, noise.keys(info.seeds))
 
     def decode_rows(self, payload: Payload, row: Like) -> jax.Array:
-        return jax.vmap(lambda each: self.decode(each, row))(payload)
+        return jax.vmap(lambda each: self._decode(each, row))(payload)
 
     def as_payload(self, of_rows: Payload, x: jax.Array) -> Payload:
-        return jax.tree.map(lambda each: each[0], of_rows)
+        return super().as_payload(jax.tree.map(lambda each: each[0], of_rows), x)
 
     def encode(self, x: jax.Array, key: jax.Array | None = None) -> Payload:
         reals = floats.widen(x) if floats.is_complex(x) else x
-        return jax.tree.map(jnp.asarray, self.codec.encode(reals, noise.key_or_default(key)))
+        return self._marked(self._encode(reals, noise.key_or_default(key)), reals)
 
     def decode(self, payload: Payload, like: Like) -> jax.Array:
-        if floats.is_complex(like):
-            return floats.narrow(self.decode(payload, floats.widened(like)), like)
+        reals = floats.widened(like) if floats.is_complex(like) else like
+        return floats.narrow(self._cleared(lambda x: self._decode(x, reals), payload, reals), like)
+
+    def _encode(self, x: jax.Array, key: jax.Array) -> Payload:
+        return jax.tree.map(jnp.asarray, self.codec.encode(x, key))
+
+    def _decode(self, payload: Payload, like: Like) -> jax.Array:
         x = jnp.asarray(self.codec.decode(payload, like))
         if x.shape != tuple(like.shape):
             raise ValueError(

@@ -69,7 +69,6 @@ class Cast(BaseCodec):
 
     def decode_rows(self, payload: Payload, row: Like) -> jax.Array:
         if "scale" not in payload:
-            # A bfloat16 is the upper half of a float32. XLA cannot drop this as it could a cast.
-            return lax.bitcast_convert_type(payload["bits"].astype(jnp.uint32) << 16, jnp.float32)
+            return floats.unhalved(payload["bits"])
         values = lax.bitcast_convert_type(payload["bits"], self.dtype).astype(row.dtype)
         return floats.saturated(values * payload["scale"])

@@ -24,6 +24,9 @@ class Cosines(BaseCodec):
     def row_shape(self, shape: Shape) -> Shape:
         return math.prod(shape[:-1]), math.prod(shape[-1:])
 
+    def keeps_zeros(self, width: int, row: Shape) -> bool:
+        return False
+
     def _grid(self, row: Like) -> tuple[int, int, int, int]:
         """The number of tiles down, their height, the number across, and their width."""
         down, across = (-(-size // self.tile) for size in row.shape)

@@ -95,6 +95,20 @@ def inverse_or_zero(x: jax.Array) -> jax.Array:
     return jnp.where(tiny, 0, 1 / jnp.where(tiny, 1, x))
 
 
+def halved(x: jax.Array, wanted: bool = True) -> jax.Array:
+    """If `wanted`, the upper half of each float32 as uint16: a bfloat16, rounded toward zero."""
+    if not wanted or x.dtype != jnp.float32:
+        return x
+    return (lax.bitcast_convert_type(x, jnp.uint32) >> 16).astype(jnp.uint16)
+
+
+def unhalved(x: jax.Array) -> jax.Array:
+    """Undoes `halved`. XLA cannot drop this as it could a cast."""
+    if x.dtype != jnp.uint16:
+        return x
+    return lax.bitcast_convert_type(x.astype(jnp.uint32) << 16, jnp.float32)
+
+
 def like_a_row(rows: jax.Array) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype)
 

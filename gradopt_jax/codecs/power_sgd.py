@@ -52,6 +52,9 @@ class PowerSGD(BaseCodec):
         rows, columns = math.prod(shape[self.stacked : self.split]), math.prod(shape[self.split :])
         return (rows, columns) if self.rank * (rows + columns) < rows * columns else None
 
+    def keeps_zeros(self, width: int, row: Shape) -> bool:
+        return width == row[-1]
+
     def factor_like(self, like: Like) -> jax.ShapeDtypeStruct | None:
         wide = floats.widened(like)
         row = self.row_shape(wide.shape)

@@ -66,6 +66,9 @@ class Quantize(BaseCodec):
     def row_shape(self, shape: Shape) -> Shape:
         return (min(int(self.block_size), math.prod(shape)),)
 
+    def keeps_zeros(self, width: int, row: Shape) -> bool:
+        return self.bits not in _REACH or width % row[0] == 0
+
     def equalized(self) -> BaseCodec:
         # At one bit the output's magnitudes are the scales themselves, so nothing could be learnt.
         return self if self.bits < 2 else _Equalized(**dataclasses.asdict(self))
@@ -92,7 +95,7 @@ class Quantize(BaseCodec):
             codes = self._round(x * (1 / step) + zero, info)
         scale = step * self._steps_in_scale * unit + faults
         packed = bit_packing.pack(codes, self.bits)
-        payload = {"codes": packed, "zero": zero, "scale": scale}
+        payload = {"codes": packed, "zero": zero, "scale": floats.halved(scale, info.thrifty)}
         return payload, self._values(bit_packing.read_back(codes, packed, self.bits), payload)
 
     def _between(self, low: jax.Array, high: jax.Array, room: jax.Array) -> tuple[jax.Array, ...]:
@@ -145,11 +148,10 @@ class Quantize(BaseCodec):
         return self._values(codes, payload)
 
     def _values(self, codes: jax.Array, payload: Payload) -> jax.Array:
+        zero, scale = payload["zero"], floats.unhalved(payload["scale"])
         # Signed integers convert faster.
-        levels = (codes.astype(jnp.int32) if self.bits < 32 else codes).astype(
-            payload["zero"].dtype
-        )
-        return (levels - payload["zero"]) * (1 / self._steps_in_scale) * payload["scale"]
+        levels = (codes.astype(jnp.int32) if self.bits < 32 else codes).astype(zero.dtype)
+        return (levels - zero) * (1 / self._steps_in_scale) * scale
 
 
 class _Equalized(equalizer.Equalizer, Quantize):

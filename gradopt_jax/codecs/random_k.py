@@ -36,16 +36,23 @@ class RandomK(BaseCodec):
         return False
 
     def positions(self, payload: Payload, row: Like) -> jax.Array:
-        """One position in each of k stretches: distinct without a sort."""
+        """One position in each of k stretches: distinct and ascending without a sort."""
         size = row.shape[0]
         k = sparse.kept(size, self.k, self.ratio)
         length, longer = divmod(size, k)
-        stretch = jnp.arange(k, dtype=jnp.uint32)[None]
-        starts = stretch * length + jnp.minimum(stretch, longer)
-        lengths = (stretch < longer).astype(jnp.uint32) + length
-        draws, turn = jnp.split(noise.words(payload["seed"], k + 1), [k], axis=1)
         # The stretches differ in length by one; a random turn makes all positions equally likely.
-        return ((starts + draws % lengths + turn % size) % size).astype(jnp.int32)
+        turn = payload["seed"] % size
+
+        def place(stretch: jax.Array) -> jax.Array:
+            # A remainder for each value would take a TPU seconds to compile.
+            last = (stretch < longer).astype(jnp.uint32) + (length - 1)
+            draw = noise.uniform_at(noise.fold_in(payload["seed"], stretch)) * (last + 1)
+            start = stretch * length + jnp.minimum(stretch, longer)
+            return turn + start + jnp.minimum(draw.astype(jnp.uint32), last)
+
+        stretches = jnp.arange(k, dtype=jnp.uint32)[None]
+        first = (place(stretches) < size).sum(1, jnp.uint32, keepdims=True)
+        return _wrapped(place(_wrapped(first + stretches, k)), size).astype(jnp.int32)
 
     def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
         places = self.positions({"seed": info.seeds}, x[0])
@@ -54,7 +61,12 @@ class RandomK(BaseCodec):
     def decode_rows(self, payload: Payload, row: Like) -> jax.Array:
         # These zeros are NaN after a fault, and take no memory before the payload is there.
         zeros = jnp.broadcast_to(0 * payload["values"][:, :1], (len(payload["values"]), *row.shape))
-        return sparse.scattered(zeros, self.positions(payload, row), payload["values"])
+        return sparse.scattered(zeros, self.positions(payload, row), payload["values"], True)
 
     def coordinates(self, payload: Payload) -> jax.Array:
         return payload["values"]
+
+
+def _wrapped(x: jax.Array, size: int) -> jax.Array:
+    """`x % size`, for `x` under twice `size`."""
+    return jnp.where(x < size, x, x - size)

@@ -39,13 +39,17 @@ class Sign(BaseCodec):
     def row_shape(self, shape: Shape) -> Shape:
         return (min(int(self.block_size), math.prod(shape)),)
 
+    def keeps_zeros(self, width: int, row: Shape) -> bool:
+        return width % row[0] == 0
+
     def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
         # Divided by this, the magnitudes cannot overflow while they are added up.
         room = 2 ** x.shape[1].bit_length()
         small = info.mean(jnp.abs(x) / room)
         scale = floats.saturated(room * small) + 0 * small
-        return {"negative": bits.pack(x < 0, 1), "scale": scale}
+        return {"negative": bits.pack(x < 0, 1), "scale": floats.halved(scale, info.thrifty)}
 
     def decode_rows(self, payload: Payload, row: Like) -> jax.Array:
         negative = bits.unpack(payload["negative"], 1, row.shape[0])
-        return jnp.where(negative == 1, -payload["scale"], payload["scale"])
+        scale = floats.unhalved(payload["scale"])
+        return jnp.where(negative == 1, -scale, scale)

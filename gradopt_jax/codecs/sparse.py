@@ -6,10 +6,13 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradopt_jax.backend import bits, selection
+from gradopt_jax.backend import bits, ordering, selection
 from gradopt_jax.codecs import floats, noise
-from gradopt_jax.codecs.base import BaseCodec, Codec, Payload, RowInfo, as_codec
+from gradopt_jax.codecs.base import BaseCodec, Codec, Payload, RowInfo, Shape, as_codec
 from gradopt_jax.codecs.floats import Like
+
+# From this length on, a count for each block is cheaper than a mark for each row of the leaf.
+_COUNTED_BLOCK = 1024
 
 
 def kept(size: int, k: int | None, ratio: float | None) -> int:
@@ -18,10 +21,11 @@ def kept(size: int, k: int | None, ratio: float | None) -> int:
     return min(int(wanted or 1), size)
 
 
-def scattered(total: jax.Array, positions: jax.Array, values: jax.Array) -> jax.Array:
-    """Adds `values` to each row of `total`, in place. A row's positions are distinct."""
-    rows = jnp.arange(len(total))[:, None]
-    return total.at[rows, positions].add(values, unique_indices=True, wrap_negative_indices=False)
+def scattered(total: jax.Array, places: jax.Array, values: jax.Array, ascend: bool) -> jax.Array:
+    """Adds `values` to each row of `total`, in place. A row's places are distinct."""
+    at = total.ravel().at[_in_row(places[None], total.shape[1])[0]]
+    facts = {"unique_indices": True, "indices_are_sorted": ascend, "wrap_negative_indices": False}
+    return at.add(values.ravel(), mode="promise_in_bounds", **facts).reshape(total.shape)
 
 
 class Largest(BaseCodec):
@@ -45,14 +49,33 @@ class Largest(BaseCodec):
     def keeps_faults(self) -> bool:
         return self.values is None
 
+    @property
+    def _spoils_zeros(self) -> bool:
+        """A block with fewer than k other values keeps zeros, which their codec may change."""
+        codec = self._values_codec()
+        return codec is not None and not codec.core.keeps_zeros(1, (2,))
+
+    def keeps_zeros(self, width: int, row: Shape) -> bool:
+        return not self._spoils_zeros or self._block(row[0])[0] >= min(row[0], _COUNTED_BLOCK)
+
     def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
-        block, k = self._block(x.shape[1])
-        places, values = (
-            y.reshape(len(x), -1) for y in selection.largest(x.reshape(len(x), -1, block), k)
-        )
+        (block, k), rows = self._block(x.shape[1]), len(x)
+        ascend = self.values is None and x.dtype == jnp.float32
+        ascend = ascend and selection.prefers_ascending(block, k)
+        search = selection.largest_ascending if ascend else selection.largest
+        places, kept = search(x.reshape(rows, -1, block), k)
+        payload: Payload = {"ascending": None} if ascend else {}
+        payload |= {
+            "positions": bits.pack(places.reshape(rows, -1), bits.width_for(block)),
+            "values": kept.reshape(rows, -1),
+        }
         if codec := self._values_codec():
-            values = jax.vmap(codec.encode)(values, noise.keys(info.seeds))
-        return {"positions": bits.pack(places, bits.width_for(block)), "values": values}
+            payload["values"] = jax.vmap(codec.encode)(payload["values"], noise.keys(info.seeds))
+        if self._spoils_zeros and self.keeps_zeros(1, x.shape[1:]):
+            # A block's zeros come last, so it is enough to say where they begin.
+            counts = jnp.where(kept == 0, 0, 1 + _places(kept)).max(2)
+            payload["counts"] = bits.pack(counts, bits.width_for(k + 1))
+        return payload
 
     def _unpacked(self, payload: Payload, row: Like) -> tuple[jax.Array, jax.Array]:
         """The places within the blocks and the values, both `[rows, blocks, k]`."""
@@ -62,9 +85,11 @@ class Largest(BaseCodec):
         if codec := self._values_codec():
             like = jax.ShapeDtypeStruct((count,), row.dtype)
             values = jax.vmap(lambda each: codec.decode(each, like))(values)
-        return places.astype(jnp.int32).reshape(len(places), -1, k), values.reshape(
-            len(places), -1, k
-        )
+        places, values = (x.reshape(len(x), -1, k) for x in (places.astype(jnp.int32), values))
+        if "counts" in payload:
+            counts = bits.unpack(payload["counts"], bits.width_for(k + 1), count // k)
+            values = jnp.where(_places(values) < counts.astype(jnp.int32)[..., None], values, 0)
+        return places, values
 
     def decode_rows(self, payload: Payload, row: Like) -> jax.Array:
         rows = len(payload["positions"][0])
@@ -75,11 +100,11 @@ class Largest(BaseCodec):
         k, blocks = places.shape[2], total.reshape(*places.shape[:2], -1)
         if k > selection.FEW:
             flat = _in_row(places, blocks.shape[2])
-            return scattered(total, flat, factor * values.reshape(flat.shape))
-        columns, found = lax.broadcasted_iota(jnp.int32, blocks.shape, 2), jnp.zeros_like(blocks)
+            return scattered(total, flat, factor * values, "ascending" in payload)
+        columns, found = _places(blocks), jnp.zeros_like(blocks)
         for i in range(k):
             found = jnp.where(columns == places[..., i, None], values[..., i, None], found)
-        return (blocks + factor * found).reshape(total.shape)
+        return ordering.stored_on_tpu(blocks + factor * found).reshape(total.shape)
 
     def coordinates(self, payload: Payload) -> jax.Array | None:
         return payload["values"] if self.values is None else None
@@ -88,6 +113,10 @@ class Largest(BaseCodec):
         if self.values is not None:
             return None
         return _in_row(self._unpacked(payload, row)[0], self._block(row.shape[0])[0])
+
+
+def _places(blocks: jax.Array) -> jax.Array:
+    return lax.broadcasted_iota(jnp.int32, blocks.shape, 2)
 
 
 def _in_row(places: jax.Array, block: int) -> jax.Array:

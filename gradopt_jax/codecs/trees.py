@@ -27,6 +27,8 @@ class Leaf:
     codec: BaseCodec
     copies: int = 1
     """How many devices of a replica hold these same values."""
+    column_shards: int = 1
+    """Over how many devices the parameter's last axis is split."""
 
     @property
     def is_numeric(self) -> bool:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -31,6 +32,7 @@ class Kind:
     Attributes:
         codec: The one that the user chose, even if the route is dense.
         dtype: Of the gradients, or of their parts if they are complex.
+        thrifty: As in `RowInfo`.
     """
 
     codec: BaseCodec = dataclasses.field(compare=False)
@@ -38,6 +40,7 @@ class Kind:
     route: Route
     dtype: Any
     rows: Rows
+    thrifty: bool = False
 
     @property
     def core(self) -> BaseCodec:
@@ -58,11 +61,12 @@ class Kind:
 
 
 class Group(NamedTuple):
-    """Leaves, by number, whose rows have one payload."""
+    """Leaves, by number, whose rows have one payload. The `marked` need `zero_rows.marks`."""
 
     kind: Kind
     members: tuple[int, ...]
     payload_bytes: int
+    marked: tuple[int, ...]
 
 
 Bucket = list[Group]
@@ -83,33 +87,46 @@ def groups(
     rows = {i: _row(x, replicas, min_size) for i, x in enumerate(leaves) if x.is_numeric}
     limit, row_bytes = _limit(leaves[i].like.size for i in rows), functools.cache(_row_bytes)
 
+    def shape(i: int) -> Shape:
+        return floats.widened(leaves[i].like).shape
+
+    def is_thrifty(i: int) -> bool:
+        return leaves[i].codec.core.is_thrifty(shape(i), rows[i])
+
+    def is_marked(i: int) -> bool:
+        return leaves[i].codec.core.needs_marks(shape(i), rows[i], leaves[i].column_shards)
+
     def key(i: int) -> Hashable:
         leaf, size = leaves[i], leaves[i].like.size
         if size >= (SMALL if rows[i] is None else _HUGE):
             return i
         has_factor = leaf.codec.core.factor_like(leaf.like) is not None
-        return identity(leaf.codec), leaf.like.dtype, leaf.copies, rows[i], has_factor, size < SMALL
+        facts = leaf.like.dtype, leaf.copies, rows[i], has_factor, is_thrifty(i), size < SMALL
+        return identity(leaf.codec), facts
 
     def group(members: list[int]) -> Group:
         leaf, row = leaves[members[0]], rows[members[0]]
-        shapes = [floats.widened(leaves[i].like).shape for i in members]
+        shapes, thrifty = list(map(shape, members)), is_thrifty(members[0])
         codec, route = leaf.codec, Route.DENSE if row is None else leaf.codec.core.route
         if row is None:
             row = (1, *shapes[0]) if len(members) == 1 else ()
         parts = replicas if replicas and route is Route.RECODE else 1
         dtype = jnp.finfo(leaf.like.dtype).dtype
         tiled = kernels and route is Route.RECODE and codec.core.has_kernels
-        tiled = tiled and dtype in (jnp.float32, jnp.bfloat16)
-        each = [tuple(shapes)] if leaf.like.size < SMALL else [(shape,) for shape in shapes]
+        tiled = tiled and not thrifty and dtype in (jnp.float32, jnp.bfloat16)
+        each = [tuple(shapes)] if leaf.like.size < SMALL else [(x,) for x in shapes]
         pieces = tuple(Piece(x, row, parts, tiled) for x in each)
-        kind = Kind(codec, identity(codec), route, dtype, Rows(pieces))
-        return Group(kind, tuple(members), row_bytes(kind.of_one_row) * kind.rows.total)
+        kind = Kind(codec, identity(codec), route, dtype, Rows(pieces), thrifty)
+        marked = tuple(filter(is_marked, members))
+        marks = -(-sum(math.prod(shape(i)[:-1]) for i in marked) // 8)
+        size = row_bytes(kind.of_one_row) * kind.rows.total + marks
+        return Group(kind, tuple(members), size, marked)
 
     def grouped() -> list[Group]:
         order = sorted(rows, key=lambda i: (leaves[i].like.size < SMALL, -i))
         return [group(x) for x in _runs(order, key, lambda i: leaves[i].like.size, limit)]
 
-    for kind, members, size in grouped() if replicas else ():
+    for kind, members, size, _ in grouped() if replicas else ():
         # An all-gather sends n - 1 payloads, and an all-reduce 2 (n - 1) / n, as does an
         # all-to-all with its all-gather.
         factor = replicas / 2 if replicas and kind.route is Route.COLLECT else 1
@@ -162,7 +179,7 @@ def _row(leaf: Leaf, replicas: int | None, min_size: int) -> Shape | None:
 def _row_bytes(kind: Kind) -> int:
     if kind.route is Route.DENSE:
         return kind.row.size * kind.dtype.itemsize
-    info = RowInfo(jax.ShapeDtypeStruct((1, 1), jnp.uint32))  # type: ignore[arg-type]
+    info = RowInfo(jax.ShapeDtypeStruct((1, 1), jnp.uint32), None, kind.thrifty)
     return nbytes(
         jax.eval_shape(kind.core.encode_rows, kind.row.update(shape=(1, *kind.row.shape)), info)
     )

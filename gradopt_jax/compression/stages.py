@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradopt_jax.backend import ordering, slices, sums
+from gradopt_jax.backend import ordering, slices, sums, tiles
 from gradopt_jax.backend.pieces import Piece
 from gradopt_jax.backend.rows import Rows
 from gradopt_jax.codecs import floats, noise
@@ -87,11 +87,13 @@ class Merged(NamedTuple):
         result: The payload of the output, or what has been `Collected`.
         owned: If this replica added up a part of the rows: which, and the error that it left.
             With one peer, that peer's payload stands for the error, which is far larger.
+        used: By the number of each marked leaf, which of its rows any replica has used.
     """
 
     sent: Payload
     result: Any
     owned: Any = None
+    used: Any = None
 
 
 @per_row_kind
@@ -114,7 +116,7 @@ def has_short_range(dtype: Any) -> bool:
 
 
 def row_info(kind: Kind, seed: jax.Array) -> RowInfo:
-    return RowInfo(noise.words(seed, kind.rows.total)[:, None], kind.rows.lengths())
+    return RowInfo(noise.words(seed, kind.rows.total)[:, None], kind.rows.lengths(), kind.thrifty)
 
 
 def with_scales(kind: Kind, units: Units, terms: Terms, scalars: Scalars) -> tuple[jax.Array, Any]:
@@ -286,6 +288,7 @@ def commit(
     places = kind.core.positions(merged.sent, kind.row)
     # A whole leaf that keeps a few values needs no dense copy of them.
     scatters = places is not None and kind.rows.part == len(kind.rows.pieces) and not kind.is_narrow
+    scatters = scatters and not tiles.is_tpu()  # It would sort the places, and compile slowly.
     is_exact = kind.route is Route.DENSE and not kind.is_narrow
 
     has_peer = merged.owned is not None and not isinstance(merged.owned[1], jax.Array)
@@ -293,7 +296,7 @@ def commit(
     def expand(merged: Merged) -> Merged:
         sent: Any
         result: Any
-        sent, result, owned = merged
+        sent, result, owned, _ = merged
         if has_peer:
             sent = jax.tree.map(functools.partial(jnp.where, owned[0] != 0), owned[1], sent)
         sent = None if scatters or is_exact else kind.core.decode_rows(sent, kind.row)

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradopt_jax.codecs import floats, noise, trees
+from gradopt_jax.backend import bits
+from gradopt_jax.codecs import floats, noise, trees, zero_rows
 from gradopt_jax.codecs.base import Route
 from gradopt_jax.codecs.trees import Leaf
 from gradopt_jax.compression import stages
@@ -88,6 +89,26 @@ def start(
     return [stages.start(*inputs.of(x), inputs.seed_of(x), summed, but) for x, summed in pairs]
 
 
+def marks(groups: Sequence[Group], inputs: Inputs, parts: int = 1) -> bits.Packed:
+    """The `zero_rows.marks` of this replica's gradients and residuals, where they are needed."""
+    arrays = [
+        stages.corrected(group.kind, inputs.units, inputs.terms[i], inputs.scalars)
+        for group in groups
+        for i in group.marked
+    ]
+    return zero_rows.marks(arrays, parts)
+
+
+def with_marks(
+    groups: Sequence[Group], inputs: Inputs, merged: Sequence[Merged], agreed: bits.Packed
+) -> list[Merged]:
+    """`merged`, given the union of all replicas' `marks`."""
+    shapes = [inputs.terms[i].gradient.shape for group in groups for i in group.marked]
+    flags = iter(zero_rows.used(agreed, shapes))
+    pairs = zip(groups, merged, strict=True)
+    return [each._replace(used={i: next(flags) for i in group.marked}) for group, each in pairs]
+
+
 def norms(groups: Sequence[Group], inputs: Inputs, squares: Sequence[jax.Array]) -> StepNorms:
     """This device's part of the step's norms, given each group's `Started.squares`."""
     if not groups:
@@ -108,6 +129,7 @@ def finish(
         scales = [inputs.terms[i].scales for i in group.members]
         reals = stages.finish(group.kind, inputs.units, scales, each.result, active)
         for i, x in zip(group.members, reals, strict=True):
+            x = jnp.where(each.used[i], x, 0) if i in group.marked else x
             outputs[i] = floats.narrow(x, inputs.leaves[i].like)
     return outputs
 
@@ -121,15 +143,18 @@ def commit(
 ) -> Slots:
     """Each leaf's next residual, which is the old one unless `valid`."""
     residuals = list(inputs.residuals)
-    for (kind, members, _), each in zip(groups, merged, strict=True):
+    for (kind, members, _, marked), each in zip(groups, merged, strict=True):
         if residuals[members[0]] is None:
             continue
         terms = [
             inputs.terms[i]._replace(output=outputs[i] if kind.is_narrow else None) for i in members
         ]
         beta = inputs.feedback.beta(inputs.leaves[members[0]])
-        new = stages.commit(kind, inputs.units, terms, inputs.scalars, each, beta, valid)
+        new = stages.commit(
+            kind, inputs.units, terms, inputs.scalars, each._replace(used=None), beta, valid
+        )
         for i, x in zip(members, new, strict=True):
+            x = jnp.where(each.used[i] | ~valid, x, 0) if i in marked else x
             residuals[i] = floats.narrow(x, residuals[i])  # type: ignore[arg-type]
     return residuals
 

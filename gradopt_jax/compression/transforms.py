@@ -93,6 +93,7 @@ def _transformation(
         started = step.start(groups, inputs)
         norms = step.norms(groups, inputs, [each.squares for each in started])
         merged = [Merged(each.payload, each.payload) for each in started]
+        merged = step.with_marks(groups, inputs, merged, step.marks(groups, inputs))
         outputs = step.finish(groups, inputs, merged)
         residuals = step.commit(groups, inputs, merged, outputs, norms.finite)
 
@@ -108,7 +109,7 @@ def _transformation(
         outputs = [x if floats.is_narrow(x) else y for x, y in zip(outputs, late, strict=True)]
         factors = step.next_factors(groups, inputs, merged, outputs, norms.finite)
         payloads = list(outputs)
-        for (kind, members, _), each in zip(groups, started, strict=True):
+        for (kind, members, *_), each in zip(groups, started, strict=True):
             for i, payload in zip(members, kind.rows.cut(each.payload), strict=True):
                 payloads[i] = leaves[i].codec.core.as_payload(payload, outputs[i])
         totals = state.compression_totals.with_sizes(nbytes(gradients), nbytes(payloads))

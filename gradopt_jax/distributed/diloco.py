@@ -265,7 +265,9 @@ def _own_buffer(x: Any) -> jax.Array:
 
 def _first_copy(params: Any, axis: Axis) -> Any:
     def take(params: Any) -> Any:
-        return layout.map_replicas(layout.drop_replica_axis, axis, [params], [P(axis.name)], P())
+        return layout.map_shards(
+            layout.drop_replica_axis, axis.names, [params], [P(axis.name)], P()
+        )
 
     return jax.jit(take)(jax.tree.map(_own_buffer, params))
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import PartitionSpec as P
 
+from gradopt_jax.backend.tracing import jit_arrays
 from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.codecs import floats
 from gradopt_jax.mesh import axes, inputs, layout
@@ -33,15 +33,13 @@ def sum_all_reduce(xs: Any, axis_name: AxisName) -> Any:
     owner = axes.label("sum_all_reduce", axis_name)
     axis = axes.find(axis_name, owner)
     xs = jax.tree.map(_wide_enough, xs)
-    if axis.bound:
-        return Wire(axis).all_reduce(xs)
-
-    def one(xs: Any) -> Any:
-        return sum_all_reduce(layout.drop_replica_axis(xs), axis_name)
-
-    for path, x in jax.tree.leaves_with_path(xs):
+    for path, x in () if axis.bound else jax.tree.leaves_with_path(xs):
         inputs.check_stacked(owner, f'"{path_name(path)}"', x.shape, axis)
-    return jax.jit(lambda xs: layout.map_replicas(one, axis, [xs], [P(axis_name)], P()))(xs)
+
+    def one(xs: Any, *_: None) -> tuple[Any, None]:
+        return Wire(axes.find(axis_name, owner)).all_reduce(xs), None
+
+    return jit_arrays(lambda xs: layout.place(one, axis, xs, None, None)[0])(xs)
 
 
 def _wide_enough(x: jax.typing.ArrayLike) -> jax.Array:

@@ -77,8 +77,8 @@ def value_and_grad(
             for path, shape in shapes_by_path(params).items() if stacked_params else ():
                 inputs.check_stacked(owner, f'with stacked_params, "{path}"', shape, axis)
             arguments = params, args[0], args[1:], kwargs
-            loss, (aux, grads) = layout.map_replicas(
-                stacked, axis, arguments, (copies, each, P(), P()), (copies, each)
+            loss, (aux, grads) = layout.map_shards(
+                stacked, axis.names, arguments, (copies, each, P(), P()), (copies, each)
             )
         return (loss, aux) if has_aux else loss, grads
 

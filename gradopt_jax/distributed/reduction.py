@@ -44,7 +44,7 @@ class Settings:
         min_size: Smaller leaves go dense. With None, every leaf is encoded even if that sends more.
         decay: What the residual is multiplied by before it is added.
         shard_axes: The bound mesh axes, other than the replicas', over which leaves are split.
-        copies: By path, how many devices along those axes hold the same shard.
+        layouts: By path, the fields of `Leaf` that say how it lies along those axes.
         warned: The leaves that the user has been told go dense.
     """
 
@@ -55,7 +55,7 @@ class Settings:
     mean: bool = True
     decay: float | jax.Array | None = None
     shard_axes: tuple[Hashable, ...] = ()
-    copies: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    layouts: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     warned: set[str] = dataclasses.field(default_factory=set)
 
     @classmethod
@@ -68,7 +68,7 @@ class Settings:
 
     def describe(self, tree: Any) -> list[Leaf]:
         leaves = trees.describe(tree, self.rule)
-        return [dataclasses.replace(x, copies=self.copies.get(x.path, 1)) for x in leaves]
+        return [dataclasses.replace(x, **self.layouts.get(x.path, {})) for x in leaves]
 
 
 def initial_state(settings: Settings, params: optax.Params, axis_name: AxisName) -> AllReduceState:

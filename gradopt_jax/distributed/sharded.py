@@ -30,11 +30,12 @@ class Sharded:
         self.specs = shards.specs_of(owner, tree, specs, lead)
         self.names = shards.names_in(self.specs)
         devices = math.prod(shards.grid(P(*self.names)))
-        wholes, copies, self.locals = {}, {}, []
+        wholes, layouts, self.locals = {}, {}, []
         for (keys, x), spec in zip(paths, self.specs, strict=True):
             path = shapes.path_name(keys)
             like = jax.ShapeDtypeStruct(jnp.shape(x)[lead:], jnp.result_type(x))
-            wholes[path], copies[path] = like, devices // math.prod(shards.grid(spec))
+            wholes[path], grid = like, shards.grid(spec) or (1,)
+            layouts[path] = {"copies": devices // math.prod(grid), "column_shards": grid[-1]}
             self.locals.append(like.update(shape=shards.local_shape(like.shape, spec)))
             if axis and set(axis.names) & set(shards.names_in([spec])):
                 raise ValueError(
@@ -42,12 +43,11 @@ class Sharded:
                     "replica has a gradient of its own. Shard the parameters over another mesh "
                     "axis."
                 )
-        shapes.check_sizes(owner, self.structure.unflatten(self.locals))
         self.settings = dataclasses.replace(
             settings,
             rule=lambda path, _: settings.rule(path, wholes[path]),
             shard_axes=self.names,
-            copies=copies,
+            layouts=layouts,
         )
 
     def _each(self, fn: Callable[[P, Any], Any], tree: Any) -> Any:

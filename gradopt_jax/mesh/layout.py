@@ -63,9 +63,7 @@ def init_per_replica(make: Callable[..., Any], axis_name: AxisName, *args: Any) 
         return one(*args)
     if axis.bound:
         return axis.varying(one(*args))
-    return jax.jit(lambda *args: map_replicas(one, axis, args, [P()] * len(args), P(axis.name)))(
-        *args
-    )
+    return jax.jit(lambda x: map_shards(one, axis.names, x, [P()] * len(x), P(axis.name)))(args)
 
 
 def check_replica_count(tree: Any, axis: Axis, owner: str) -> None:
@@ -133,13 +131,6 @@ def place(
     return map_shards(
         one, names, (own, state, shared), (stacked(split.own), kept, P()), (outputs, kept)
     )
-
-
-def map_replicas(
-    fn: Callable[..., Any], axis: Axis, args: Sequence[Any], in_specs: Sequence[Any], out_specs: Any
-) -> Any:
-    """Runs `fn(*args)` once a replica from plain `jit`, with the axis bound."""
-    return map_shards(fn, axis.names, args, in_specs, out_specs)
 
 
 def map_shards(

@@ -95,9 +95,14 @@ def _clip_spike(
     steps, mean, deviation = memory
     norm = norms.of(x)
     # Without a floor under the deviation, a leaf whose norm was constant could never grow.
-    limit = mean + z_score * jnp.maximum(deviation, 0.01 * mean)
-    limit = jnp.where(steps >= jnp.maximum(warmup_steps, 1), limit, jnp.inf)
-    change, weight = jnp.minimum(norm, limit) - mean, jnp.maximum(1 - decay, 1 / (steps + 1))
+    spread = jnp.maximum(deviation, 0.01 * mean)
+    spread = jnp.where(steps >= jnp.maximum(warmup_steps, 1), spread, jnp.inf)
+    limit, weight = mean + z_score * spread, jnp.maximum(1 - decay, 1 / (steps + 1))
+    # A lasting rise has to make the statistics grow. With a long memory the deviation does, if it
+    # learns from 2 deviations up or more. With a short one, the mean has to.
+    reach = jnp.where(z_score < 2, 3, z_score) * spread
+    reach = jnp.maximum(reach, mean * jnp.expm1(4 * (1 - decay) ** 2))
+    change = jnp.minimum(norm - mean, reach)
     deviation = jnp.sqrt(1 - weight) * jnp.hypot(deviation, jnp.sqrt(weight) * change)
     new = jnp.stack([steps + 1, mean + weight * change, deviation]).astype(memory.dtype)
     return _capped(x, norm, limit), jnp.where(jnp.isfinite(norm) & (norm > 0), new, memory)
@@ -108,8 +113,10 @@ def clip_spikes(
 ) -> optax.GradientTransformationExtraArgs:
     """Scales a leaf down when its norm is over `z_score` deviations above its running mean.
 
-    The running mean and deviation follow the clipped norm, so one spike does not hide the next.
-    The deviation counts as at least 1% of the mean. Steps with a zero gradient are left out.
+    A spike enters the running mean and deviation as if it were only `z_score` deviations high (3,
+    if `z_score` is under 2), so it does not hide the next. A lasting 100-fold rise gets through
+    within 7 spans of `1 / (1 − decay)` steps. The deviation counts as at least 1% of the mean.
+    Steps with a zero gradient are left out.
 
     Args:
         z_score: How many deviations above the mean a norm may be.

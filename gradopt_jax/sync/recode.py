@@ -12,9 +12,10 @@ import jax
 import jax.numpy as jnp
 
 from gradopt_jax.backend import slices, sums
-from gradopt_jax.codecs import floats, noise
+from gradopt_jax.backend.bits import Packed
+from gradopt_jax.codecs import floats, noise, zero_rows
 from gradopt_jax.codecs.base import Payload, RowInfo
-from gradopt_jax.compression import stages
+from gradopt_jax.compression import stages, step
 from gradopt_jax.compression.plan import Bucket, Kind
 from gradopt_jax.compression.stages import Scalars, Started, Terms, Units
 from gradopt_jax.compression.step import Inputs
@@ -34,20 +35,20 @@ class Part(NamedTuple):
 
 def reduce_scatter(
     wire: Wire, bucket: Bucket, inputs: Inputs, started: Sequence[Started]
-) -> list[Part]:
-    """This replica's part of each group, summed over the replicas."""
-    payloads = [each.payload for each in started]
-    parts = jax.tree.map(lambda x: x.reshape(wire.axis.size, -1, *x.shape[1:]), payloads)
-    pairs = zip(bucket, wire.all_to_all(parts), strict=True)
-    return [
-        _add_up(*inputs.of(x), inputs.seed_of(x), arrived, wire.axis.index())
-        for x, arrived in pairs
-    ]
+) -> tuple[list[Part], Packed]:
+    """This replica's part of each group, summed over the replicas, and its part of the marks."""
+    payloads, n = [each.payload for each in started], wire.axis.size
+    parts = jax.tree.map(lambda x: x.reshape(n, -1, *x.shape[1:]), payloads)
+    arrived, marks = wire.all_to_all((parts, step.marks(bucket, inputs, n)))
+    pairs, me = zip(bucket, arrived, strict=True), wire.axis.index()
+    totals = [_add_up(*inputs.of(x), inputs.seed_of(x), each, me) for x, each in pairs]
+    return totals, zero_rows.union(marks)
 
 
-def all_gather(wire: Wire, payloads: Sequence[Payload]) -> list[Payload]:
-    """The payloads of all rows, given those of this replica's part."""
-    return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), wire.all_gather(list(payloads)))
+def all_gather(wire: Wire, payloads: list[Payload], marks: Packed) -> tuple[list[Payload], Packed]:
+    """The payloads and the marks of all rows, given those of this replica's part."""
+    payloads, marks = wire.all_gather((payloads, marks))
+    return jax.tree.map(lambda x: jax.lax.collapse(x, 0, 2), payloads), marks
 
 
 @stages.per_kind
@@ -90,6 +91,9 @@ def _add_rows(
     (own, scales), (info, others) = rows, sides
     if isinstance(others, list):
         others = sum(units.share * kind.core.decode_rows(x, kind.row) for x in others)
-    total = info.masked(units.share * own + stages.scaled(others, scales))
-    payload, error = stages.round_trip(kind, total, scales, info)
+    total = units.share * own + stages.scaled(others, scales)
+    if units.mean:
+        # Only the codec's error can take a mean out of range. A fault in a term stays one.
+        total = floats.saturated(total) + 0 * own + 0 * others
+    payload, error = stages.round_trip(kind, info.masked(total), scales, info)
     return payload, error, sums.row_norms(own), sums.row_norms(error)

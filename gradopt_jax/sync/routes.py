@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradopt_jax.codecs import floats, noise
+from gradopt_jax.codecs import floats, noise, zero_rows
 from gradopt_jax.codecs.base import Route
 from gradopt_jax.compression import stages, step
 from gradopt_jax.compression.plan import Bucket
@@ -40,11 +40,13 @@ def exchange(wire: Wire, bucket: Bucket, inputs: Inputs, started: Sequence[Start
     if route in ADDING:
         return Exchanged(add(wire, bucket, inputs, started)[0], squares)
     if route is Route.COLLECT:
-        arrived = wire.all_gather([(each.payload, each.faults) for each in started])
+        own = [(each.payload, each.faults) for each in started]
+        arrived, marks = wire.all_gather((own, step.marks(bucket, inputs)))
         results = jax.tree.map(lambda x: x.swapaxes(0, 1), [Collected(*x) for x in arrived])
-        return Exchanged(list(map(Merged, [each.payload for each in started], results)), squares)
-    parts = recode.reduce_scatter(wire, bucket, inputs, started)
-    results = recode.all_gather(wire, [part.payload for part in parts])
+        merged = list(map(Merged, [each.payload for each in started], results))
+        return Exchanged(step.with_marks(bucket, inputs, merged, zero_rows.union(marks)), squares)
+    parts, marks = recode.reduce_scatter(wire, bucket, inputs, started)
+    results, marks = recode.all_gather(wire, [part.payload for part in parts], marks)
     merged = [
         Merged(
             each.payload,
@@ -53,7 +55,8 @@ def exchange(wire: Wire, bucket: Bucket, inputs: Inputs, started: Sequence[Start
         )
         for group, each, part, result in zip(bucket, started, parts, results, strict=True)
     ]
-    return Exchanged(merged, [x + y.squares for x, y in zip(squares, parts, strict=True)])
+    squares = [x + y.squares for x, y in zip(squares, parts, strict=True)]
+    return Exchanged(step.with_marks(bucket, inputs, merged, marks), squares)
 
 
 def add(
@@ -65,7 +68,9 @@ def add(
         # Divided first, a mean cannot overflow.
         totals, rider = wire.all_reduce(([share * x for x in values], rider))
         pairs = zip(started, totals, strict=True)
-        return [Merged(x.payload, x.payload | {"values": total}) for x, total in pairs], rider
+        merged = [Merged(x.payload, x.payload | {"values": total}) for x, total in pairs]
+        marks = zero_rows.union(wire.all_gather(step.marks(bucket, inputs)))
+        return step.with_marks(bucket, inputs, merged, marks), rider
     short = {i: x for i, x in enumerate(values) if stages.has_short_range(x.dtype)}
     totals, rider = wire.all_reduce(
         ([None if i in short else x for i, x in enumerate(values)], rider)

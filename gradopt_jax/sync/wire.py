@@ -18,8 +18,6 @@ from gradopt_jax.stats import counter
 from gradopt_jax.sync import traffic
 
 BUFFER_BYTES = 32 * 2**20
-# From this size on, an array is worth a collective of its own, which spares two copies.
-_ALONE_BYTES = 2**21
 
 
 class Wire:
@@ -103,7 +101,7 @@ def _buffers(arrays: list[jax.Array]) -> list[list[int]]:
     runs: dict[Any, list[list[int]]] = collections.defaultdict(lambda: [[]])
     filled: dict[Any, int] = collections.Counter()
     for i, x in enumerate(arrays):
-        key = i if nbytes(x) >= _ALONE_BYTES else str(x.dtype)
+        key = i if collectives.travels_alone(x) else str(x.dtype)
         if filled[key] >= BUFFER_BYTES:
             runs[key], filled[key] = [*runs[key], []], 0
         runs[key][-1] += [i] * (x.size > 0)

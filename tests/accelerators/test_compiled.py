@@ -67,6 +67,7 @@ def compiled(mesh, tx, shapes, dtype=jnp.float32, **layout):
         (gx.Sign(), TWO_STAGES, 26),
         (gx.BlockTopK(1, 128), ["all-gather"], 40),
         (gx.TopK(200), ["all-gather"], 70),
+        (gx.Threshold(1.0, max_ratio=0.002), ["all-gather"], 70),
         (gx.RandomK(200), [], 300),
         (gx.PowerSGD(4), [], 30),
     ],

@@ -133,3 +133,15 @@ def test_clip_spikes_lets_a_leaf_that_was_frozen_or_constant_grow():
     gradients = [np.float32(x) for x in [0] * 30 + [1] * 30 + [5] * 150]
     found = outputs(gx.clip_spikes(), gradients)
     assert (found[30], found[-1]) == (1, 5) and found[60] < 1.1
+
+
+@each("decay", [0.0, 0.5, 0.97])
+def test_clip_spikes_lets_a_lasting_rise_through_within_seven_spans_at_any_z_score(decay):
+    norms = np.repeat(np.float32([1, 100]), [100, round(7 / (1 - decay)) + 1])
+
+    def last(z_score):
+        tx = gx.clip_spikes(z_score, decay=decay)
+        return jax.lax.scan(lambda s, g: tx.update(g, s)[::-1], tx.init(norms[0]), norms)[1]
+
+    found = jax.vmap(last)(np.float32([0.001, 0.5, 1, 2, 3, 10]))
+    assert (found[:, 100] < 1.11).all() and (found[:, -1] > 80).all()
