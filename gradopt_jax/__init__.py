@@ -20,11 +20,13 @@ from gradopt_jax.distributed.decoupled_momentum import decoupled_momentum
 from gradopt_jax.distributed.diloco import diloco
 from gradopt_jax.distributed.exact_sum import sum_all_reduce
 from gradopt_jax.distributed.gradients import value_and_grad
+from gradopt_jax.distributed.layers import gather
 from gradopt_jax.distributed.local_copies import global_params, stack_replicas
 from gradopt_jax.distributed.per_replica import per_replica
+from gradopt_jax.distributed.synced import synced_value_and_grad
 from gradopt_jax.distributed.tune import tune
-from gradopt_jax.mesh.layout import state_specs
 from gradopt_jax.mesh.resize import resize_state
+from gradopt_jax.mesh.state_specs import state_specs
 from gradopt_jax.processing.accumulation import accumulate
 from gradopt_jax.processing.controls import (
     get_parameters,
@@ -80,6 +82,7 @@ __all__ = [
     "dropout",
     "encode",
     "encoder",
+    "gather",
     "get_parameters",
     "get_strategy",
     "global_params",
@@ -102,6 +105,7 @@ __all__ = [
     "stack_replicas",
     "state_specs",
     "sum_all_reduce",
+    "synced_value_and_grad",
     "track_gradients",
     "tune",
     "value_and_grad",

@@ -10,7 +10,8 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import serialization
+from flax import linen, nnx, serialization
+from flax.training.train_state import TrainState
 from support import assert_close, assert_same, mesh_of, normal, types
 
 import gradopt_jax as gx
@@ -223,6 +224,43 @@ def test_it_works_in_the_combinators_and_ignores_unknown_arguments(row):
         assert_close(each, alone)
     # A leaf's random numbers may depend on its place among the leaves of its part.
     assert all(np.allclose(each["b"], alone["b"]) for each in others[3:])
+
+
+@pytest.mark.parametrize("names", [(), ("model", None)], ids=["plain", "metadata"])
+def test_it_runs_three_steps_in_flax(row, names):
+    def finish(updates, state, params):
+        return updates if row.stacked_params else row.finish(updates), state
+
+    def gradients(params):
+        stacks = row.takes_stacked and not row.stacked_params
+        return jax.tree.map(lambda x: jnp.stack([x / 8] * N) if stacks else x / 8, params)
+
+    def run(step, carry, params_of):
+        for _ in range(3):
+            carry = step(carry)
+        return jax.tree.leaves(params_of(carry))
+
+    def plain(carry):
+        updates, state = tx.update(gradients(carry[0]), carry[1], carry[0])
+        return optax.apply_updates(carry[0], updates), state
+
+    def in_nnx(carry):
+        carry[1].update(carry[0], gradients(nnx.state(carry[0], nnx.Param)))
+        return carry
+
+    tx = optax.chain(row.make(), optax.GradientTransformation(optax.init_empty_state, finish))
+    with jax.set_mesh(jax.make_mesh((N, 1), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)):
+        w = gx.stack_replicas(PARAMS["w"], "data") if row.stacked_params else jnp.array(PARAMS["w"])
+        names = ("data", *names) if names and row.stacked_params else names
+        expected = run(jax.jit(plain), ({"w": w}, tx.init({"w": w})), lambda carry: carry[0])
+        model = nnx.Dict(w=nnx.Param(w, **{"out_sharding": names} if names else {}))
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        assert_close(run(nnx.jit(in_nnx), (model, optimizer), lambda carry: carry[0]), expected)
+        boxed = {"w": linen.Partitioned(w, names) if names else w}
+        state = TrainState.create(apply_fn=None, params=boxed, tx=tx)
+        state = jax.device_put(state, linen.get_partition_spec(state)) if names else state
+        step = jax.jit(lambda state: state.apply_gradients(grads=gradients(state.params)))
+        assert_close(run(step, state, lambda state: state.params), expected)
 
 
 def test_it_exports_for_accelerators(row):

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec as P
 
-from gradopt_jax.backend import ordering
+from gradopt_jax.backend import boxes, ordering
 from gradopt_jax.backend.tracing import jit_arrays
 from gradopt_jax.checks import shapes
 from gradopt_jax.checks.arguments import check_integer, check_static_count, check_transformation
@@ -18,6 +18,7 @@ from gradopt_jax.chunking.evaluate import Slicing, Target, evaluate
 from gradopt_jax.chunking.graph import Graph
 from gradopt_jax.chunking.low_bit import Packed
 from gradopt_jax.mesh import shards
+from gradopt_jax.mesh.state_specs import is_placeholder, map_params_refusal, placeable
 
 LEAST_PACKED = 4096
 """The state of smaller leaves stays exact."""
@@ -90,7 +91,7 @@ def chunked(
         shapes.check_against_params("chunked", gradients, params)
         return jitted(gradients, state, params, extra)
 
-    transformation = Chunked(runner.init, update)
+    transformation = Chunked(*placeable(runner.init, update))
     transformation.chunk_size = int(chunk_size)
     return transformation
 
@@ -106,6 +107,8 @@ class _Runner:
         specs = shards.specs_of("chunked", params, self.param_specs)
         shards.check_declared("chunked", params, specs)
         step = jnp.zeros((), jnp.int32)
+        if self.bits and is_placeholder(params):
+            raise map_params_refusal("low-bit state")
         if self.bits:
             leaves, structure = jax.tree.flatten(params)
             # Descriptions of arrays cannot be arguments, so they become zeros inside.
@@ -205,7 +208,8 @@ class _Runner:
         model = gradients if params is None else params
         likes = jax.eval_shape(self._inner_init, model)
         specs = self._state_specs(likes, model)
-        stored = shapes.entries_for("chunked", likes, state.inner_state)
+        entries = shapes.entries_for("chunked", likes, state.inner_state)
+        stored = [boxes.as_record(Packed, x) for x in entries]
         described = jax.tree.structure(likes).unflatten(
             self._described(shapes.path_name(path), like, spec, x)
             for (path, like), spec, x in zip(
@@ -232,6 +236,7 @@ class _Runner:
         late = ordering.after(whole, step) if self.bits else step
         slicing = Slicing(self.chunk_size, self.bits, late)
         results = evaluate(graph, arguments, targets, slicing)
+        results[n : n + len(entries)] = map(boxes.in_container_of, entries, results[n:])
         updates, inner_state = jax.tree.structure(graph.results).unflatten(results)
         return updates, ChunkedState(step, inner_state)
 

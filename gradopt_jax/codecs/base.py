@@ -206,6 +206,10 @@ class BaseCodec(abc.ABC):
         """The codec that `equalize=True` puts in this one's place."""
         return self
 
+    def unbiased(self) -> "BaseCodec | None":
+        """The codec that serves with no error feedback, or None if this one is too coarse."""
+        return None
+
     def factor_like(self, like: Like) -> jax.ShapeDtypeStruct | None:
         """What the codec remembers of a leaf from step to step, alike on all replicas."""
         return None
@@ -237,6 +241,9 @@ class _UserCodec(BaseCodec):
 
     def keeps_zeros(self, width: int, row: Shape) -> bool:
         return False
+
+    def unbiased(self) -> BaseCodec:
+        return self
 
     def row_shape(self, shape: Shape) -> Shape:
         return shape

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradopt_jax.codecs import floats
+from gradopt_jax.codecs import floats, noise
 from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo, Shape
 from gradopt_jax.codecs.floats import Like
 
@@ -54,16 +54,26 @@ class Cast(BaseCodec):
         lengths = _BLOCK, _BLOCK // 2, *range(2 * _BLOCK, _BLOCK // 2, -1)
         return (next((n for n in lengths if size % n == 0), min(size, _BLOCK)),)
 
+    def unbiased(self) -> BaseCodec:
+        return _RandomCast(self.dtype)
+
+    def _before_cast(self, x: jax.Array, info: RowInfo) -> jax.Array:
+        """What is cast in place of values that are in the type's range."""
+        return x
+
     def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
         # The values travel as integers: the CPU converts a whole buffer of narrow floats to write
         # a slice of it.
         target = jnp.finfo(self.dtype)
         if target.maxexp >= jnp.finfo(x.dtype).maxexp:
-            values = floats.clip_finite(x, float(target.max)).astype(self.dtype)
+            values = self._before_cast(floats.clip_finite(x, float(target.max)), info).astype(
+                self.dtype
+            )
             return {"bits": lax.bitcast_convert_type(values, jnp.uint16)}
         peak = jnp.abs(x).max(1, keepdims=True)
         scale = floats.binade(floats.binade(peak) * 2.0 ** (2 - target.maxexp))
-        values = floats.narrow(x * (1 / scale), jax.ShapeDtypeStruct(x.shape, self.dtype))
+        x = self._before_cast(x * (1 / scale), info)
+        values = floats.narrow(x, jax.ShapeDtypeStruct(x.shape, self.dtype))
         bits = lax.bitcast_convert_type(values, f"uint{target.bits}")
         return {"bits": bits, "scale": scale + 0 * peak}
 
@@ -72,3 +82,10 @@ class Cast(BaseCodec):
             return floats.unhalved(payload["bits"])
         values = lax.bitcast_convert_type(payload["bits"], self.dtype).astype(row.dtype)
         return floats.saturated(values * payload["scale"])
+
+
+class _RandomCast(Cast):
+    """Rounds up or down at random, so that the mean is the input."""
+
+    def _before_cast(self, x: jax.Array, info: RowInfo) -> jax.Array:
+        return floats.rounded_at_random(x, self.dtype, noise.words(info.seeds, x.shape[1]))

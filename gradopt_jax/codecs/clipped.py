@@ -45,6 +45,10 @@ class Clipped(BaseCodec):
     def equalized(self) -> BaseCodec:
         return dataclasses.replace(self, codec=self._inner.equalized())
 
+    def unbiased(self) -> BaseCodec | None:
+        inner = self._inner.unbiased()
+        return inner and dataclasses.replace(self, codec=inner)
+
     def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
         return self.core.encode_rows(self.prepare(x), info)
 

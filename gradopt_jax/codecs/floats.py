@@ -4,6 +4,7 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from gradopt_jax.backend.rounding import rounded
@@ -69,6 +70,22 @@ def narrow(x: jax.Array, like: Like) -> jax.Array:
     if x.dtype == like.dtype:
         return x
     return rounded(clip_finite(x, float(jnp.finfo(like.dtype).max)), like.dtype)
+
+
+def rounded_at_random(x: jax.Array, dtype: Any, words: jax.Array) -> jax.Array:
+    """Values within a narrow `dtype`'s range, each moved to one of its two neighbours there.
+
+    Given random uint32 `words`, the mean is `x`. The result is float32, and casts exactly.
+    """
+    x, target = x.astype(jnp.float32), jnp.finfo(dtype)
+    dropped = np.uint32(2 ** (jnp.finfo(x.dtype).nmant - target.nmant) - 1)
+    raised = lax.bitcast_convert_type(x, jnp.uint32) + (words & dropped)
+    result = lax.bitcast_convert_type(raised & ~dropped, x.dtype)
+    if target.minexp > jnp.finfo(x.dtype).minexp:  # Its subnormal numbers are evenly spaced.
+        step, chance = float(target.smallest_subnormal), (words >> 16).astype(jnp.int32) * 2.0**-16
+        tiny = jnp.floor(x * (1 / step) + chance) * step
+        result = jnp.where(jnp.abs(x) < float(target.smallest_normal), tiny, result)
+    return jnp.where(jnp.abs(x) < jnp.inf, result, x)
 
 
 def clip_finite(x: jax.Array, limit: float) -> jax.Array:

@@ -18,6 +18,9 @@ class Identity(BaseCodec):
     def row_shape(self, shape: Shape) -> None:
         return None
 
+    def unbiased(self) -> BaseCodec:
+        return self
+
     def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
         return {"values": x}
 

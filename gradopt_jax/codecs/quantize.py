@@ -73,6 +73,9 @@ class Quantize(BaseCodec):
         # At one bit the output's magnitudes are the scales themselves, so nothing could be learnt.
         return self if self.bits < 2 else _Equalized(**dataclasses.asdict(self))
 
+    def unbiased(self) -> BaseCodec | None:
+        return None if self.bits in _REACH else dataclasses.replace(self, stochastic=True)
+
     def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
         return self.round_trip(x, info)[0]
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradopt_jax.backend import boxes
 from gradopt_jax.checks.shapes import check_sizes, path_name
 from gradopt_jax.codecs import floats, noise
 from gradopt_jax.codecs.base import BaseCodec, Codec, Payload, as_codec, nbytes
@@ -58,7 +59,7 @@ def as_rule(codec: CodecOrRule, owner: str) -> ResolvedRule:
 def describe(tree: Any, rule: ResolvedRule) -> list[Leaf]:
     """The leaves of `tree`, in order. Empty and integer leaves are not compressed."""
     leaves = []
-    for path, x in jax.tree.leaves_with_path(tree):
+    for path, x in boxes.leaves_with_path(tree, boxes.is_variable):
         name, like = path_name(path), jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x))
         codec = rule(name, like) if floats.is_numeric(like) else Identity()
         leaves.append(Leaf(name, like, codec))

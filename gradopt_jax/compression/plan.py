@@ -74,7 +74,11 @@ Bucket = list[Group]
 
 
 def groups(
-    leaves: Sequence[Leaf], replicas: int | None = None, min_size: int = 0, kernels: bool = True
+    leaves: Sequence[Leaf],
+    replicas: int | None = None,
+    min_size: int = 0,
+    kernels: bool = True,
+    parts: bool = True,
 ) -> list[Group]:
     """The large leaves, the last first as a backward pass ends them, and then the small ones.
 
@@ -83,6 +87,7 @@ def groups(
             every leaf is encoded.
         min_size: Leaves of fewer values go dense.
         kernels: A TPU may run kernels, whose payloads only they can decode.
+        parts: The replicas share out the adding up. Otherwise each payload travels whole.
     """
     rows = {i: _row(x, replicas, min_size) for i, x in enumerate(leaves) if x.is_numeric}
     limit, row_bytes = _limit(leaves[i].like.size for i in rows), functools.cache(_row_bytes)
@@ -110,12 +115,12 @@ def groups(
         codec, route = leaf.codec, Route.DENSE if row is None else leaf.codec.core.route
         if row is None:
             row = (1, *shapes[0]) if len(members) == 1 else ()
-        parts = replicas if replicas and route is Route.RECODE else 1
+        count = replicas if replicas and parts and route is Route.RECODE else 1
         dtype = jnp.finfo(leaf.like.dtype).dtype
         tiled = kernels and route is Route.RECODE and codec.core.has_kernels
         tiled = tiled and not thrifty and dtype in (jnp.float32, jnp.bfloat16)
         each = [tuple(shapes)] if leaf.like.size < SMALL else [(x,) for x in shapes]
-        pieces = tuple(Piece(x, row, parts, tiled) for x in each)
+        pieces = tuple(Piece(x, row, count, tiled) for x in each)
         kind = Kind(codec, identity(codec), route, dtype, Rows(pieces), thrifty)
         marked = tuple(filter(is_marked, members))
         marks = -(-sum(math.prod(shape(i)[:-1]) for i in marked) // 8)

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from gradopt_jax.backend import boxes
 from gradopt_jax.checks.shapes import check_shape, path_name
 from gradopt_jax.codecs.trees import Leaf
 from gradopt_jax.compression.feedback import Feedback, Slots, factor_likes
@@ -28,7 +29,7 @@ def _read_slots(
     likes: Sequence[jax.ShapeDtypeStruct | None],
 ) -> Slots:
     """The stored arrays in the order of `leaves`, if they are the ones that `likes` expects."""
-    found = [(path_name(path), x) for path, x in jax.tree.leaves_with_path(stored)]
+    found = [(path_name(path), x) for path, x in boxes.leaves_with_path(stored, boxes.is_variable)]
     wanted = [leaf.path for leaf, like in zip(leaves, likes, strict=True) if like is not None]
     if [path for path, _ in found] != wanted:
         odd = sorted(set(wanted).symmetric_difference(dict(found))) or wanted

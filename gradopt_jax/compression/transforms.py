@@ -14,6 +14,7 @@ from gradopt_jax.codecs.base import Route, nbytes
 from gradopt_jax.codecs.trees import CodecOrRule, Compressed
 from gradopt_jax.compression import feedback, plan, slots, step
 from gradopt_jax.compression.stages import Merged
+from gradopt_jax.mesh.state_specs import placeable
 from gradopt_jax.stats.totals import CompressionTotals
 
 
@@ -127,4 +128,4 @@ def _transformation(
         check_against_params(owner, gradients, params)
         return run(gradients, state)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return optax.GradientTransformationExtraArgs(*placeable(init, update))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from typing import Any, Literal
 
 import jax
@@ -17,6 +18,7 @@ from gradopt_jax.distributed.sharded import Sharded
 from gradopt_jax.distributed.timing import Stopwatch
 from gradopt_jax.mesh import axes, inputs, layout, shards
 from gradopt_jax.mesh.axes import Axis, AxisName
+from gradopt_jax.mesh.state_specs import is_placeholder, placeable
 from gradopt_jax.sync.wire import Wire
 
 
@@ -83,6 +85,10 @@ def all_reduce(
     def init(params: optax.Params) -> AllReduceState:
         if axis_name is None:
             return reduction.initial_state(settings, None, None)
+        if is_placeholder(params) and (codec is None or error_feedback is False):
+            return reduction.initial_state(settings, None, None)._replace(
+                per_replica_residual=0, factors=0
+            )
         sharded = Sharded(owner, settings, axes.look_up(axis_name), params, param_specs, lead=0)
         shards.check_declared(owner, params, sharded.specs)
         return sharded.init(axis_name)
@@ -134,9 +140,24 @@ def all_reduce(
         if axis_name is None:
             return gradients, state
         axis = axes.find(axis_name, owner)
+        _warn_if_masked(owner, axis, gradients)
         inputs.check_reducible(owner, gradients)
         inputs.check_gradients(owner, axis, gradients, params)
         layout.check_replica_count(state.per_replica_residual, axis, owner)
         return step(axis, gradients, state, inputs.replica_weight(owner, axis, replica_weight))
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return optax.GradientTransformationExtraArgs(*placeable(init, update, axis_name))
+
+
+def _warn_if_masked(owner: str, axis: Axis, gradients: optax.Updates) -> None:
+    def is_masked(node: Any) -> bool:
+        return isinstance(node, optax.MaskedNode)
+
+    if not axis.bound and any(map(is_masked, jax.tree.leaves(gradients, is_masked))):
+        warnings.warn(
+            f"{owner}: it sits inside optax.partition or optax.masked, so the other leaves keep "
+            "their stacked gradients, and their parameters gain an axis on each step. Put it in "
+            "front: optax.chain(all_reduce(...), optax.partition(...)). Or use "
+            "gradopt_jax.synced_value_and_grad, whose gradients are not stacked.",
+            stacklevel=1,
+        )

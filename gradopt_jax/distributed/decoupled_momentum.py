@@ -13,6 +13,7 @@ from gradopt_jax.compression.feedback import Feedback
 from gradopt_jax.distributed import reduction
 from gradopt_jax.mesh import axes, inputs, layout
 from gradopt_jax.mesh.axes import AxisName
+from gradopt_jax.mesh.state_specs import placeable
 from gradopt_jax.stats.totals import CompressionTotals, DistributedTotals
 from gradopt_jax.sync.wire import Wire
 
@@ -82,4 +83,4 @@ def decoupled_momentum(
         layout.check_replica_count(state.per_replica_state, axis, owner)
         return layout.place(one, axis, gradients, state, None)
 
-    return optax.GradientTransformationExtraArgs(init, jit_update(update))
+    return optax.GradientTransformationExtraArgs(*placeable(init, jit_update(update), axis_name))

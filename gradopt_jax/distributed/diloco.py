@@ -21,6 +21,7 @@ from gradopt_jax.compression import feedback
 from gradopt_jax.distributed import local_copies, reduction
 from gradopt_jax.mesh import axes, inputs, layout
 from gradopt_jax.mesh.axes import Axis, AxisName
+from gradopt_jax.mesh.state_specs import placeable
 from gradopt_jax.sync.wire import Wire
 
 
@@ -128,7 +129,7 @@ def diloco(
         weight = inputs.replica_weight(owner, axis, extra.pop("replica_weight", None))
         return layout.place(one, axis, (gradients, params, weight), state, extra, own_output=True)
 
-    return optax.GradientTransformationExtraArgs(init, jit_update(update))
+    return optax.GradientTransformationExtraArgs(*placeable(init, jit_update(update), axis_name))
 
 
 @dataclasses.dataclass(frozen=True)

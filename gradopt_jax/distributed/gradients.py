@@ -1,6 +1,7 @@
 """`value_and_grad`: each replica's own gradient, before JAX can sum it."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,9 +10,13 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
+from gradopt_jax.backend import boxes
+from gradopt_jax.backend.tracing import jit_arrays
 from gradopt_jax.checks.shapes import path_name, shapes_by_path
-from gradopt_jax.mesh import axes, inputs, layout
+from gradopt_jax.distributed import auxiliary
+from gradopt_jax.mesh import axes, constraints, inputs, layout
 from gradopt_jax.mesh.axes import Axis, AxisName
+from gradopt_jax.sync.wire import Wire
 
 
 def value_and_grad(
@@ -25,7 +30,8 @@ def value_and_grad(
 
     The loss is averaged over the replicas. Under plain `jit`, the batch is split along its first
     axis, the other arguments are shared, and the gradients and aux come back stacked `[n, ...]`.
-    Where the axis is bound, the batch, the gradients and aux are this replica's.
+    Where the axis is bound, the batch, the gradients and aux are this replica's. The model may keep
+    its sharding constraints on the replica axis.
 
     Args:
         fn: `fn(params, batch, *rest)` returns the loss of one replica's part of the batch. The
@@ -42,56 +48,134 @@ def value_and_grad(
         >>> loss.tolist(), grads.tolist()
         ([4.0, 4.0], [1.0, 3.0])
     """
-    if not callable(fn):
-        raise TypeError(f"value_and_grad: the first argument is the loss function, not {fn!r}.")
-    axes.check_axis_name("value_and_grad", axis_name)
+    owner = checked_label("value_and_grad", fn, axis_name)
     if axis_name is None:
         return jax.value_and_grad(fn, has_aux=has_aux)
-    owner = axes.label("value_and_grad", axis_name)
 
-    def own(params: Any, args: Any, kwargs: Any) -> tuple[jax.Array, Any, Any]:
-        axis = axes.find(axis_name, owner)
+    def own(axis: Axis, params: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
         # The gradient of shared parameters would be summed, densely, before anyone saw it.
-        params = axis.varying(params)
-        value, grads = jax.value_and_grad(fn, has_aux=has_aux)(params, *args, **kwargs)
+        value, grads = jax.value_and_grad(fn, has_aux=has_aux)(
+            axis.varying(params), *args, **kwargs
+        )
         loss, aux = value if has_aux else (value, None)
-        if (axis.size > 1 or axis.checked) and not stacked_params:
+        if stacked_params:
+            return None, (loss, aux, grads)
+        if axis.size > 1 or axis.checked:
             wide = loss.astype(jnp.promote_types(loss.dtype, jnp.float32))
             loss = lax.pmean(axis.varying(wide), axis_name).astype(loss.dtype)
-        return loss, aux, grads
-
-    def stacked(params: Any, batch: Any, rest: Any, kwargs: Any) -> tuple[jax.Array, Any]:
-        params = layout.drop_replica_axis(params) if stacked_params else params
-        loss, aux, grads = own(params, (batch, *rest), kwargs)
-        return loss[None] if stacked_params else loss, layout.add_replica_axis((aux, grads))
+        return loss, (None, aux, grads)
 
     @functools.wraps(fn)
     def value_and_gradients(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        axis = axes.find(axis_name, owner)
-        if axis.bound:
-            loss, aux, grads = own(params, args, kwargs)
-        else:
-            _check_batch(owner, axis, args)
-            each = P(axis_name)
-            copies = each if stacked_params else P()
-            for path, shape in shapes_by_path(params).items() if stacked_params else ():
-                inputs.check_stacked(owner, f'with stacked_params, "{path}"', shape, axis)
-            arguments = params, args[0], args[1:], kwargs
-            loss, (aux, grads) = layout.map_shards(
-                stacked, axis.names, arguments, (copies, each, P(), P()), (copies, each)
-            )
+        mean, (each, aux, grads) = _place(
+            owner, own, axis_name, params, args, kwargs, stacked_params
+        )
+        loss = each if stacked_params else mean
         return (loss, aux) if has_aux else loss, grads
 
     return value_and_gradients
 
 
-def _check_batch(owner: str, axis: Axis, args: tuple[Any, ...]) -> None:
+def with_state(owner: str, fn: Callable[..., Any], axis_name: AxisName) -> Callable[..., Any]:
+    """`value_and_grad` for a function that returns `loss, (aux, state)`.
+
+    Its keys and its state are treated as `synced_value_and_grad` treats keys and aux.
+    """
+
+    def own(axis: Axis, params: Any, args: Any, _: Any) -> tuple[Any, Any]:
+        def agreed(params: Any, batch: Any) -> tuple[Any, Any]:
+            loss, (_, state) = fn(params, batch, *args[1:])
+            return loss, state
+
+        params, (batch, *rest) = axis.varying(params), args
+        grad_fn = jax.value_and_grad(fn, has_aux=True)
+        (loss, (aux, state)), grads = grad_fn(params, batch, *with_own_keys(axis, rest))
+        types = jax.tree.map(jax.typeof, params)
+        value, examples = auxiliary.combine(
+            owner, Wire(axis), (loss, state), None, agreed, types, batch
+        )
+        return value, (aux, grads, examples)
+
+    def run(params: Any, *args: Any) -> tuple[Any, Any]:
+        value, (aux, grads, examples) = _place(owner, own, axis_name, params, args, {})
+        if not axes.find(axis_name, owner).bound:
+            examples = jax.tree.map(lambda x: lax.collapse(x, 0, 2), examples)
+        loss, state = examples.into(value)
+        return (loss, (aux, state)), grads
+
+    return jit_arrays(run)
+
+
+def _place(
+    owner: str,
+    fn: Any,
+    axis_name: AxisName,
+    params: Any,
+    args: Any,
+    kwargs: Any,
+    stacked: bool = False,
+) -> tuple[Any, Any]:
+    """`shared, own = fn(axis, params, args, kwargs)` once a replica. `own` may come back stacked."""
+    axis = axes.find(axis_name, owner)
+    if axis.bound:
+        return fn(axis, params, args, kwargs)
+
+    def one(params: Any, batch: Any, rest: Any, kwargs: Any) -> tuple[Any, Any]:
+        params = layout.drop_replica_axis(params) if stacked else params
+        shared, own = fn(axes.find(axis_name, owner), params, (batch, *rest), kwargs)
+        return shared, layout.add_replica_axis(own)
+
+    check_batch(owner, axis, args)
+    for path, shape in shapes_by_path(params).items() if stacked else ():
+        inputs.check_stacked(owner, f'with stacked_params, "{path}"', shape, axis)
+    each, given = P(axis_name), (params, args[0], args[1:], kwargs)
+    specs = each if stacked else P(), each, P(), P()
+    return constraints.map_model(owner, one, axis, given, specs, (P(), each))
+
+
+def checked_label(function: str, fn: object, axis_name: AxisName) -> str:
+    """How the errors of a gradient function start, if its first two arguments are right."""
+    if not callable(fn):
+        raise TypeError(f"{function}: the first argument is the loss function, not {fn!r}.")
+    axes.check_axis_name(function, axis_name)
+    return axes.label(function, axis_name)
+
+
+def loss_and_aux(owner: str, result: Any, has_aux: bool) -> tuple[Any, Any]:
+    is_pair = isinstance(result, tuple | list) and len(result) == 2
+    if is_pair != has_aux:
+        fix = "Pass has_aux=True" if is_pair else "Return (loss, aux), or leave out has_aux"
+        raise TypeError(f"{owner}: has_aux is {has_aux}, but that is not what fn returns. {fix}.")
+    return tuple(result) if has_aux else (result, None)
+
+
+def with_own_keys(axis: Axis, shared: Any) -> Any:
+    """The arguments, with the replica's index folded into each typed key."""
+
+    bare = filter(layout.is_array, jax.tree.leaves(shared, boxes.is_box))
+    if any((x.shape, x.dtype) == ((2,), jnp.uint32) for x in bare):
+        warnings.warn(
+            "gradopt_jax: an argument looks like a key from jax.random.PRNGKey, which is the same "
+            "on all replicas, as their dropout masks will be. Make it with jax.random.key.",
+            stacklevel=1,
+        )
+
+    def own(x: Any) -> Any:
+        if not (isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)):
+            return x
+        fold = jax.vmap(jax.random.fold_in, (0, None))
+        return fold(x.ravel(), axis.index()).reshape(x.shape)
+
+    return jax.tree.map(own, shared)
+
+
+def check_batch(owner: str, axis: Axis, args: tuple[Any, ...]) -> None:
     if not args:
         raise TypeError(
             f"{owner}: there is no batch to split. Pass it by position after the parameters, as "
-            "in value_and_grad(loss_fn, axis_name)(params, batch), not through a closure."
+            "in grad_fn(params, batch) for loss_fn(params, batch), not through a closure."
         )
-    for path, x in jax.tree.leaves_with_path(args[0]):
+    for path, x in () if axis.bound else jax.tree.leaves_with_path(args[0]):
         if layout.is_array(x) and (x.ndim == 0 or x.shape[0] % axis.size):
             what = f'"{path_name(path)}" in the batch' if path else "the batch"
             raise ValueError(

@@ -8,6 +8,7 @@ from gradopt_jax.backend.tracing import jit_update
 from gradopt_jax.checks.arguments import check_transformation
 from gradopt_jax.mesh import axes, inputs, layout
 from gradopt_jax.mesh.axes import AxisName
+from gradopt_jax.mesh.state_specs import placeable
 
 
 class PerReplicaState(NamedTuple):
@@ -64,5 +65,5 @@ def per_replica(
         return layout.place(one, axis, (gradients, weight), state, (params, extra), own_output=True)
 
     return optax.GradientTransformationExtraArgs(
-        init, update if axis_name is None else jit_update(update)
+        *placeable(init, update if axis_name is None else jit_update(update), axis_name)
     )

@@ -108,9 +108,9 @@ def reduce(
     residuals = slots.slots_like(residuals, stored)
     scalars, active = Scalars(decay=settings.decay), None
     if weights is not None:
-        relative, active = _relative(weights, settings.mean), jnp.any(weights != 0)
-        room = jnp.where(active, relative.max(), 1)
-        scalars = scalars._replace(weight=relative[wire.axis.index()], room=room)
+        shares, active = relative(weights, settings.mean), jnp.any(weights != 0)
+        room = jnp.where(active, shares.max(), 1)
+        scalars = scalars._replace(weight=shares[wire.axis.index()], room=room)
     inputs = step.inputs(
         leaves, arrays, residuals, factors, settings.feedback, settings.seed, state.step
     )
@@ -121,7 +121,7 @@ def reduce(
     else:
         groups = plan.groups(leaves, replicas, settings.min_size)
     if settings.min_size is not None and replicas > 1:
-        _warn_of_dense_leaves(settings, leaves, groups, replicas)
+        warn_of_dense_leaves(settings, leaves, groups, replicas)
     shards = wire.over(axes.find(settings.shard_axes, "")) if settings.shard_axes else None
     synced = pipeline.run(wire, groups, inputs, shards, active)
 
@@ -140,7 +140,7 @@ def reduce(
     )
 
 
-def _warn_of_dense_leaves(
+def warn_of_dense_leaves(
     settings: Settings, leaves: list[Leaf], groups: Any, replicas: int
 ) -> None:
     """Says once which large leaves go dense although the user chose a codec for them."""
@@ -160,10 +160,10 @@ def _warn_of_dense_leaves(
         )
 
 
-def _relative(weights: jax.Array, mean: bool) -> jax.Array:
+def relative(weights: jax.Array, mean: bool) -> jax.Array:
     """What each replica's gradient is multiplied by: NaN if any weight makes no sense."""
-    relative = weights
+    shares = weights
     if mean:
         near_one = weights * (1 / floats.binade(weights.max()))
-        relative = jnp.where(weights == 0, 0, near_one / near_one.mean())
-    return jnp.where(jnp.all((weights >= 0) & jnp.isfinite(weights)), relative, jnp.nan)
+        shares = jnp.where(weights == 0, 0, near_one / near_one.mean())
+    return jnp.where(jnp.all((weights >= 0) & jnp.isfinite(weights)), shares, jnp.nan)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
+from gradopt_jax.backend import boxes
 from gradopt_jax.checks import shapes
 from gradopt_jax.distributed.reduction import AllReduceState, Settings, initial_state
 from gradopt_jax.mesh import layout, shards
@@ -26,7 +27,10 @@ class Sharded:
         self, owner: str, settings: Settings, axis: Axis | None, tree: Any, specs: Any, lead: int
     ) -> None:
         self.axis = axis
-        paths, self.structure = jax.tree.flatten_with_path(tree)
+        paths, self.structure = (
+            boxes.leaves_with_path(tree, boxes.is_variable),
+            jax.tree.structure(tree),
+        )
         self.specs = shards.specs_of(owner, tree, specs, lead)
         self.names = shards.names_in(self.specs)
         devices = math.prod(shards.grid(P(*self.names)))
@@ -40,8 +44,8 @@ class Sharded:
             if axis and set(axis.names) & set(shards.names_in([spec])):
                 raise ValueError(
                     f'{owner}: "{path}" is sharded as {spec}, over the replica axis itself, so no '
-                    "replica has a gradient of its own. Shard the parameters over another mesh "
-                    "axis."
+                    "replica has a gradient of its own. For that layout (FSDP), use "
+                    "gradopt_jax.synced_value_and_grad. Or shard them over another mesh axis."
                 )
         self.settings = dataclasses.replace(
             settings,

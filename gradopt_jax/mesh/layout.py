@@ -16,30 +16,6 @@ RESIDUAL = "per_replica_residual"
 _FIELDS = (RESIDUAL, "per_replica_state")
 
 
-def state_specs(state: Any, axis_name: AxisName) -> Any:
-    """The PartitionSpecs of an optimizer state, for `shard_map` and for checkpoints.
-
-    Args:
-        state: Any pytree that holds optimizer states, or its shapes from `jax.eval_shape`.
-        axis_name: The replica axis.
-
-    Returns:
-        A pytree like `state`: `P(axis_name)` for per-replica arrays, and `P()` for the others. An
-        array that is sharded over other mesh axes keeps those.
-    """
-    axes.check_axis_name("state_specs", axis_name)
-
-    def spec(path: tuple[Any, ...], x: Any) -> P:
-        entries = list(shards.without(shards.placement(x), axes.axis_names(axis_name)))
-        if is_per_replica(path) and axis_name is not None:
-            entries[:1] = [axis_name]
-        while entries and entries[-1] is None:
-            entries.pop()
-        return P(*entries)
-
-    return jax.tree.map_with_path(spec, state)
-
-
 def is_per_replica(path: tuple[Any, ...], fields: Sequence[str] = _FIELDS) -> bool:
     return any(jax.tree_util.keystr((entry,), simple=True) in fields for entry in path)
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
+from gradopt_jax.backend import boxes
 from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.mesh import axes
 
@@ -15,13 +16,29 @@ from gradopt_jax.mesh import axes
 def names_in(specs: Iterable[P]) -> tuple[Hashable, ...]:
     """The mesh axes that the specs use, in order of appearance."""
     names = (name for spec in specs for entry in spec for name in axes.axis_names(entry))
-    return tuple(name for name in dict.fromkeys(names) if name is not None)
+    return tuple(name for name in dict.fromkeys(names) if name not in (None, P.UNCONSTRAINED))
 
 
 def without(spec: P, names: Sequence[Hashable], ndim: int = 0) -> P:
     """`spec` less some mesh axes, with at least `ndim` entries."""
     kept = [tuple(n for n in axes.axis_names(entry) if n not in (None, *names)) for entry in spec]
-    return P(*(entry or None for entry in kept), *[None] * (ndim - len(kept)))
+    entries = [entry[0] if len(entry) == 1 else entry or None for entry in kept]
+    return P(*entries, *[None] * (ndim - len(kept)))
+
+
+def only(spec: P, names: Sequence[Hashable]) -> P:
+    """`spec` less all mesh axes but some."""
+    return without(spec, [name for name in names_in([spec]) if name not in names])
+
+
+def placed(x: jax.Array, spec: P) -> jax.Array:
+    """`x` with that spec, along Explicit and Auto axes alike."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.explicit_axes:
+        x = jax.sharding.reshard(x, only(spec, mesh.explicit_axes))
+    if any(only(spec, mesh.auto_axes)):
+        x = jax.lax.with_sharding_constraint(x, only(spec, mesh.auto_axes))
+    return x
 
 
 def grid(spec: P) -> tuple[int, ...]:
@@ -46,26 +63,39 @@ def on_ambient_mesh(x: jax.Array) -> jax.Array:
     return jax.sharding.reshard(x, P()) if lacks_it else x
 
 
-def specs_of(owner: str, tree: Any, param_specs: Any, lead: int = 0) -> list[P]:
+def given_specs(param_specs: Any) -> list[tuple[boxes.Path, Any]]:
+    """The entries of a `param_specs` argument, each a spec or None."""
+    nodes = boxes.leaves_with_path(param_specs, is_leaf=lambda x: x is None)
+    return [(path, getattr(spec, "spec", spec)) for path, spec in nodes]
+
+
+def specs_of(
+    owner: str,
+    tree: Any,
+    param_specs: Any,
+    lead: int = 0,
+    kept: Sequence[Hashable] = (),
+    concrete: bool = False,
+) -> list[P]:
     """Each leaf's spec, with one entry an axis, from `param_specs` or else from its type.
 
     Args:
         param_specs: None, or a prefix of the parameters' pytree with specs or shardings.
         lead: How many leading axes of the leaves the parameters do not have.
+        kept: Bound axes that stay in the specs, although the leaves are already shards along them.
+        concrete: Outside `jit`, read what an array's type does not show from its placement.
     """
     mesh = jax.sharding.get_abstract_mesh()
-    nodes = jax.tree.leaves_with_path(param_specs, is_leaf=lambda x: x is None)
-    given = {path_name(path): getattr(spec, "spec", spec) for path, spec in nodes}
-    specs = []
-    for path, x in jax.tree.leaves_with_path(tree):
+    given, specs = {path_name(path): spec for path, spec in given_specs(param_specs)}, []
+    for path, x in boxes.leaves_with_path(tree):
         name, shape = path_name(path), jnp.shape(x)[lead:]
         prefixes = [key for i in range(len(path) + 1) if (key := path_name(path[:i])) in given]
         if not prefixes:
             raise ValueError(f'{owner}: param_specs has no entry for "{name}". Give it one.')
         spec = given[prefixes[-1]]
         if spec is None:
-            spec = P(*_typed(x, mesh)[lead:])
-        specs.append(_checked(owner, name, shape, spec, mesh))
+            spec = P(*(placement(x) if concrete else _typed(x, mesh))[lead:])
+        specs.append(_checked(owner, name, shape, spec, kept))
     return specs
 
 
@@ -75,19 +105,22 @@ def _typed(x: Any, mesh: Any) -> P:
     return jax.typeof(x).sharding.spec
 
 
-def _checked(owner: str, path: str, shape: tuple[int, ...], spec: Any, mesh: Any) -> P:
+def _checked(
+    owner: str, path: str, shape: tuple[int, ...], spec: Any, kept: Sequence[Hashable]
+) -> P:
+    mesh = jax.sharding.get_abstract_mesh()
     if not isinstance(spec, P) or len(spec) > len(shape):
         raise ValueError(
             f'{owner}: param_specs has {spec!r} for "{path}", of shape {shape}. It must be a '
             "PartitionSpec with at most one entry an axis."
         )
-    for name in set(names_in([spec])) - set(mesh.axis_names):
+    for name in set(names_in([spec])) - {*mesh.axis_names, *kept}:
         raise ValueError(
             f'{owner}: "{path}" is sharded over {axes.quoted(name)}, which is not an axis of the '
             "ambient mesh. Call jax.set_mesh first."
         )
-    spec = without(spec, mesh.manual_axes, len(shape))
-    if any(size % count for size, count in zip(shape, grid(spec), strict=True)):
+    spec = without(spec, [name for name in mesh.manual_axes if name not in kept], len(shape))
+    if any(size % count for size, count in zip(shape, grid(without(spec, kept)), strict=True)):
         raise ValueError(
             f'{owner}: "{path}" has shape {shape}, which {spec} does not cut into equal shards. '
             "Pad it, or replicate it."

@@ -13,6 +13,7 @@ from gradopt_jax.checks.arguments import check_transformation
 from gradopt_jax.codecs import floats
 from gradopt_jax.mesh import axes, inputs, layout
 from gradopt_jax.mesh.axes import AxisName
+from gradopt_jax.mesh.state_specs import placeable
 from gradopt_jax.processing import settings
 from gradopt_jax.processing.leafwise import wide_zeros
 
@@ -95,7 +96,7 @@ def accumulate(
         kept = layout.add_replica_axis(kept) if bound else kept
         return updates, state._replace(per_replica_state=kept)
 
-    return optax.GradientTransformationExtraArgs(init, jit_update(update))
+    return optax.GradientTransformationExtraArgs(*placeable(init, jit_update(update), axis_name))
 
 
 def _in_dtype_of(x: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:

@@ -49,7 +49,7 @@ def smooth(smoothing_factor: Scalar = 0.9) -> optax.GradientTransformationExtraA
     def check(path: str, gradient: jax.Array, memory: Smoothed) -> None:
         check_shape("smooth", path, jnp.shape(gradient), memory.previous.shape)
 
-    return leafwise("smooth", _smooth, smoothing_factor, start=start, check=check)
+    return leafwise("smooth", _smooth, smoothing_factor, start=start, record=Smoothed, check=check)
 
 
 def _drop(x: jax.Array, seed: jax.Array, chance: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -8,8 +8,10 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from gradopt_jax.backend import boxes
 from gradopt_jax.checks import shapes
 from gradopt_jax.codecs import floats
+from gradopt_jax.mesh.state_specs import placeable
 
 Scalar = float | jax.Array
 Rule = Callable[..., tuple[jax.Array, Any]]
@@ -38,12 +40,14 @@ def leafwise(
     rule: Rule,
     *settings: Scalar,
     start: Callable[[Any, int], Any] | None = None,
+    record: type | None = None,
     check: Callable[[str, jax.Array, Any], None] = lambda path, gradient, memory: None,
 ) -> optax.GradientTransformationExtraArgs:
     """Applies `rule` to each leaf.
 
     Args:
         start: From a parameter and its number, to its first memory. Without it there is none.
+        record: The memory's type, if it is a NamedTuple.
         check: Raises if a gradient does not fit its memory.
     """
 
@@ -64,11 +68,13 @@ def leafwise(
         for i, (path, x) in enumerate(leaves):
             memory = stored[i] if stored else None
             if floats.is_numeric(x):
-                check(shapes.path_name(path), x, memory)
-                x, memory = _apply(rule, x, memory, settings)
+                opened = boxes.as_record(record, memory) if record else memory
+                check(shapes.path_name(path), x, opened)
+                x, opened = _apply(rule, x, opened, settings)
+                memory = boxes.in_container_of(memory, opened)
             outputs.append(x)
             memories.append(memory)
         state = LeafwiseState(structure.unflatten(memories)) if start else state
         return structure.unflatten(outputs), state
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return optax.GradientTransformationExtraArgs(*placeable(init, update))

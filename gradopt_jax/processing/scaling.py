@@ -86,7 +86,7 @@ def scale_by_mean_norm(pull: Scalar = 0.9) -> optax.GradientTransformationExtraA
     def start(*_: object) -> MeanNorm:
         return MeanNorm(jnp.zeros((), jnp.int32), jnp.zeros(2, jnp.float32))
 
-    return leafwise("scale_by_mean_norm", _pull, pull, start=start)
+    return leafwise("scale_by_mean_norm", _pull, pull, start=start, record=MeanNorm)
 
 
 def _clip_spike(

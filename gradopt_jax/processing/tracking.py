@@ -12,6 +12,7 @@ import optax
 from gradopt_jax.backend import sums
 from gradopt_jax.checks import shapes
 from gradopt_jax.codecs import floats
+from gradopt_jax.mesh.state_specs import placeable
 from gradopt_jax.stats import norms
 from gradopt_jax.stats.totals import GradientTotals
 
@@ -54,7 +55,7 @@ def tracker(owner: str) -> optax.GradientTransformationExtraArgs:
         leaves = [x if floats.is_numeric(x) else None for x in jax.tree.leaves(gradients)]
         return gradients, state._replace(gradient_totals=_observe(state.gradient_totals, leaves))
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    return optax.GradientTransformationExtraArgs(*placeable(init, update))
 
 
 @jax.jit

@@ -11,13 +11,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from gradopt_jax.backend import boxes
+
 Names = tuple[str, ...]
-# Flax NNX wraps each array in a variable, which adds this to its path.
-_WRAPPER = jax.tree_util.GetAttrKey("value")
 
 
-def _names(path: tuple[Any, ...]) -> Names:
-    path = path[:-1] if path[-1:] == (_WRAPPER,) else path
+def _names(path: boxes.Path) -> Names:
     return tuple(jax.tree_util.keystr((entry,), simple=True) for entry in path)
 
 
@@ -48,7 +47,7 @@ class Holder:
 
 
 def holders(state: Any, field: str) -> list[Holder]:
-    paths = jax.tree.leaves_with_path(state)
+    paths = boxes.leaves_with_path(state)
     leaves = [(_names(path), x) for path, x in paths]
     found = {
         names[: names.index(field)]: path[: names.index(field)]
@@ -75,7 +74,8 @@ def only(state: Any, field: str, owner: str, what: str, kept_by: str) -> Holder:
 
 
 def edit(state: Any, change: Callable[[Names, Any], Any]) -> Any:
-    return jax.tree.map_with_path(lambda path, x: change(_names(path), x), state)
+    leaves = [change(_names(path), x) for path, x in boxes.leaves_with_path(state)]
+    return jax.tree.structure(state).unflatten(leaves)
 
 
 def filled(x: jax.Array, value: jax.typing.ArrayLike, where: Any = True) -> jax.Array:

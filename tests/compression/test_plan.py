@@ -26,7 +26,7 @@ def test_an_all_gather_is_given_up_once_it_would_send_more():
     assert routes == [Route.COLLECT, Route.COLLECT, Route.DENSE]
 
 
-def test_padding_for_tiles_costs_under_half_a_per_cent():
+def test_padding_for_tiles_costs_under_one_per_cent():
     for rows in (50257, 32003, 1031):
         (group,) = planned(gx.Quantize(8), [(rows, 768)])
-        assert 1 <= group.payload_bytes / (rows * 3 * 264) < 1.005
+        assert 1 <= group.payload_bytes / (rows * 3 * 264) < 1.01

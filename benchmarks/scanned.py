@@ -1,0 +1,68 @@
+"""A model of scanned, rematerialised layers, and its training steps with and without gradopt_jax."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import P, lax
+
+import gradopt_jax as gx
+
+SHARDED = {"up": P(None, "data"), "down": P(None, "data")}
+REPLICATED = {"up": P(), "down": P()}
+ADAMW = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
+
+
+def shapes(layers: int, width: int, dtype: Any = jnp.float32) -> dict[str, Any]:
+    sizes = {"up": (layers, width, 4 * width), "down": (layers, 4 * width, width)}
+    return {name: jax.ShapeDtypeStruct(shape, dtype) for name, shape in sizes.items()}
+
+
+def loss(params: Any, x: jax.Array, wire: Any = None) -> jax.Array:
+    """With `wire`, each layer is cast to that dtype while it is still sharded."""
+
+    @jax.checkpoint
+    def layer(x: jax.Array, own: Any) -> tuple[jax.Array, None]:
+        # Without these constraints, XLA gathers the batch in place of the layer.
+        own = lax.with_sharding_constraint(gx.gather(optax.tree.cast(own, wire)), P())
+        hidden = lax.with_sharding_constraint(x.astype(own["up"].dtype) @ own["up"], P("data"))
+        return lax.with_sharding_constraint(x + jax.nn.relu(hidden) @ own["down"], P("data")), None
+
+    return jnp.square(lax.scan(layer, x, params)[0]).mean()
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    specs: Any
+    grad_fn: Callable[..., Any]
+    tx: optax.GradientTransformation = ADAMW
+
+    def step(self, params: Any, state: Any, batch: jax.Array) -> tuple[Any, Any, jax.Array]:
+        value, grads = self.grad_fn(params, batch)
+        updates, state = self.tx.update(grads, state, params)
+        return (
+            lax.with_sharding_constraint(optax.apply_updates(params, updates), self.specs),
+            state,
+            value,
+        )
+
+
+def synced(specs: Any, codec: Any, weights: Any = None, layered: bool = True) -> Method:
+    settings = {"weights": weights, "param_specs": specs, "per_layer": lambda path: layered}
+    return Method(specs, gx.synced_value_and_grad(loss, "data", codec, **settings))
+
+
+METHODS = {
+    "XLA's data parallelism": Method(REPLICATED, jax.value_and_grad(loss)),
+    "replicated, 4 bits": synced(REPLICATED, gx.Quantize(4), layered=False),
+    "replicated, 4 bits, by layer": synced(REPLICATED, gx.Quantize(4)),
+    "XLA's FSDP": Method(SHARDED, jax.value_and_grad(loss)),
+    "XLA's FSDP in bfloat16": Method(
+        SHARDED, jax.value_and_grad(lambda p, x: loss(p, x, jnp.bfloat16))
+    ),
+    "FSDP, 4 and 8 bits": synced(SHARDED, gx.Quantize(4), gx.Quantize(8), layered=False),
+    "FSDP, 4 and 8 bits, by layer": synced(SHARDED, gx.Quantize(4), gx.Quantize(8)),
+}

@@ -1,0 +1,63 @@
+"""Flax's boxes: pytree nodes that hold an array with its sharding. Flax itself is not imported."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+
+Path = tuple[Any, ...]
+
+
+def is_variable(node: Any) -> bool:
+    """Whether it is one of NNX. `nnx.Optimizer` hands these to `init`, and bare arrays to `update`."""
+    return hasattr(type(node), "get_metadata") and hasattr(type(node), "get_raw_value")
+
+
+def is_box(node: Any) -> bool:
+    return is_variable(node) or hasattr(type(node), "replace_boxed")
+
+
+def axis_names(box: Any) -> tuple[Any, ...]:
+    """What the box says each axis of its array is sharded over. It is empty if it says nothing."""
+    names = (
+        box.get_metadata().get("out_sharding") if is_variable(box) else getattr(box, "names", ())
+    )
+    return tuple(getattr(names, "spec", names) or ())
+
+
+def renamed(box: Any, names: tuple[Any, ...]) -> Any:
+    """The box with other `axis_names`."""
+    return box.replace(**{"out_sharding" if is_variable(box) else "names": names})
+
+
+def content(box: Any) -> Any:
+    return jax.tree.leaves(box, lambda x: x is not box)[0]
+
+
+def holding(box: Any, value: Any) -> Any:
+    """A box like `box`, around `value`."""
+    return jax.tree.structure(box, lambda x: x is not box).unflatten([value])
+
+
+def leaves_with_path(
+    tree: Any, skipped: Any = is_box, is_leaf: Any = None
+) -> list[tuple[Path, Any]]:
+    """`jax.tree.leaves_with_path`, where the step into a box is no part of a path."""
+    found = []
+    stops = skipped if is_leaf is None else lambda x: skipped(x) or is_leaf(x)
+    for path, node in jax.tree.leaves_with_path(tree, stops):
+        inside = (
+            leaves_with_path(content(node), skipped, is_leaf) if skipped(node) else [((), node)]
+        )
+        found += [(path + rest, x) for rest, x in inside]
+    return found
+
+
+def as_record(kind: Any, node: Any) -> Any:
+    """`node` as the NamedTuple `kind`, if it is one that `nnx.Optimizer` has made a mapping."""
+    return kind(**node) if isinstance(node, Mapping) and set(node) == set(kind._fields) else node
+
+
+def in_container_of(old: Any, new: Any) -> Any:
+    """Undoes `as_record`, so that the state keeps its structure."""
+    return type(old)(new._asdict()) if isinstance(old, Mapping) else new

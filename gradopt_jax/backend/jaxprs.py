@@ -1,0 +1,106 @@
+"""Reads traced programs and runs them again with changes. JAX versions differ here, so only here."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+from jax.extend import core, source_info_util
+
+Traced = Any
+"""A jaxpr, with or without its constants."""
+Equation = core.JaxprEqn
+Rule = Callable[[Equation, list[Any]], Sequence[Any]]
+"""From an equation and the values of its inputs, to those of its outputs."""
+
+CHECKPOINTS = "checkpoint", "remat2"
+CALLS = "jit", "closed_call"
+CUSTOM_DERIVATIVES = "custom_jvp_call", "custom_vjp_call"
+
+
+def opened(traced: Traced) -> core.Jaxpr:
+    return getattr(traced, "jaxpr", traced)
+
+
+def callee(eqn: Equation) -> Traced:
+    return eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
+
+
+def replay(
+    traced: Traced, arguments: Sequence[Any], rule: Rule, constants: Any = None
+) -> list[Any]:
+    """The outputs of `traced`, with `rule` in place of each equation."""
+    jaxpr = opened(traced)
+    constants = getattr(traced, "consts", ()) if constants is None else constants
+    known = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *arguments), strict=True))
+
+    def value(atom: Any) -> Any:
+        return atom.val if isinstance(atom, core.Literal) else known[atom]
+
+    for eqn in jaxpr.eqns:
+        known.update(zip(eqn.outvars, rule(eqn, list(map(value, eqn.invars))), strict=True))
+    return list(map(value, jaxpr.outvars))
+
+
+def bind(eqn: Equation, inputs: Sequence[Any], **changes: Any) -> Sequence[Any]:
+    """Runs one equation on the current mesh, with some of its parameters changed."""
+    params, mesh = (
+        eqn.primitive.get_bind_params(eqn.params | changes),
+        jax.sharding.get_abstract_mesh(),
+    )
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
+        eqn.ctx.manager,
+        jax.sharding.use_abstract_mesh(mesh),
+    ):
+        result = eqn.primitive.bind(*inputs, **params)
+    return result if eqn.primitive.multiple_results else [result]
+
+
+def line(eqn: Equation) -> str:
+    """The user's file and line that made an equation."""
+    return source_info_util.summarize(eqn.source_info)
+
+
+def equations(traced: Traced) -> Iterator[Equation]:
+    """All equations, nested ones too. A function that is called often is visited once."""
+    waiting, seen = [opened(traced)], set()
+    while waiting:
+        if id(jaxpr := waiting.pop()) not in seen:
+            seen.add(id(jaxpr))
+            yield from jaxpr.eqns
+            waiting += core.subjaxprs(jaxpr)
+
+
+def scan_parts(eqn: Equation, inputs: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
+    """A scan's inputs, as its constants, its carry and what it scans over."""
+    body = opened(eqn.params["jaxpr"])
+
+    def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
+        return sum(x.aval.ndim == y.aval.ndim for x, y in zip(outer, inner, strict=True))
+
+    stop = unstacked(eqn.invars, body.invars)
+    start = stop - unstacked(eqn.outvars, body.outvars)
+    return list(inputs[:start]), list(inputs[start:stop]), list(inputs[stop:])
+
+
+def dependent(traced: Traced, marked: Sequence[bool]) -> list[bool]:
+    """Which outputs may depend on the values of the `marked` inputs."""
+
+    def rule(eqn: Equation, inputs: list[Any]) -> Sequence[bool]:
+        name, flags = eqn.primitive.name, [x is _MARK for x in inputs]
+        found = [any(flags)] * len(eqn.outvars)
+        if any(flags) and name in (*CALLS, *CHECKPOINTS, *CUSTOM_DERIVATIVES):
+            found = dependent(callee(eqn), flags)
+        elif any(flags) and name == "scan":
+            (constants, grown, scanned), carry = scan_parts(eqn, flags), None
+            while grown != carry:
+                carry, found = grown, dependent(callee(eqn), constants + grown + scanned)
+                grown = [a or b for a, b in zip(carry, found, strict=False)]
+            found = grown + found[len(grown) :]
+        return [flag and _MARK for flag in found]
+
+    return [x is _MARK for x in replay(traced, [flag and _MARK for flag in marked], rule)]
+
+
+_MARK: Any = object()

@@ -1,0 +1,156 @@
+"""Where the arrays of an optimizer state belong: as PartitionSpecs, and in Flax's metadata."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
+
+from gradopt_jax.backend import boxes
+from gradopt_jax.mesh import axes, layout, shards
+from gradopt_jax.mesh.axes import AxisName
+
+Names = tuple[str, ...]
+# Fields with an entry for each parameter that is not shaped like it. The last two are Adafactor's.
+_SUMMARIES = {"memory", "gradient_rows", "v_row", "v_col"}
+_COUNTS = {"compression_totals", "distributed_totals", "gradient_totals", "work"}
+
+
+def state_specs(state: Any, axis_name: AxisName, *, param_specs: Any = None) -> Any:
+    """The PartitionSpecs of an optimizer state, for `shard_map`, `out_shardings` and checkpoints.
+
+    Args:
+        state: Any pytree that holds optimizer states, or its shapes from `jax.eval_shape`.
+        axis_name: The replica axis.
+        param_specs: The parameters' PartitionSpecs or shardings. Shapes do not show how arrays are
+            sharded over Auto axes, so pass these with them.
+
+    Returns:
+        A pytree like `state`. Per-replica arrays have `axis_name` first. An array that is sharded
+        over other mesh axes keeps those, and with `param_specs`, a parameter's state has its spec.
+    """
+    axes.check_axis_name("state_specs", axis_name)
+    given = {_names(path): spec for path, spec in shards.given_specs(param_specs)}
+
+    def spec(path: boxes.Path, x: Any) -> P:
+        lead = int(layout.is_per_replica(path))
+        found = _of_parameter(_names(path), jnp.shape(x)[lead:], given)
+        if found is None:
+            found = shards.without(shards.placement(x), axes.axis_names(axis_name))[lead:]
+        entries = [axis_name] * lead + list(found)
+        while entries and entries[-1] is None:
+            entries.pop()
+        return P(*entries)
+
+    return jax.tree.structure(state).unflatten(spec(*x) for x in boxes.leaves_with_path(state))
+
+
+def _names(path: boxes.Path) -> Names:
+    return tuple(jax.tree_util.keystr((entry,), simple=True) for entry in path)
+
+
+def _of_parameter(names: Names, shape: Sequence[int], given: dict[Names, Any]) -> Any:
+    """The spec of the parameter whose path lies within `names`, if this array follows it."""
+    starts = [
+        (i, stop)
+        for i in range(len(names))
+        for stop in range(i, len(names) + 1)
+        if names[i:stop] in given
+    ]
+    # A chain numbers its states as a list does its parameters, so there the last match counts.
+    by_name = [x for x in starts if not names[x[0]].isdigit()]
+    start, stop = by_name[0] if by_name else max(starts, key=lambda x: x[1], default=(0, 0))
+    spec = given.get(names[start:stop])
+    fields = set(names[:start] + names[stop:])
+    if spec is None:
+        return None
+    if fields & _COUNTS or fields & _SUMMARIES and "previous" not in fields:
+        return P()
+    fits = len(spec) <= len(shape)
+    if fits and not jax.sharding.get_abstract_mesh().empty:
+        fits = not any(size % count for size, count in zip(shape, shards.grid(spec), strict=False))
+    return spec if fits and math.prod(shape) > 1 else P()
+
+
+def placeable(
+    init: Callable[[Any], Any], update: Callable[..., Any], axis_name: AxisName = None
+) -> tuple[Callable[[Any], Any], Callable[..., Any]]:
+    """An `init` and an `update` whose state Flax and `optax.tree_map_params` do not misplace.
+
+    A state that is built like the parameters inherits their boxes, and with them a sharding that is
+    wrong for an array of another shape. So `init` corrects it. Pytrees whose boxes differ do not
+    match, so `update` runs on the parameters' own boxes again.
+    """
+
+    def placed_init(params: Any) -> Any:
+        def fitted(path: boxes.Path, box: Any, own: Any) -> Any:
+            lead = int(layout.is_per_replica(path))
+            if not boxes.axis_names(own) or lead and axis_name is None:
+                return box
+            return boxes.renamed(box, (axis_name,) * lead + _fitting_names(box, own, lead))
+
+        state = init(params)
+        return _for_map_params(state) if is_placeholder(params) else _edit(state, params, fitted)
+
+    def placed_update(gradients: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        def inherited(_: boxes.Path, box: Any, own: Any) -> Any:
+            return boxes.holding(own, boxes.content(box))
+
+        def restored(old: Any, new: Any) -> Any:
+            return inherited((), new, old) if boxes.is_box(old) and jax.tree.leaves(old) else new
+
+        if not any(map(boxes.is_box, jax.tree.leaves(state, boxes.is_box))):
+            return update(gradients, state, params, **extra)
+        updates, new = update(gradients, _edit(state, gradients, inherited), params, **extra)
+        return updates, jax.tree.map(restored, state, new, is_leaf=boxes.is_box)
+
+    return placed_init, placed_update
+
+
+def _edit(state: Any, params: Any, change: Callable[[boxes.Path, Any, Any], Any]) -> Any:
+    """`change(path, box, the parameter's box)` for each box of `state` that holds arrays."""
+    nodes = jax.tree.leaves_with_path(params, boxes.is_box)
+    owners = {_names(path): x for path, x in nodes if boxes.is_box(x)}
+
+    def one(path: boxes.Path, node: Any) -> Any:
+        names = _names(path)
+        endings = [names[i:] for i in range(len(names) + 1) if names[i:] in owners]
+        is_filled = endings and boxes.is_box(node) and jax.tree.leaves(node)
+        return change(path, node, owners[endings[0]]) if is_filled else node
+
+    return jax.tree.map_with_path(one, state, is_leaf=boxes.is_box) if owners else state
+
+
+def _fitting_names(box: Any, own: Any, lead: int) -> tuple[Any, ...]:
+    """The names that suit all arrays in a state's `box`, behind their replica axis."""
+    names, whole = boxes.axis_names(own), jnp.shape(jax.tree.leaves(own)[0])
+    shapes = [jnp.shape(x)[lead:] for x in jax.tree.leaves(box)]
+    if all(shape == whole for shape in shapes):
+        return names
+    if all(len(shape) > len(whole) for shape in shapes):  # The grid of the shards is in front.
+        return tuple(x if size > 1 else None for x, size in zip(names, shapes[0], strict=False))
+    return ()
+
+
+def is_placeholder(node: Any) -> bool:
+    """Whether it is what `optax.tree_map_params` hands `init`, to find the parameters' places."""
+    return type(node).__name__.endswith("ParamsPlaceholder")
+
+
+def map_params_refusal(what: str) -> ValueError:
+    return ValueError(
+        f"optax.tree_map_params: {what} is not shaped like the parameters. To place this state, "
+        "use gradopt_jax.state_specs(state, axis_name, param_specs=param_specs)."
+    )
+
+
+def _for_map_params(state: Any) -> Any:
+    def one(path: boxes.Path, node: Any) -> Any:
+        if is_placeholder(node) and layout.is_per_replica(path):
+            raise map_params_refusal("what each replica keeps for itself")
+        is_summary = is_placeholder(node) and {"factors", *_SUMMARIES}.intersection(_names(path))
+        return 0 if is_summary else node
+
+    return jax.tree.map_with_path(one, state, is_leaf=is_placeholder)

@@ -1,0 +1,72 @@
+"""Exchanges with no error feedback: a mean, and the two halves of one for sharded parameters.
+
+The lists have an entry for each leaf. Their rounding noise is seeded from the values.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from gradopt_jax.codecs import noise, zero_rows
+from gradopt_jax.compression import plan, step
+from gradopt_jax.compression.plan import Bucket, Group
+from gradopt_jax.compression.stages import Collected, Merged, Terms
+from gradopt_jax.compression.step import Inputs
+from gradopt_jax.sync import routes
+from gradopt_jax.sync.wire import Wire
+
+
+def average(wire: Wire, groups: Sequence[Group], inputs: Inputs) -> list[Any]:
+    """The replicas' mean, with the same bits on all."""
+    ordered, merged = [], []
+    for bucket in plan.buckets(groups):
+        own = _seeded(bucket, inputs)
+        merged += routes.exchange(wire, bucket, own, routes.start(wire, bucket, own)).merged
+        ordered += bucket
+    return step.finish(ordered, inputs, merged)
+
+
+def gather(wire: Wire, groups: Sequence[Group], inputs: Inputs) -> list[Any]:
+    """Each replica's shard of each leaf, decoded and stacked. Its own is decoded too."""
+
+    def decoded(payloads: list[Any]) -> list[Any]:
+        return step.finish(groups, inputs, [Merged(None, x) for x in payloads])
+
+    own = _seeded(list(groups), inputs)
+    own = own._replace(seed=noise.fold_in(own.seed, wire.axis.index()))
+    return jax.vmap(decoded)(wire.all_gather([x.payload for x in step.start(groups, own)]))
+
+
+def scatter(wire: Wire, groups: Sequence[Group], inputs: Inputs, stacked: list[Terms]) -> list[Any]:
+    """This replica's shard of the mean, given each leaf's gradient as a stack of shards."""
+    ordered, merged = [], []
+    for bucket in plan.buckets(groups):
+
+        def encoded(terms: list[Terms], seed: jax.Array, bucket: Bucket = bucket) -> Any:
+            own = inputs._replace(terms=terms, seed=seed)
+            started = step.start(bucket, own)
+            return [Collected(x.payload, x.faults) for x in started], step.marks(bucket, own)
+
+        seed = noise.fold_in(
+            _seeded(bucket, inputs._replace(terms=stacked)).seed, wire.axis.index()
+        )
+        seeds = noise.words(seed, wire.axis.size)
+        arrived, marks = wire.all_to_all(jax.vmap(encoded)(stacked, seeds))
+        results = [Merged(None, x) for x in jax.tree.map(lambda x: x.swapaxes(0, 1), arrived)]
+        merged += step.with_marks(bucket, inputs, results, zero_rows.union(marks))
+        ordered += bucket
+    return step.finish(ordered, inputs, merged)
+
+
+def fingerprint(x: jax.Array) -> jax.Array:
+    """A uint32 that changes with any value of a real array."""
+    return lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32).sum(dtype=jnp.uint32)
+
+
+def _seeded(bucket: Bucket, inputs: Inputs) -> Inputs:
+    """Noise that stayed the same from step to step would be a bias."""
+    prints = [fingerprint(inputs.terms[i].gradient) for group in bucket for i in group.members]
+    return inputs._replace(seed=noise.fold_in(inputs.seed, sum(prints, jnp.uint32(0))))

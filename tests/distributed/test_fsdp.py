@@ -1,0 +1,185 @@
+"""Parameters that are sharded over the replica axis, and models with sharding constraints."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P, lax
+from jax.sharding import AxisType
+from support import assert_close, each, mesh_of, normal
+
+import gradopt_jax as gx
+from gradopt_jax.reports.audit import audit_compiled
+
+pytestmark = pytest.mark.versions
+KINDS = [AxisType.Auto, AxisType.Explicit]
+# The shards of `up` and `down` have one shape on 4 replicas, and `down` is stacked on axis 1.
+PARAMS = {
+    "embed": normal((20, 32)),
+    "layers": normal({"up": (3, 32, 128), "down": (128, 3, 32), "gain": (3, 32)}, 1),
+}
+BATCH = normal((8, 20), 2), np.float32([0, 0, 1, 0, 1, 1, 0, 1])
+
+
+def specs(first, second=None):
+    layers = {"up": P(None, second, first), "down": P(first, None, second), "gain": P()}
+    return {"embed": P(first), "layers": layers}
+
+
+def model(params, batch, pin=lambda x: x, product=jnp.dot, unrolled=False):
+    @jax.checkpoint
+    def layer(x, own):
+        own = gx.gather(own)
+        hidden = jax.nn.relu(product(x, own["up"]) / 8)
+        return pin(x + product(hidden, own["down"]) * own["gain"] / 16), None
+
+    x, layers = pin(product(batch[0], params["embed"]) / 4), dict(params["layers"])
+    layers["down"] = jnp.moveaxis(layers["down"], 1, 0)
+    if unrolled:
+        for i in range(3):
+            x, _ = layer(x, jax.tree.map(lambda x, i=i: x[i], layers))
+    else:
+        x, _ = lax.scan(layer, x, layers)
+    return (batch[1][:, None] * jnp.tanh(x)).sum() / batch[1].sum()
+
+
+@functools.cache
+def expected():
+    return jax.device_get(jax.jit(jax.value_and_grad(model))(PARAMS, BATCH))
+
+
+def synced(fn, axis, layout, kind, **settings):
+    """The compiled gradient function, and its result, whose shardings are checked."""
+    settings = {"per_layer": lambda path: path.startswith("layers")} | settings
+    given = layout if kind == AxisType.Auto else None
+    grad_fn = gx.synced_value_and_grad(
+        fn, axis, weight=lambda batch: batch[1].sum(), param_specs=given, **settings
+    )
+    args = jax.device_put(PARAMS, layout), jax.device_put(BATCH, P(axis))
+    compiled = jax.jit(grad_fn).lower(*args).compile()
+    loss, grads = compiled(*args)
+    for x, y in zip(jax.tree.leaves(grads), jax.tree.leaves(args[0]), strict=True):
+        assert x.sharding.is_equivalent_to(y.sharding, x.ndim)
+    return compiled, jax.device_get((loss, grads))
+
+
+def mesh(kind, **sizes):
+    return jax.make_mesh(
+        tuple(sizes.values()),
+        tuple(sizes),
+        (kind,) * len(sizes),
+        devices=jax.devices()[: np.prod(list(sizes.values()))],
+    )
+
+
+@each("kind", KINDS)
+@pytest.mark.parametrize(("layered", "unrolled"), [(False, False), (True, False), (True, True)])
+def test_with_no_codec_it_equals_jax(kind, layered, unrolled):
+    fn, settings = (
+        functools.partial(model, unrolled=unrolled),
+        {} if layered else {"per_layer": None},
+    )
+    with jax.set_mesh(mesh_of(4, kind)):
+        compiled, found = synced(fn, "data", specs("data"), kind, **settings)
+    assert_close(found, expected())
+    assert ("f32[3,32,128]" in compiled.as_text()) != layered
+
+
+@each("kind", KINDS)
+@pytest.mark.parametrize(
+    ("axis", "layout"),
+    [
+        ("data", specs("data", "other")),
+        ("data", specs(("other", "data"))),
+        (("data", "other"), specs("other")),
+        (("data", "other"), specs("other", "data")),
+    ],
+    ids=["model", "one_dimension", "hybrid", "both"],
+)
+def test_it_equals_jax_on_two_axes_with_constraints(kind, axis, layout):
+    pinned = functools.partial(jnp.dot, out_sharding=P(axis))
+    settings = {"product": pinned}
+    if kind == AxisType.Auto:
+        settings = {"pin": lambda x: lax.with_sharding_constraint(x, P(axis, P.UNCONSTRAINED))}
+    with jax.set_mesh(mesh(kind, data=2, other=2)):
+        assert_close(
+            synced(functools.partial(model, **settings), axis, layout, kind)[1], expected()
+        )
+
+
+def test_codecs_shrink_both_directions_beside_a_model_axis():
+    def run(**codecs):
+        compiled, (_, grads) = synced(
+            model, "data", specs("data", "model"), AxisType.Auto, min_size=64, **codecs
+        )
+        moving = [x for x in audit_compiled(compiled).collectives if x.kind != "all-reduce"]
+        return grads["layers"]["up"], sum(x.bytes_sent for x in moving)
+
+    with jax.set_mesh(mesh(AxisType.Auto, data=2, model=2)):
+        (exact, dense), (rough, sent) = run(), run(codec=gx.Quantize(4), weights=gx.Quantize(8))
+    assert 0.01 < np.linalg.norm(rough - exact) / np.linalg.norm(exact) < 0.3
+    assert dense > 4.2 * sent
+
+
+def test_replicated_layers_are_sent_in_the_backward_scan():
+    with jax.set_mesh(mesh_of(4, AxisType.Auto)):
+        compiled, found = synced(model, "data", specs(None), AxisType.Auto, codec=gx.Quantize(16))
+    assert_close(found, expected(), 1e-3)
+    lines = compiled.as_text().splitlines()
+    assert any(
+        " all-to-all(" in line and "transpose(jvp" in line and "while" in line for line in lines
+    )
+
+
+@each("check_vma", [True, False])
+def test_it_works_where_the_axis_is_bound(check_vma):
+    layout, settings = (
+        specs("data"),
+        {"weight": lambda b: b[1].sum(), "per_layer": lambda path: "/" in path},
+    )
+    grad_fn = gx.synced_value_and_grad(model, "data", param_specs=layout, **settings)
+    step = jax.shard_map(
+        grad_fn, in_specs=(layout, P("data")), out_specs=(P(), layout), check_vma=check_vma
+    )
+    with jax.set_mesh(mesh_of(4, AxisType.Auto)):
+        assert_close(jax.device_get(jax.jit(step)(PARAMS, BATCH)), expected())
+
+
+def test_a_use_of_all_layers_at_once_is_right_and_named():
+    def penalised(params, batch):
+        return model(params, batch) + jnp.square(params["layers"]["up"]).mean()
+
+    with jax.set_mesh(mesh_of(4)), pytest.warns(UserWarning, match=r'"layers/up".*test_fsdp.py'):
+        found = synced(penalised, "data", specs("data"), AxisType.Explicit)[1]
+    with jax.set_mesh(None):
+        assert_close(found, jax.jit(jax.value_and_grad(penalised))(PARAMS, BATCH))
+
+
+@each("kind", KINDS)
+def test_value_and_grad_keeps_constraints_and_binds_the_axis(kind):
+    def loss(w, x):
+        sharding = jax.NamedSharding(devices, P("data", "model"))
+        if kind == AxisType.Auto:
+            y = lax.with_sharding_constraint(x @ w, sharding)
+        else:
+            y = jnp.dot(x, w, out_sharding=sharding)
+        y = lax.cond(y.sum() < 1e9, jnp.sin, jnp.cos, y)
+        return y.mean() * lax.axis_index("data")
+
+    w, x, devices = normal((6, 8)), normal((4, 6)), mesh(kind, data=2, model=2)
+    with jax.set_mesh(devices):
+        _, found = jax.jit(gx.value_and_grad(loss, "data"))(w, x)
+    assert_close(np.asarray(found), np.stack([0 * w, x[2:].T @ np.cos(x[2:] @ w) / 16]))
+
+
+def test_what_cannot_be_served_names_its_line_or_the_way():
+    def loss(w, x):
+        return jax.shard_map(jnp.sin, in_specs=P("data"), out_specs=P("data"))(w * x).sum()
+
+    with jax.set_mesh(mesh_of(2, AxisType.Auto)):
+        with pytest.raises(ValueError, match=r"shard_map at .*test_fsdp.py:\d+"):
+            jax.eval_shape(gx.synced_value_and_grad(loss, "data"), 1.0, np.ones(8))
+        with pytest.raises(ValueError, match="synced_value_and_grad"):
+            gx.all_reduce("data", param_specs=specs("data")).init(PARAMS)

@@ -1,0 +1,155 @@
+"""`synced_value_and_grad` on replicated parameters, against `jax.value_and_grad`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P, lax
+from jax.sharding import AxisType
+from support import EveryOther, assert_close, assert_same, each, mesh_of, normal, types
+
+import gradopt_jax as gx
+
+pytestmark = pytest.mark.versions
+PARAMS = normal({"w": (64, 48), "b": (48,)})
+# The first replica has no token at all, so its own mean is 0 / 0.
+BATCH = {"x": normal((8, 64), 1), "mask": np.float32([0, 0, 1, 0, 1, 1, 0, 1])}
+
+
+def token_mean(params, batch, step=3):
+    hidden = jnp.tanh(batch["x"] @ params["w"] / 8 + params["b"])
+    losses = (hidden**2).mean(1) * batch["mask"]
+    counts = jax.jit(lambda mask, step: ((mask > 0).sum(), step + 1))(batch["mask"], step)
+    aux = {"hidden": hidden.T, "mean": losses.sum() / batch["mask"].sum(), "counts": counts}
+    return aux["mean"], aux | {"examples": len(hidden), "name": None}
+
+
+def tokens(batch):
+    return batch["mask"].sum()
+
+
+def linear(params, batch):
+    """Its gradient is the batch's mean."""
+    return sum(jax.tree.leaves(jax.tree.map(lambda w, x: (w * x).sum() / len(x), params, batch)))
+
+
+def copies(x):
+    return {np.asarray(shard.data).tobytes() for shard in x.addressable_shards}
+
+
+@each("kind", [AxisType.Auto, AxisType.Explicit])
+def test_with_no_codec_it_equals_jax_even_with_uneven_masks(kind):
+    expected = jax.value_and_grad(token_mean, has_aux=True)(PARAMS, BATCH, np.int32(3))
+    grad_fn = gx.synced_value_and_grad(token_mean, "data", has_aux=True, weight=tokens)
+    with jax.set_mesh(mesh_of(4, kind)):
+        found = jax.jit(grad_fn)(PARAMS, BATCH, np.int32(3))
+    assert_close(jax.device_get(found), expected)
+
+
+@each("check_vma", [True, False])
+def test_where_the_axis_is_bound_examples_stay_with_their_replica(check_vma):
+    expected = jax.value_and_grad(token_mean, has_aux=True)(PARAMS, BATCH)
+    grad_fn = gx.synced_value_and_grad(token_mean, "data", has_aux=True, weight=tokens)
+    aux = {"hidden": P(None, "data"), "name": None} | dict.fromkeys(
+        ["mean", "counts", "examples"], P()
+    )
+    specs = {"in_specs": (P(), P("data")), "out_specs": ((P(), aux), P())}
+    with jax.set_mesh(mesh_of(4, AxisType.Auto)):
+        found = jax.jit(jax.shard_map(grad_fn, check_vma=check_vma, **specs))(PARAMS, BATCH)
+    assert_close(jax.device_get(found), expected)
+
+
+def test_it_works_in_a_scan_over_micro_batches_on_the_mesh_of_its_arguments():
+    batches, grad_fn = (
+        normal({"w": (3, 8, 64, 48), "b": (3, 8, 48)}),
+        gx.synced_value_and_grad(linear, "data", gx.Quantize(8)),
+    )
+    placed = jax.device_put(batches, jax.NamedSharding(mesh_of(4, AxisType.Auto), P(None, "data")))
+    found = jax.jit(lambda xs: lax.map(lambda x: grad_fn(PARAMS, x)[1], xs))(placed)
+    assert_close(found, jax.tree.map(lambda x: x.mean(1), batches), 0.03)
+
+
+@pytest.mark.parametrize(
+    ("codec", "dtype", "fewer"),
+    [
+        (gx.Quantize(3), np.float32, 9),
+        (gx.Quantize(4), jnp.bfloat16, 3.6),
+        (gx.Cast(jnp.bfloat16), np.float32, 1.9),
+        (gx.Cast(jnp.float8_e5m2), np.float32, 3.8),
+    ],
+    ids=str,
+)
+def test_rounding_is_unbiased_and_the_replicas_agree(codec, dtype, fewer):
+    params, batch = normal((64, 64), dtype=dtype), normal((4, 64, 64), 1, dtype=dtype)
+    batch[:, ::2] = 0
+    mean, grad_fn = np.float64(batch).mean(0), gx.synced_value_and_grad(linear, "data", codec)
+    with jax.set_mesh(mesh_of(4)):
+        # The gradient stays the same, so only the loss can give fresh noise.
+        step = jax.jit(lambda scale: grad_fn(params * scale.astype(dtype), batch)[1])
+        grads = [step(np.float32(1.05**i)).block_until_ready() for i in range(64)]
+        sent = gx.audit(grad_fn, params, batch).bytes_sent
+    assert len(copies(grads[0])) == 1 and types(grads[0]) == types(params)
+    errors = np.float64(grads) - mean
+    assert 0 < errors.mean(0).std() < errors.std() / 5 and not errors[:, ::2].any()
+    assert sent < 1.5 * params.nbytes / fewer
+
+
+@each("codec", [None, gx.Quantize(4), EveryOther()])
+@each("spec", [P(), P(None, "data")])
+def test_a_nan_on_one_replica_reaches_the_gradient(codec, spec):
+    batch = normal((2, 64, 64))
+    batch[1, 3, 5] = np.nan
+    grad_fn = gx.synced_value_and_grad(linear, "data", codec, param_specs=spec)
+    with jax.set_mesh(mesh_of(2, AxisType.Auto)):
+        grads = jax.jit(grad_fn)(normal((64, 64)), batch)[1]
+    assert np.isnan(np.asarray(grads)[3, 5]) and len(copies(grads)) == 1 + any(spec)
+
+
+def test_each_replica_gets_a_key_of_its_own():
+    def noisy(w, x, key):
+        mask = jax.random.uniform(key, x.shape)
+        return (w * mask).sum(), (mask, key)
+
+    key, grad_fn = jax.random.key(1), gx.synced_value_and_grad(noisy, "data", has_aux=True)
+    with jax.set_mesh(mesh_of(4)):
+        (_, (masks, returned)), _ = grad_fn(1.0, np.zeros((4, 5)), key=key)
+    assert_close(
+        masks, np.stack([jax.random.uniform(jax.random.fold_in(key, i), (5,)) for i in range(4)])
+    )
+    assert_same(jax.random.key_data(returned), jax.random.key_data(key))
+    with jax.set_mesh(mesh_of(4)), pytest.warns(UserWarning, match="jax.random.key"):
+        jax.eval_shape(grad_fn, 1.0, np.zeros((4, 5)), jax.random.PRNGKey(1))
+
+
+def test_without_jit_it_traces_once():
+    traces = []
+    grad_fn = gx.synced_value_and_grad(lambda w, x: traces.append(1) or linear(w, x), "data")
+    with jax.set_mesh(mesh_of(2)):
+        grads = [float(grad_fn(1.0, np.float32([1, x]))[1]) for x in (3, 5)]
+    assert grads == [2, 3] and len(traces) == 1
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ({"codec": gx.Sign()}, "too coarse.*all_reduce"),
+        ({"codec": gx.Clipped(gx.Quantize(2), 1.0)}, "too coarse"),
+        ({"weights": gx.TopK(3)}, "weights is TopK"),
+        ({"codec": lambda path, leaf: gx.PowerSGD(1)}, 'codec for "b"'),
+        ({"weight": gx.Quantize(8)}, "is `weights`"),
+        ({"weight": lambda batch: batch["mask"]}, "one number"),
+        ({"has_aux": False}, "Pass has_aux=True"),
+        ({"param_specs": {"w": P()}}, 'no entry for "b"'),
+    ],
+    ids=range(8),
+)
+def test_a_mistake_is_named(arguments, message):
+    with jax.set_mesh(mesh_of(4)), pytest.raises((TypeError, ValueError), match=message):
+        grad_fn = gx.synced_value_and_grad(token_mean, "data", **{"has_aux": True} | arguments)
+        jax.eval_shape(grad_fn, PARAMS, BATCH)
+
+
+def test_aux_that_pairs_examples_is_refused():
+    grad_fn = gx.synced_value_and_grad(lambda w, x: (w, {"pairs": x @ x.T}), "data", has_aux=True)
+    with jax.set_mesh(mesh_of(4)), pytest.raises(ValueError, match='"pairs" in aux'):
+        jax.eval_shape(grad_fn, 1.0, BATCH["x"])
