@@ -3,6 +3,8 @@ site_dir: build/site
 strict: true
 nav:
   - index.md
+  - synced.md
+  - replica-parts.md
   - all-reduce.md
   - codecs.md
   - methods.md

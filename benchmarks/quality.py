@@ -7,6 +7,8 @@ A method is a Python expression for the whole transformation. It can use gradopt
     low_bit(bits)             the same on one replica, in chunked(..., state_bits=bits)
     sync(codec, lr=1, ...)    optax.chain(all_reduce("data", codec, ...), adamw(lr))
     local(steps, lr=1, ...)   diloco(adamw(lr), "data", sync_every=steps, ...)
+    synced(codec, lr=1, ...)  synced_value_and_grad(..., codec, ...) and adamw(lr), on replicated parameters
+    fsdp(codec, lr=1, ...)    the same, with each matrix sharded over the replicas
     rate(peak)                a learning rate with a warm-up and a cosine decay
 
 Finished runs are kept in `--log` and are not run again until the code or the task changes.
@@ -19,7 +21,7 @@ import math
 import statistics
 import textwrap
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import jax
@@ -31,12 +33,20 @@ import gradopt_jax as gx
 
 DENSE = "sync()"
 METHOD = """\
-{task}: held-out loss after {steps} steps on {replicas} replicas, simulated by vmap. Bytes are all
-that one replica sent, from the statistics. Mean of seeds {seeds}, JAX {version}.
+{task}: held-out loss after {steps} steps on {replicas} replicas, which are simulated. Bytes are all
+that one replica sent, from the statistics or gx.audit. Mean of seeds {seeds}, JAX {version}.
 """
 
 
-def build(method: str, task: tasks.Task) -> optax.GradientTransformation:
+class Synced(NamedTuple):
+    """A method that changes the gradient function."""
+
+    tx: optax.GradientTransformation
+    settings: dict[str, Any]
+    sharded: bool
+
+
+def build(method: str, task: tasks.Task) -> optax.GradientTransformation | Synced:
     plain = optax.adamw
 
     def adamw(lr: float = 1) -> optax.GradientTransformation:
@@ -48,6 +58,12 @@ def build(method: str, task: tasks.Task) -> optax.GradientTransformation:
     def local(steps: int, lr: float = 1, **kwargs: Any) -> optax.GradientTransformation:
         return gx.diloco(adamw(lr), "data", sync_every=steps, **kwargs)
 
+    def synced(codec: Any = None, lr: float = 1, **kwargs: Any) -> Synced:
+        return Synced(adamw(lr), kwargs | {"codec": codec}, sharded=False)
+
+    def fsdp(*args: Any, **kwargs: Any) -> Synced:
+        return synced(*args, **kwargs)._replace(sharded=True)
+
     def low_bit(bits: int) -> optax.GradientTransformation:
         with mock.patch("optax.adamw", lambda *a, **k: gx.chunked(plain(*a, **k), state_bits=bits)):
             return optax.chain(gx.all_reduce(None), adamw())
@@ -58,13 +74,42 @@ def build(method: str, task: tasks.Task) -> optax.GradientTransformation:
         return optax.scale_by_learning_rate(schedule)
 
     names = {"optax": optax, "jnp": jnp} | {
-        f.__name__: f for f in (adamw, low_bit, sync, local, rate)
+        f.__name__: f for f in (adamw, low_bit, sync, synced, fsdp, local, rate)
     }
     return eval(method, vars(gx) | names)
 
 
+def train_synced(method: Synced, task: tasks.Task, seed: int) -> dict[str, float]:
+    def spec(x: jax.Array) -> jax.P:
+        even = [i for i, size in enumerate(x.shape) if size % task.REPLICAS == 0]
+        return (
+            jax.P(*[None] * even[0], "data") if method.sharded and x.ndim > 1 and even else jax.P()
+        )
+
+    params = task.init(seed)
+    specs = jax.tree.map(spec, params)
+    grad_fn = gx.synced_value_and_grad(task.loss, "data", param_specs=specs, **method.settings)
+
+    @jax.jit
+    def step(params: Any, state: Any, batch: Any) -> tuple[Any, Any]:
+        updates, state = method.tx.update(grad_fn(params, batch)[1], state, params)
+        return optax.apply_updates(params, updates), state
+
+    batches = [task.batch(seed, i) for i in range(task.STEPS)]
+    mesh = jax.sharding.Mesh(jax.devices()[: task.REPLICAS], ("data",))
+    with jax.set_mesh(mesh):
+        params = jax.device_put(params, specs)
+        state = method.tx.init(params)
+        for batch in batches:
+            params, state = jax.block_until_ready(step(params, state, batch))
+        sent = task.STEPS * gx.audit(step, params, state, batches[0]).bytes_sent
+    return {"loss": task.held_out_loss(jax.device_get(params)), "bytes": sent}
+
+
 def train(method: str, task: tasks.Task, seed: int) -> dict[str, float]:
     tx, n = build(method, task), 1 if method.startswith("low_bit") else task.REPLICAS
+    if isinstance(tx, Synced):
+        return train_synced(tx, task, seed)
 
     @jax.jit
     def step(params: Any, state: Any, batch: Any) -> tuple[Any, Any]:
@@ -119,6 +164,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--log", type=Path, default=Path("benchmark_results/quality.jsonl"))
     args = parser.parse_args()
+    jax.config.update("jax_num_cpu_devices", 8)
     task = tasks.from_file(args.task) if args.task else tasks.Characters(args.text)
     name = (args.task or args.text or Path("pydoc")).name
     if args.digits:

@@ -1,4 +1,4 @@
-"""Flax NNX: an `nnx.Optimizer`, synced in 4 bits."""
+"""Flax NNX with dropout and batch statistics, synced in 4 bits by one changed line."""
 
 from typing import Any
 
@@ -9,33 +9,36 @@ import optax
 from flax import nnx
 
 import gradopt_jax as gx
+import gradopt_jax.nnx
 
 
 class Model(nnx.Module):
     def __init__(self, rngs: nnx.Rngs) -> None:
         self.hidden = nnx.Linear(32, 64, rngs=rngs)
+        self.norm = nnx.BatchNorm(64, rngs=rngs)
+        self.dropout = nnx.Dropout(0.1, rngs=rngs)
         self.output = nnx.Linear(64, 1, rngs=rngs)
 
     def __call__(self, x: jax.Array) -> jax.Array:
-        return self.output(nnx.relu(self.hidden(x)))
+        return self.output(self.dropout(nnx.relu(self.norm(self.hidden(x)))))
+
+
+def loss_fn(model: Model, batch: Any) -> jax.Array:
+    x, y = batch
+    return jnp.mean((model(x) - y) ** 2)
 
 
 @nnx.jit
 def step(model: Model, optimizer: nnx.Optimizer, batch: Any) -> jax.Array:
-    graph, params = nnx.split(model, nnx.Param)
-
-    def loss_fn(params: Any, batch: Any) -> jax.Array:
-        x, y = batch
-        return jnp.mean((nnx.merge(graph, params)(x) - y) ** 2)
-
-    loss, grads = gx.value_and_grad(loss_fn, "data")(params, batch)
+    # This was nnx.value_and_grad(loss_fn).
+    loss, grads = gx.nnx.synced_value_and_grad(loss_fn, "data", gx.Quantize(4))(model, batch)
     optimizer.update(model, grads)
     return loss
 
 
 def train() -> tuple[list[float], Any]:
     x = np.random.default_rng(0).standard_normal((16 * jax.device_count(), 32), np.float32)
-    tx = optax.chain(gx.all_reduce("data", gx.Quantize(4)), gx.track_gradients(), optax.adam(0.02))
+    tx = optax.chain(gx.track_gradients(), optax.adam(0.02))
     with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("data",))):
         model = Model(nnx.Rngs(0))
         optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
@@ -45,4 +48,4 @@ def train() -> tuple[list[float], Any]:
 
 if __name__ == "__main__":
     losses, state = train()
-    print(f"loss {losses[0]:.3f} -> {losses[-1]:.3f}\n{gx.distributed_stats(state).summary()}")
+    print(f"loss {losses[0]:.3f} -> {losses[-1]:.3f}\n{gx.gradient_stats(state).summary()}")

@@ -11,18 +11,26 @@ import gradopt_jax as gx
 
 FIRST_LAYER = {
     "flax_linen": "Dense_0/kernel",
-    "flax_nnx": "hidden/kernel",
     "equinox_float16": "layers/0/weight",
     "pmap": "hidden",
 }
 
 
+def train(name):
+    return runpy.run_path(str(Path(__file__).parents[1] / f"examples/{name}.py"))["train"]()
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize(("name", "leaf"), [("flax_nnx", "hidden/kernel"), ("fsdp", "layers/up")])
+def test_an_example_with_one_changed_line_trains(name, leaf):
+    losses, state = train(name)
+    assert losses[-1] < losses[0] / 4 and gx.gradient_stats(state, leaf).update_count == 40
+
+
 @pytest.mark.versions
 @pytest.mark.parametrize("name", FIRST_LAYER)
 def test_an_example_trains_on_fewer_bytes(name):
-    losses, state = runpy.run_path(str(Path(__file__).parents[1] / f"examples/{name}.py"))[
-        "train"
-    ]()
+    losses, state = train(name)
     assert losses[-1] < losses[0] / 4
     assert gx.metrics(state)["compression/average_compression_ratio"] < 0.3
     skipped = int(gx.distributed_stats(state).nonfinite_steps)

@@ -88,6 +88,10 @@ def is_tpu() -> bool:
     return device_kind().startswith("tpu")
 
 
+def is_gpu() -> bool:
+    return not device_kind().startswith(("cpu", "tpu"))
+
+
 def where_usable(plain: Callable[[], Any], kernel: Callable[[], Any]) -> Any:
     """XLA cannot partition a kernel, so the code must run once a device, on all mesh axes."""
     is_manual = jax.sharding.get_abstract_mesh().are_all_axes_manual

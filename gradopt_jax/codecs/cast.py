@@ -88,4 +88,4 @@ class _RandomCast(Cast):
     """Rounds up or down at random, so that the mean is the input."""
 
     def _before_cast(self, x: jax.Array, info: RowInfo) -> jax.Array:
-        return floats.rounded_at_random(x, self.dtype, noise.words(info.seeds, x.shape[1]))
+        return floats.rounded_at_random(x, self.dtype, noise.stream(info.seeds, x.shape[1]))

@@ -42,9 +42,19 @@ def words(seed: jax.Array, count: int) -> jax.Array:
     )
 
 
+def stream(seeds: jax.Array, count: int) -> jax.Array:
+    """`words` with one hash in place of two, for a seed or a column of seeds that are hashed.
+
+    A GPU would also share the first hash between like leaves, and then encode them in one kernel
+    that waits for all their gradients.
+    """
+    shape = (*seeds.shape[:-1], count)
+    return _mix(seeds + _STRIDE * lax.broadcasted_iota(jnp.uint32, shape, len(shape) - 1))
+
+
 def uniform(seed: jax.Array, count: int) -> jax.Array:
     """`words`, as float32 values in [0, 1)."""
-    return _to_unit(words(seed, count))
+    return to_unit(words(seed, count))
 
 
 def next_seed(seed: jax.Array) -> jax.Array:
@@ -54,8 +64,8 @@ def next_seed(seed: jax.Array) -> jax.Array:
 
 def uniform_at(places: jax.Array) -> jax.Array:
     """A value in [0, 1) for each uint32 place. Add a random number to all for another stream."""
-    return _to_unit(_mix(places))
+    return to_unit(_mix(places))
 
 
-def _to_unit(random_words: jax.Array) -> jax.Array:
+def to_unit(random_words: jax.Array) -> jax.Array:
     return (random_words >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24

@@ -124,7 +124,7 @@ class Quantize(BaseCodec):
         """The code of each value, given its place among the levels."""
         level = jnp.clip(level, 0, self._top)
         if self.stochastic:
-            chance = noise.uniform(info.seeds, level.shape[1])
+            chance = noise.to_unit(noise.stream(info.seeds, level.shape[1]))
             level = jnp.where(chance < level - jnp.floor(level), jnp.ceil(level), jnp.floor(level))
         if self.bits <= _MANTISSA and level.dtype == jnp.float32:
             # The sum rounds to a whole number, which stands in its low bits. A cast is slower.

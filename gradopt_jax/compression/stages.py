@@ -32,10 +32,15 @@ class Units(NamedTuple):
 
     Codecs see a gradient at its own scale, which a threshold refers to. Residuals are stored in
     the output's units, so that what is pending is their sum.
+
+    Attributes:
+        rounds_own: A replica adds up its own payload with the others, and not its exact values. A
+            GPU waits for a collective as late as it can, and would hold the gradient until then.
     """
 
     replicas: int = 1
     mean: bool = True
+    rounds_own: bool = False
 
     @property
     def share(self) -> float:
@@ -116,7 +121,7 @@ def has_short_range(dtype: Any) -> bool:
 
 
 def row_info(kind: Kind, seed: jax.Array) -> RowInfo:
-    return RowInfo(noise.words(seed, kind.rows.total)[:, None], kind.rows.lengths(), kind.thrifty)
+    return RowInfo(noise.stream(seed, kind.rows.total)[:, None], kind.rows.lengths(), kind.thrifty)
 
 
 def with_scales(kind: Kind, units: Units, terms: Terms, scalars: Scalars) -> tuple[jax.Array, Any]:

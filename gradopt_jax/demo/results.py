@@ -63,7 +63,7 @@ def table(curves: Curves) -> str:
                 f"{sent / 1e6:.1f}",
                 f"{dense['bytes_sent'] / sent:.1f}x" if sent else "-",
                 f"{last['ms_per_step']:.1f}",
-                f"{last['relative_error']:.3f}",
+                "-" if math.isnan(last["relative_error"]) else f"{last['relative_error']:.3f}",
             )
         )
     return "\n".join(f"{name:<9}" + "".join(f"{x:>16}" for x in cells) for name, *cells in rows)

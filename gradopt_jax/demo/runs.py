@@ -34,18 +34,25 @@ class Run:
         """Yields the reports, starting with those from before a restart."""
         text, held_out = corpus.split(tokens)
         test_batch = _batch(held_out, -(-HELD_OUT_SEQUENCES // jax.process_count()), 0)
-        local = self.name == "diloco"
+        local, specs = (
+            self.name == "diloco",
+            training.sharded_specs() if self.name == "fsdp" else None,
+        )
         tx, step = training.method(self.name, self.steps)
         params = _init(jax.random.key(0))
         state = jax.jit(tx.init)(params)
+        layout = specs or P(), gx.state_specs(state, "data", param_specs=specs)
+        params, state = jax.jit(lambda tree: tree, out_shardings=layout)((params, state))
         reports: list[dict[str, Any]] = []
         path = self.folder and self.folder / f"{self.name}_{self.steps}.npz"
         if path and (saved := checkpoint.restore(path, (params, state))):
             tree, reports = saved
-            params, state = jax.tree.map(_placed, tree, gx.state_specs(tree, "data"))
+            params, state = jax.tree.map(_placed, tree, jax.tree.broadcast(layout, tree))
         yield from reports
         params = gx.stack_replicas(params, "data") if local else params
         last = reports[-1] if reports else {"step": 0, "seconds": 0}
+        # FSDP keeps no statistics, so its bytes are read from the compiled step.
+        report = specs and gx.audit(step, params, state, _batch(text, SEQUENCES_A_REPLICA, 0))
         seconds = []
         for done in range(last["step"] + 1, self.steps + 1):
             batch = _batch(text, SEQUENCES_A_REPLICA, done)
@@ -55,6 +62,11 @@ class Run:
             if done * self.reports // self.steps == (done - 1) * self.reports // self.steps:
                 continue
             agreed = gx.global_params(state) if local else params
+            sent = (
+                done * report.bytes_sent
+                if report
+                else gx.distributed_stats(state).total_bytes_communicated
+            )
             # The first step compiles.
             usual = statistics.mean(seconds[1:] or seconds)
             reports.append(
@@ -63,10 +75,10 @@ class Run:
                     "step": done,
                     "steps": self.steps,
                     "held_out_loss": float(_evaluate(agreed, test_batch)),
-                    "bytes_sent": int(gx.distributed_stats(state).total_bytes_communicated),
+                    "bytes_sent": int(sent),
                     "ms_per_step": 1000 * usual,
                     "seconds": last["seconds"] + usual * len(seconds),
-                    "relative_error": float(metrics["compression/relative_error"]),
+                    "relative_error": float(metrics.get("compression/relative_error", "nan")),
                     "norm": float(metrics.get("gradients/last", "nan")),
                 }
             )

@@ -19,7 +19,7 @@ CODECS: dict[str, gx.Codec] = {
     "topk": gx.BlockTopK(1, 16),
     "powersgd": gx.PowerSGD(8),
 }
-NAMES = [*CODECS, "diloco"]
+NAMES = [*CODECS, "diloco", "fsdp"]
 SYNC_EVERY = 10
 
 
@@ -47,6 +47,29 @@ def make_local_step(sync_every: int, optimizer: optax.GradientTransformation) ->
     return tx, jax.jit(step, donate_argnums=(0, 1))
 
 
+def sharded_specs() -> Any:
+    """Each matrix is split over the replicas along its first axis, if that divides evenly."""
+
+    def spec(x: Any) -> jax.P:
+        return jax.P("data") if x.ndim == 2 and len(x) % jax.device_count() == 0 else jax.P()
+
+    return jax.tree.map(spec, jax.eval_shape(model.init, jax.random.key(0)))
+
+
+def make_sharded_step(optimizer: optax.GradientTransformation) -> Method:
+    """An ordinary FSDP step but for `grad_fn`, which gathers in 8 bits and reduces in 4."""
+    grad_fn = gx.synced_value_and_grad(
+        model.loss, "data", gx.Quantize(4), weights=gx.Quantize(8), param_specs=sharded_specs()
+    )
+
+    def step(params: Any, state: Any, batch: jax.Array) -> tuple[Any, Any, jax.Array, Any]:
+        loss, grads = grad_fn(params, batch)
+        updates, state = optimizer.update(grads, state, params)
+        return optax.apply_updates(params, updates), state, loss, gx.metrics(state)
+
+    return optimizer, jax.jit(step, donate_argnums=(0, 1))
+
+
 def method(name: str, steps: int) -> Method:
     """Clipped AdamW with a warm-up and a cosine decay, across replicas in the named way."""
     schedule = optax.warmup_cosine_decay_schedule(0, 4e-3, steps // 15, steps, 2e-4)
@@ -54,4 +77,5 @@ def method(name: str, steps: int) -> Method:
     if name == "diloco":
         # Statistics in here would be each replica's own, and reading them would communicate.
         return make_local_step(min(SYNC_EVERY, steps), optimizer)
-    return make_step(CODECS.get(name), optax.chain(gx.track_gradients(), optimizer))
+    tracked = optax.chain(gx.track_gradients(), optimizer)
+    return make_sharded_step(tracked) if name == "fsdp" else make_step(CODECS.get(name), tracked)

@@ -62,7 +62,9 @@ def _add_up(
     me: jax.Array,
 ) -> Part:
     peers, part = (me + jnp.arange(1, units.replicas)) % units.replicas, kind.rows.part
-    info = stages.row_info(kind, noise.next_seed(seed))
+    if units.rounds_own:
+        peers, terms = jnp.arange(units.replicas), jax.tree.map(jnp.zeros_like, terms)
+    info = stages.row_info(kind, noise.fold_in(seed, 1))
     info = jax.tree.map(lambda x: slices.take(x, me * part, part), info)
     others: Any
     if units.replicas <= _FUSED_REPLICAS:

@@ -31,7 +31,7 @@ def start(wire: Wire, bucket: Bucket, inputs: Inputs) -> list[Started]:
     route = bucket[0].kind.route
     if route not in ADDING:
         inputs = inputs._replace(seed=noise.fold_in(inputs.seed, wire.axis.index()))
-    part = wire.axis.index() if route is Route.RECODE else None
+    part = wire.axis.index() if route is Route.RECODE and not inputs.units.rounds_own else None
     return step.start(bucket, inputs, wire.all_reduce, part)
 
 

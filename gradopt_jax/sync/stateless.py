@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from gradopt_jax.backend import tiles
 from gradopt_jax.codecs import noise, zero_rows
 from gradopt_jax.compression import plan, step
 from gradopt_jax.compression.plan import Bucket, Group
@@ -22,6 +23,7 @@ from gradopt_jax.sync.wire import Wire
 def average(wire: Wire, groups: Sequence[Group], inputs: Inputs) -> list[Any]:
     """The replicas' mean, with the same bits on all."""
     ordered, merged = [], []
+    inputs = inputs._replace(units=inputs.units._replace(rounds_own=tiles.is_gpu()))
     for bucket in plan.buckets(groups):
         own = _seeded(bucket, inputs)
         merged += routes.exchange(wire, bucket, own, routes.start(wire, bucket, own)).merged
@@ -62,8 +64,10 @@ def scatter(wire: Wire, groups: Sequence[Group], inputs: Inputs, stacked: list[T
 
 
 def fingerprint(x: jax.Array) -> jax.Array:
-    """A uint32 that changes with any value of a real array."""
-    return lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32).sum(dtype=jnp.uint32)
+    """A uint32 that changes with the sum of any row of a real array."""
+    # The CPU would store the bits of all values before it added them up.
+    sums = lax.reduce_sum(x, range(x.ndim)[-1:]).astype(jnp.float32)
+    return lax.bitcast_convert_type(sums, jnp.uint32).sum(dtype=jnp.uint32)
 
 
 def _seeded(bucket: Bucket, inputs: Inputs) -> Inputs:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import memory_traffic
 import optax
 import pytest
+import scanned
 from jax import lax
 from jax.sharding import PartitionSpec as P
 from support import each
@@ -129,6 +130,22 @@ def test_a_sync_compiles_inside_a_checked_shard_map(mesh):
         lambda g, s: tx.update(g[0], s), in_specs=(P("data"), specs), out_specs=(P(), specs)
     )
     assert gx.audit(step, grads, state).bytes_sent < 6 * like.size / 26
+
+
+def test_scanned_fsdp_sends_a_fraction_of_xlas_own_in_no_more_memory(mesh):
+    def report(name):
+        method, shapes = scanned.METHODS[name], scanned.shapes(8, 512)
+        state = jax.eval_shape(method.tx.init, shapes)
+        specs = method.specs, gx.state_specs(state, "data", param_specs=method.specs), P("data")
+        arguments = shapes, state, jax.ShapeDtypeStruct((64, 512), "float32")
+        step = jax.jit(method.step, donate_argnums=(0, 1))
+        return audit_compiled(step.lower(*compilers.placed(mesh, arguments, specs)).compile())
+
+    ours = report("FSDP, 4 and 8 bits, by layer")
+    assert ours.bytes_sent < 2 * sum(x.size for x in scanned.shapes(8, 512).values())
+    if compilers.target() == "gpu":
+        plain = report("XLA's FSDP")
+        assert 4.5 * ours.bytes_sent < plain.bytes_sent and ours.peak_bytes < 1.1 * plain.peak_bytes
 
 
 def test_the_first_bucket_does_not_wait_for_the_last_gradient(mesh, monkeypatch):

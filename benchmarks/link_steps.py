@@ -1,0 +1,128 @@
+"""How long does a whole step take on a real link, beside XLA's own FSDP and PyTorch's?"""
+
+import argparse
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+from typing import Any
+
+import jax
+import link
+import numpy as np
+import processes
+import scanned
+import stopwatch
+
+import gradopt_jax as gx
+from gradopt_jax.demo import worker
+from gradopt_jax.demo.link import shaped
+
+LAYERS, WIDTH, EXAMPLES = 6, 512, 16
+TORCH = {"PyTorch FSDP": None, "PyTorch FSDP in bfloat16": "bfloat16"}
+METHOD = f"""\
+A step of clipped AdamW for {LAYERS} rematerialised MLP layers of width {WIDTH} (13M parameters) and a
+batch of {EXAMPLES}, between two processes over gloo, a core each. Both directions share the link. MB is
+counted on the interface. Medians of 5 to 15 steps. {{machine}}.
+"""
+
+
+def jax_worker(names: list[str]) -> dict[str, Any]:
+    processes.join()
+    mesh, rng = jax.sharding.get_mesh(), np.random.default_rng(0)
+    least = jax.jit(jax.numpy.min)
+
+    def placed(x: np.ndarray, spec: jax.P) -> jax.Array:
+        return jax.make_array_from_callback(x.shape, jax.NamedSharding(mesh, spec), x.__getitem__)
+
+    def barrier(value: int = 0) -> int:
+        return int(least(placed(np.full(2, value, np.int32), jax.P("data"))))
+
+    def timed(method: scanned.Method) -> dict[str, float]:
+        shapes = scanned.shapes(LAYERS, WIDTH)
+        params = {k: 0.02 * rng.standard_normal(x.shape, np.float32) for k, x in shapes.items()}
+        params = jax.tree.map(placed, params, method.specs)
+        specs = gx.state_specs(
+            jax.eval_shape(method.tx.init, params), "data", param_specs=method.specs
+        )
+        carry = [params, jax.jit(method.tx.init, out_shardings=specs)(params)]
+        batch = placed(rng.standard_normal((EXAMPLES, WIDTH), np.float32), jax.P("data"))
+        jitted = jax.jit(method.step, donate_argnums=(0, 1))
+
+        def step(_: None) -> None:
+            carry[:] = jax.block_until_ready(jitted(*carry, batch))[:2]
+
+        return link.measure(lambda: None, step, barrier)
+
+    return {name: timed(scanned.METHODS[name]) for name in names}
+
+
+def torch_worker(names: list[str]) -> dict[str, Any]:
+    import torch
+    import torch.distributed as dist
+    from torch.distributed import fsdp
+    from torch.utils.checkpoint import checkpoint
+
+    address, count, rank = processes.place()
+    worker.take_own_cores(rank, count)
+    torch.set_num_threads(1)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"tcp://{address}", world_size=count, rank=rank)
+    mesh, batch = dist.init_device_mesh("cpu", (count,)), torch.randn(EXAMPLES // count, WIDTH)
+
+    class Layer(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.up = torch.nn.Linear(WIDTH, 4 * WIDTH, bias=False)
+            self.down = torch.nn.Linear(4 * WIDTH, WIDTH, bias=False)
+
+        def forward(self, x: Any) -> Any:
+            return x + checkpoint(lambda x: self.down(self.up(x).relu()), x, use_reentrant=False)
+
+    def barrier(value: int = 0) -> int:
+        dist.all_reduce(least := torch.tensor(value), dist.ReduceOp.MIN)
+        return int(least)
+
+    def timed(wire: str | None) -> dict[str, float]:
+        model = torch.nn.Sequential(*(Layer() for _ in range(LAYERS)))
+        policy = fsdp.MixedPrecisionPolicy(wire and getattr(torch, wire))
+        for module in (*model, model):
+            fsdp.fully_shard(module, mesh=mesh, mp_policy=policy)
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+
+        def step(_: None) -> None:
+            model(batch).square().mean().backward()
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+
+        return link.measure(optimizer.zero_grad, step, barrier)
+
+    return {name: timed(TORCH[name]) for name in names}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", help="only methods whose names start so")
+    parser.add_argument("--link", default="1gbit")
+    parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if processes.place():
+        print(json.dumps((torch_worker if args.names[0] in TORCH else jax_worker)(args.names)))
+    elif args.inside:
+        print(
+            METHOD.format(machine=stopwatch.machine()),
+            f"{args.link:<34}{'ms':>9}{'MB':>8}",
+            sep="\n",
+        )
+        for known in (TORCH if importlib.util.find_spec("torch") else (), scanned.METHODS):
+            names = [name for name in known if name.startswith(tuple(args.names or [""]))]
+            for name, row in processes.run(__file__, *names)[0].items() if names else ():
+                print(f"{name:<34}{row['ms']:>9.0f}{row['bytes'] / 1e6:>8.1f}", flush=True)
+    else:
+        command = [sys.executable, __file__, *sys.argv[1:], "--inside"]
+        subprocess.run(shaped(args.link, command), check=True)
+
+
+if __name__ == "__main__":
+    main()
