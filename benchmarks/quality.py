@@ -5,6 +5,8 @@ A method is a Python expression for the whole transformation. It can use gradopt
 
     adamw(lr=1)               the task's optimizer
     low_bit(bits)             the same on one replica, in chunked(..., state_bits=bits)
+    narrow(bits, state_bits)  the same with bfloat16 parameters, in compensated(..., bits) too
+    muon(state_bits=None)     Muon for the layers' matrices, on one replica, in chunked(..., None)
     sync(codec, lr=1, ...)    optax.chain(all_reduce("data", codec, ...), adamw(lr))
     local(steps, lr=1, ...)   diloco(adamw(lr), "data", sync_every=steps, ...)
     synced(codec, lr=1, ...)  synced_value_and_grad(..., codec, ...) and adamw(lr), on replicated parameters
@@ -64,9 +66,35 @@ def build(method: str, task: tasks.Task) -> optax.GradientTransformation | Synce
     def fsdp(*args: Any, **kwargs: Any) -> Synced:
         return synced(*args, **kwargs)._replace(sharded=True)
 
+    def replaced(make: Any) -> optax.GradientTransformation:
+        """The task's chain on one replica, with `make` in place of optax.adamw."""
+        with mock.patch("optax.adamw", make):
+            return optax.chain(gx.all_reduce(None), task.optimizer())
+
     def low_bit(bits: int) -> optax.GradientTransformation:
-        with mock.patch("optax.adamw", lambda *a, **k: gx.chunked(plain(*a, **k), state_bits=bits)):
-            return optax.chain(gx.all_reduce(None), adamw())
+        return replaced(lambda *a, **k: gx.chunked(plain(*a, **k), state_bits=bits))
+
+    def narrow(bits: int, state_bits: int) -> optax.GradientTransformation:
+        def make(*args: Any, **kwargs: Any) -> optax.GradientTransformation:
+            return gx.chunked(gx.compensated(plain(*args, **kwargs), bits), state_bits=state_bits)
+
+        return replaced(make)
+
+    def muon(state_bits: int | None = None) -> optax.GradientTransformation:
+        def axes(path: Any, x: jax.Array) -> Any:
+            is_inner = x.ndim == 2 and len(path) > 1
+            return optax.contrib.MuonDimensionNumbers() if is_inner else None
+
+        def make(schedule: optax.Schedule, b2: float) -> optax.GradientTransformation:
+            inner = optax.contrib.muon(
+                lambda step: 1.5 * schedule(step),
+                consistent_rms=0.2,
+                adam_b2=b2,
+                muon_weight_dimension_numbers=lambda params: jax.tree.map_with_path(axes, params),
+            )
+            return gx.chunked(inner, None, state_bits=state_bits)
+
+        return replaced(make)
 
     def rate(peak: float) -> optax.GradientTransformation:
         steps = task.STEPS
@@ -74,7 +102,7 @@ def build(method: str, task: tasks.Task) -> optax.GradientTransformation | Synce
         return optax.scale_by_learning_rate(schedule)
 
     names = {"optax": optax, "jnp": jnp} | {
-        f.__name__: f for f in (adamw, low_bit, sync, synced, fsdp, local, rate)
+        f.__name__: f for f in (adamw, low_bit, narrow, muon, sync, synced, fsdp, local, rate)
     }
     return eval(method, vars(gx) | names)
 
@@ -107,14 +135,20 @@ def train_synced(method: Synced, task: tasks.Task, seed: int) -> dict[str, float
 
 
 def train(method: str, task: tasks.Task, seed: int) -> dict[str, float]:
-    tx, n = build(method, task), 1 if method.startswith("low_bit") else task.REPLICAS
+    tx, n = (
+        build(method, task),
+        1 if method.startswith(("low_bit", "narrow", "muon")) else task.REPLICAS,
+    )
     if isinstance(tx, Synced):
         return train_synced(tx, task, seed)
+
+    def loss(params: Any, batch: Any) -> jax.Array:
+        return task.loss(optax.tree.cast(params, jnp.float32), batch)
 
     @jax.jit
     def step(params: Any, state: Any, batch: Any) -> tuple[Any, Any]:
         parts = jax.tree.map(lambda x: x.reshape(n, -1, *x.shape[1:]), batch)
-        grads = jax.lax.map(lambda each: jax.grad(task.loss)(*each), (params, parts))
+        grads = jax.lax.map(lambda each: jax.grad(loss)(*each), (params, parts))
         # vmap runs every branch of a choice that is mapped, so diloco gets its count unmapped.
         count = {"step": state.step[0]} if hasattr(state, "global_params") else {}
 
@@ -125,13 +159,14 @@ def train(method: str, task: tasks.Task, seed: int) -> dict[str, float]:
         return jax.vmap(update, axis_name="data")(grads, state, params)
 
     params = jax.tree.map(lambda x: jnp.stack([x] * n), task.init(seed))
+    params = optax.tree.cast(params, jnp.bfloat16) if method.startswith("narrow") else params
     state = jax.jit(jax.vmap(tx.init, axis_name="data"))(params)
     for i in range(task.STEPS):
         params, state = jax.block_until_ready(step(params, state, task.batch(seed, i)))
     if hasattr(state, "global_params"):
         params = gx.global_params(state)
     return {
-        "loss": task.held_out_loss(jax.tree.map(lambda x: x[0], params)),
+        "loss": task.held_out_loss(jax.tree.map(lambda x: jnp.float32(x[0]), params)),
         "bytes": int(gx.distributed_stats(state).total_bytes_communicated),
     }
 

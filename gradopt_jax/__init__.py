@@ -1,6 +1,8 @@
 """Optax transformations that make JAX training send less, store less and show its gradients."""
 
 from gradopt_jax import plot
+from gradopt_jax.chunking.compensated import compensated
+from gradopt_jax.chunking.packing import pack_state, unpack_state
 from gradopt_jax.chunking.transform import chunked, num_chunks
 from gradopt_jax.codecs.base import Codec
 from gradopt_jax.codecs.block_top_k import BlockTopK
@@ -23,9 +25,9 @@ from gradopt_jax.distributed.gradients import value_and_grad
 from gradopt_jax.distributed.layers import gather
 from gradopt_jax.distributed.local_copies import global_params, stack_replicas
 from gradopt_jax.distributed.per_replica import per_replica
+from gradopt_jax.distributed.resize import resize_state
 from gradopt_jax.distributed.synced import synced_value_and_grad
 from gradopt_jax.distributed.tune import tune
-from gradopt_jax.mesh.resize import resize_state
 from gradopt_jax.mesh.state_specs import state_specs
 from gradopt_jax.processing.accumulation import accumulate
 from gradopt_jax.processing.controls import (
@@ -73,6 +75,7 @@ __all__ = [
     "chunked",
     "clip_by_leaf_norm",
     "clip_spikes",
+    "compensated",
     "compress",
     "compression_stats",
     "decode",
@@ -90,6 +93,7 @@ __all__ = [
     "metrics",
     "normalize",
     "num_chunks",
+    "pack_state",
     "per_replica",
     "plot",
     "processor",
@@ -108,5 +112,6 @@ __all__ = [
     "synced_value_and_grad",
     "track_gradients",
     "tune",
+    "unpack_state",
     "value_and_grad",
 ]

@@ -5,10 +5,13 @@ scales, `[for large values, for small values]`, and the one that is in range is 
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+from gradopt_jax.backend import tiles
 
 _SCALES = 2.0**-68, 2.0**40
 _WORTH_A_BRANCH = 2**14
@@ -76,6 +79,18 @@ def count(test: Callable[[jax.Array], jax.Array], x: jax.Array, dtype: type) -> 
     if not x.ndim or x.shape[-1] < _RUN or not x.size or any(jax.typeof(x).sharding.spec):
         return plainly(x)
     return lax.platform_dependent(x, cpu=in_short_runs, default=plainly)
+
+
+def row_maxima(tree: Any) -> Any:
+    """The largest value in each row of like matrices, as columns.
+
+    Given several reductions, a GPU would store what their operands share.
+    """
+    if not tiles.is_gpu() or not jax.tree.leaves(tree):
+        return jax.tree.map(lambda x: x.max(1, keepdims=True), tree)
+    lowest = jax.tree.map(lambda x: jnp.array(-jnp.inf, x.dtype), tree)
+    found = lax.reduce(tree, lowest, lambda a, b: jax.tree.map(lax.max, a, b), (1,))
+    return jax.tree.map(lambda x: x[:, None], found)
 
 
 def fault(x: jax.Array) -> jax.Array:

@@ -1,39 +1,21 @@
-"""Runs a graph: its small operations once, and its large ones in a loop over slices."""
+"""Runs a graph: its small operations once, and its large ones in a program for each leaf."""
 
 import dataclasses
 import functools
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from gradopt_jax.backend import ordering
-from gradopt_jax.chunking import low_bit
-from gradopt_jax.chunking.graph import Graph, Op, Value
-from gradopt_jax.chunking.low_bit import BLOCK, Packed
+from gradopt_jax.backend import ordering, tiles
+from gradopt_jax.chunking import walks
+from gradopt_jax.chunking.graph import Graph, Value
+from gradopt_jax.chunking.low_bit import Packed
+from gradopt_jax.chunking.program import Program, Target, needs
 from gradopt_jax.codecs import noise
-from gradopt_jax.mesh import axes, layout, shards
-
-
-class Target(NamedTuple):
-    """Where an output of the graph goes.
-
-    Attributes:
-        spec: How it is sharded.
-        packed: It is stored in few bits.
-        replaces: The input whose buffer it may take.
-        is_state: It is stored for the next step. Otherwise it is used at once.
-    """
-
-    value: Value
-    spec: P
-    packed: bool = False
-    replaces: Value | None = None
-    is_state: bool = False
+from gradopt_jax.mesh import layout, shards
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,13 +23,6 @@ class Slicing:
     chunk_size: int
     bits: int | None
     step: jax.Array
-
-    def width(self, size: int) -> int:
-        """The length of a slice: whole blocks, and one that leaves no remainder if there is one."""
-        granule = BLOCK if self.bits else 1
-        width = max(self.chunk_size // granule, 1) * granule
-        count = -(-size // width)
-        return size // count if size % (count * granule) == 0 else width
 
 
 def evaluate(
@@ -60,167 +35,78 @@ def evaluate(
             known.update(zip(op.outputs, op.function(*(known[x] for x in op.inputs)), strict=True))
 
     def is_ready(target: Target) -> bool:
-        return target.value in known and target.packed == isinstance(known[target.value], Packed)
+        is_known = target.value in known
+        return is_known and bool(target.packed) == isinstance(known[target.value], Packed)
 
     results = {i: known[target.value] for i, target in enumerate(targets) if is_ready(target)}
-    pending = {i: target for i, target in enumerate(targets) if i not in results}
-    looped = {i: each for i, each in pending.items() if each.is_state or each.packed}
-    exact = {each.value for each in looped.values() if not each.packed}
-    gone = {each.replaces for each in looped.values()}
-
-    # An update that follows from the new state is left out of the loop. It then fuses with the
-    # user's `apply_updates`, and is never stored.
-    @functools.cache
-    def follows(value: Value) -> bool:
-        if not value.large or value in exact:
-            return True
-        if value.op is None:
-            return value not in gone and not isinstance(known[value], Packed)
-        return all(map(follows, value.op.inputs))
-
-    looped |= {i: each for i, each in pending.items() if not follows(each.value)}
-    for group in _groups(looped):
-        results.update(zip(group, _Loop(group, known, slicing).run(), strict=True))
+    looped = _looped({i: x for i, x in enumerate(targets) if i not in results}, known)
+    run = jax.jit(functools.partial(_on_shards, slicing.chunk_size), static_argnums=0)
+    last: dict[int, Any] = {}
+    # The backward pass ends the last leaf's gradient first.
+    for number, group in enumerate(_groups(looped)[::-1]):
+        homes = [each.replaces if _fits(each, known) else None for each in group.values()]
+        program = Program(list(group.values()), homes, slicing.bits or 0)
+        packed = {
+            i: known[x] for i, x in enumerate(program.sources) if isinstance(known[x], Packed)
+        }
+        if tiles.is_gpu():  # It would merge like leaves' kernels, and hold all their temporaries.
+            packed, last = ordering.stored((packed, last))
+            results |= last
+        arrays = [
+            packed.get(i) or jnp.asarray(known[x], x.type.dtype)
+            for i, x in enumerate(program.sources)
+        ]
+        results.update(zip(group, run(program, slicing.step, number, arrays), strict=True))
+        last = {i: results[i] for i, each in group.items() if each.packed}
     known |= {each.value: results[i] for i, each in looped.items() if not each.packed}
     return [
-        results[i] if i in results else _compute(target.value, known, lambda op: op.function)
+        results[i] if target.packed else _compute(target.value, known)
         for i, target in enumerate(targets)
     ]
 
 
-def _compute(value: Value, known: dict[Value, Any], function: Callable[[Op], Any]) -> Any:
+def _looped(pending: dict[int, Target], known: dict[Value, Any]) -> dict[int, Target]:
+    """What the programs compute: the state, and what an update needs of the old state."""
+    looped = {i: each for i, each in pending.items() if each.is_state or each.packed}
+    exact = {each.value for each in looped.values() if not each.packed}
+    gone = {each.replaces for each in looped.values()}
+
+    @functools.cache
+    def missing(value: Value) -> frozenset[Value | None]:
+        """The marked values that it needs from a program. With None, it needs others too."""
+        if not value.large or value in exact:
+            return frozenset()
+        if value.op is None:
+            return frozenset([None] if value in gone or isinstance(known[value], Packed) else [])
+        needed = frozenset().union(*map(missing, value.op.inputs))
+        return frozenset([value]) if needed and value.op.is_marked else needed
+
+    # An update that follows from what is stored anyway is left out of the loop. It then fuses with
+    # the user's `apply_updates`, and is never stored.
+    for i, each in pending.items():
+        if i not in looped and (needed := list(missing(each.value))):
+            looped[i] = each._replace(value=needed[0] or each.value) if len(needed) == 1 else each
+    return looped
+
+
+def _compute(value: Value, known: dict[Value, Any]) -> Any:
     if value not in known and value.op:
-        inputs = [_compute(each, known, function) for each in value.op.inputs]
-        known.update(zip(value.op.outputs, function(value.op)(*inputs), strict=True))
+        inputs = [_compute(each, known) for each in value.op.inputs]
+        known.update(zip(value.op.outputs, value.op.function(*inputs), strict=True))
     return known[value]
 
 
-def _sources(values: Sequence[Value]) -> list[Value]:
-    """The large inputs and the small values that `values` are computed from."""
-    seen, waiting = {}, list(values)
-    while waiting:
-        value = waiting.pop()
-        if value not in seen:
-            seen[value] = value.large and value.op
-            waiting += value.op.inputs if value.large and value.op else []
-    return [value for value, is_computed in seen.items() if not is_computed]
-
-
 def _groups(targets: dict[int, Target]) -> list[dict[int, Target]]:
-    """Targets that read or replace the same large array share a loop."""
+    """Targets that read or replace the same large array share a program."""
     group_of: dict[Value, dict[int, Target]] = {}
+    arrays_of: dict[int, list[Value]] = {}
     for i, target in targets.items():
-        arrays = [x for x in (*_sources([target.value]), target.value, target.replaces) if x]
-        arrays, merged = [x for x in arrays if x.large], {i: target}
-        for array in arrays:
+        arrays = *needs([target.value])[0], target.value, target.replaces
+        arrays_of[i], merged = [x for x in arrays if x and x.large], {i: target}
+        for array in arrays_of[i]:
             merged |= group_of.get(array, {})
-        arrays += [x for x, group in group_of.items() if group.keys() <= merged.keys()]
-        group_of |= dict.fromkeys(arrays, merged)
+        group_of |= {array: merged for member in merged for array in arrays_of[member]}
     return list({min(group): dict(sorted(group.items())) for group in group_of.values()}.values())
-
-
-class _Loop:
-    """Computes targets of one shape slice by slice, each in the buffer that it replaces."""
-
-    def __init__(self, group: dict[int, Target], known: dict[Value, Any], slicing: Slicing) -> None:
-        self.targets, self.numbers, self.slicing = list(group.values()), list(group), slicing
-        self.spec, self.bits = self.targets[0].spec, slicing.bits or 0
-        self.shape = shards.local_shape(self.targets[0].value.type.shape, self.spec)
-        self.homes = [each.replaces if _fits(each, known) else None for each in self.targets]
-        sources = _sources([each.value for each in self.targets])
-        self.sources = list(dict.fromkeys([*sources, *filter(None, self.homes)]))
-        self.arrays = [
-            x if isinstance(x, Packed) else jnp.asarray(x, value.type.dtype)
-            for value in self.sources
-            for x in [known[value]]
-        ]
-
-    def run(self) -> list[Any]:
-        names = shards.names_in([self.spec])
-        self.arrays = jax.tree.map(shards.on_ambient_mesh, self.arrays)
-        if not names:
-            return self._on_shard(self.slicing.step, *self.arrays)
-        specs = [P(), *(self.spec if value.large else P() for value in self.sources)]
-        args = [self.slicing.step, *self.arrays]
-        return layout.map_shards(self._on_shard, names, args, specs, self.spec)
-
-    def _on_shard(self, step: jax.Array, *arrays: Any) -> list[Any]:
-        size, rank = math.prod(self.shape), len(self.shape)
-        flat = {
-            value: Packed(*(part.reshape(part.shape[rank:]) for part in x))
-            if isinstance(x, Packed)
-            else x.reshape(-1 if value.large else ())
-            for value, x in zip(self.sources, arrays, strict=True)
-        }
-        width = self.slicing.width(size)
-        count, rest = divmod(size, width)
-        streams = noise.words(step.astype(jnp.uint32), max(self.numbers) + 1)
-        seeds = [streams[number] for number in self.numbers]
-        types = jax.eval_shape(lambda: self._stored(self._slices(flat, seeds, 0, size)))
-        if not any(value.large for value in self.sources) and all(t.packed for t in self.targets):
-            # A fresh state has one value throughout. XLA would pack it while compiling, slowly.
-            block = self._stored(self._slices(flat, seeds, 0, BLOCK))
-            return self._shaped(
-                jax.tree.map(lambda x, t: jnp.broadcast_to(x, t.shape), block, types)
-            )
-        buffers = [
-            axes.zeros(like) if home is None else axes.at_least_as_varying(flat[home], like)
-            for home, like in zip(self.homes, types, strict=True)
-        ]
-
-        is_direct = all(
-            not target.packed and set(_sources([target.value])) & set(self.homes) <= {home}
-            for target, home in zip(self.targets, self.homes, strict=True)
-        )
-
-        def advance(buffers: list[Any], start: Any, length: int) -> list[Any]:
-            current = flat | {h: x for h, x in zip(self.homes, buffers, strict=True) if h}
-            shifted = [seed + jnp.uint32(start) for seed in seeds]
-            compute = functools.partial(self._slices, current, shifted, start, length)
-            blank = lambda: axes.zeros(jax.eval_shape(compute))  # noqa: E731
-            pieces = compute() if is_direct else ordering.unfused(compute, blank, step)
-            return [
-                _write(x, piece, start)
-                for x, piece in zip(buffers, self._stored(pieces), strict=True)
-            ]
-
-        if count > 1:
-            starts = jnp.arange(count, dtype=jnp.int32) * width
-            buffers, _ = lax.scan(lambda x, at: (advance(x, at, width), None), buffers, starts)
-        for start, length in [(0, width)] * (count == 1) + [(count * width, rest)] * (rest > 0):
-            buffers = ordering.in_place(
-                functools.partial(advance, length=length), buffers, start, step
-            )
-        return self._shaped(buffers)
-
-    def _shaped(self, buffers: list[Any]) -> list[Any]:
-        return [
-            Packed(*(part.reshape((1,) * len(self.shape) + part.shape) for part in x))
-            if isinstance(x, Packed)
-            else x.reshape(self.shape)
-            for x in buffers
-        ]
-
-    def _stored(self, pieces: list[Any]) -> list[Any]:
-        """Fused with `quantize`, this step would keep the CPU from vectorising both."""
-        return [low_bit.pack(x, self.bits) if isinstance(x, Packed) else x for x in pieces]
-
-    def _slices(
-        self, flat: dict[Value, Any], seeds: list[jax.Array], start: Any, length: int
-    ) -> list[Any]:
-        def read(value: Value, x: Any) -> jax.Array:
-            if not isinstance(x, Packed):
-                return lax.dynamic_slice_in_dim(x, start, length) if value.large else x
-            blocks = start // BLOCK, -(-length // BLOCK)
-            piece = Packed(*(lax.dynamic_slice_in_dim(part, *blocks) for part in x))
-            return low_bit.unpack(piece, self.bits, length).astype(value.type.dtype)
-
-        def result(seed: jax.Array, target: Target) -> Any:
-            x = _compute(target.value, known, lambda op: functools.partial(op.on_slice, length))
-            return low_bit.quantize(x, self.bits, seed) if target.packed else x
-
-        known = {value: read(value, x) for value, x in flat.items()}
-        return list(map(result, seeds, self.targets))
 
 
 def _fits(target: Target, known: dict[Value, Any]) -> bool:
@@ -228,12 +114,35 @@ def _fits(target: Target, known: dict[Value, Any]) -> bool:
     return (
         old is not None
         and (old.type.shape, old.type.dtype) == (new.shape, new.dtype)
-        and isinstance(known[old], Packed) == target.packed
+        and isinstance(known[old], Packed) == bool(target.packed)
     )
 
 
-def _write(buffer: Any, piece: Any, start: Any) -> Any:
-    at = start // BLOCK if isinstance(buffer, Packed) else start
-    return jax.tree.map(
-        lambda x, new: lax.dynamic_update_slice_in_dim(x, new, at, 0), buffer, piece
-    )
+def _on_shards(
+    chunk_size: int, program: Program, step: jax.Array, number: Any, arrays: Any
+) -> list[Any]:
+    shape = shards.local_shape(program.shape, program.spec)
+
+    def one(step: jax.Array, seed: jax.Array, *arrays: Any) -> list[Any]:
+        own = [
+            Packed(*(part.reshape(part.shape[len(shape) :]) for part in x))
+            if isinstance(x, Packed)
+            else x
+            for x in arrays
+        ]
+        return [
+            Packed(*(part.reshape((1,) * len(shape) + part.shape) for part in x))
+            if isinstance(x, Packed)
+            else x
+            for x in walks.run(program, shape, chunk_size, step, seed, own)
+        ]
+
+    seed = noise.fold_in(noise.fold_in(jnp.uint32(0), step), number)
+    args = step, seed, *jax.tree.map(shards.on_ambient_mesh, arrays)
+    names, mesh = shards.names_in([program.spec]), jax.sharding.get_abstract_mesh()
+    if walks.kernel_view(program, shape) and not mesh.manual_axes:  # XLA cannot partition a kernel.
+        names = mesh.axis_names
+    if not names:
+        return one(*args)
+    specs = P(), P(), *(program.spec if value.large else P() for value in program.sources)
+    return layout.map_shards(one, names, args, specs, program.spec)

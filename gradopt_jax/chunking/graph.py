@@ -13,6 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
+from gradopt_jax.codecs import noise
+
+WORTH_STORING = "gradopt_jax.stored"
+"""The `checkpoint_name` of a narrow value that an update follows from."""
 _ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
     clamp clz complex conj convert_element_type cos cosh digamma div eq eq_to erf erf_inv erfc exp
@@ -43,6 +47,11 @@ class Op:
     inputs: list[Value]
     outputs: list[Value]
     has_effects: bool = False
+    params: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+    @property
+    def is_marked(self) -> bool:
+        return self.name == "name" and self.params["name"] == WORTH_STORING
 
     @property
     def large(self) -> bool:
@@ -50,15 +59,17 @@ class Op:
 
     @property
     def is_elementwise(self) -> bool:
-        known = self.name in _ELEMENTWISE | _UNCHANGING | {"broadcast_in_dim"}
+        known = self.name in _ELEMENTWISE | _UNCHANGING | {"broadcast_in_dim", "places"}
         shapes = {value.type.shape for value in self.inputs if value.large or value.type.size != 1}
         return known and shapes <= {self.outputs[0].type.shape}
 
-    def on_slice(self, length: int, *inputs: Any) -> Sequence[jax.Array]:
-        """The result for flat slices of the large inputs, and the others as scalars."""
+    def on_rows(self, places: jax.Array, *inputs: Any) -> jax.Array:
+        """The result for the entries at `places`, given those of the large inputs, and scalars."""
+        if self.name == "places":
+            return places
         if self.name in _UNCHANGING or self.name == "broadcast_in_dim":
-            return [jnp.broadcast_to(inputs[0], (length,))]
-        return [jnp.broadcast_to(self.function(*inputs, flat=True)[0], (length,))]
+            return jnp.broadcast_to(inputs[0], places.shape)
+        return jnp.broadcast_to(self.function(*inputs, flat=True)[0], places.shape)
 
 
 class Graph:
@@ -84,6 +95,13 @@ class Graph:
     def obstacle(self) -> Op | None:
         """The first operation that needs more of a large array than a slice."""
         return next((op for op in self.ops if op.large and not op.is_elementwise), None)
+
+    def run(self, arguments: Sequence[Any]) -> list[Any]:
+        """The outputs, with each array whole."""
+        known = self.constants | dict(zip(self.inputs, arguments, strict=True))
+        for op in self.ops:
+            known.update(zip(op.outputs, op.function(*(known[x] for x in op.inputs)), strict=True))
+        return [known[x] for x in self.outputs]
 
     def _value(self, aval: Any) -> Value:
         return Value(aval, getattr(aval, "shape", None) in self._large)
@@ -118,6 +136,8 @@ class Graph:
     def _equation(self, eqn: Any, inputs: list[Value]) -> list[Value]:
         name, avals = eqn.primitive.name, [var.aval for var in eqn.outvars]
         large = any(value.large for value in (*inputs, *map(self._value, avals)))
+        if name == "jit" and eqn.params["name"] == noise.places.__name__ and large:
+            return self._add("places", functools.partial(_bind, eqn), inputs, avals, None).outputs
         if name in _CALLS and (large or name != "jit"):
             return self._inline(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], inputs)
         if name == "cond" and large and not eqn.effects:
@@ -126,7 +146,9 @@ class Graph:
                 self._add("select_n", _select, [inputs[0], *options], [aval], None).outputs[0]
                 for aval, *options in zip(avals, *cases, strict=True)
             ]
-        return self._add(name, functools.partial(_bind, eqn), inputs, avals, eqn.effects).outputs
+        op = self._add(name, functools.partial(_bind, eqn), inputs, avals, eqn.effects)
+        op.params = eqn.params
+        return op.outputs
 
     def _prune(self) -> None:
         needed, kept = set(self.outputs), []

@@ -1,18 +1,20 @@
 """Decides from an optimizer's trace whether slices give its result, and explains a refusal."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 
 from gradopt_jax.chunking.graph import Graph, Value
+from gradopt_jax.chunking.roles import Analysis
 
 Result = TypeVar("Result")
 _FIX = (
     "If that is a clip or a norm, put it before `chunked` in the chain: optax.chain(clip, "
-    "gradopt_jax.chunked(optimizer)). If it is the optimizer's own, run that without `chunked`."
+    "gradopt_jax.chunked(optimizer)). If it is the optimizer's own, as in Muon, LAMB or Adafactor, "
+    "give it whole leaves: gradopt_jax.chunked(optimizer, None, state_bits=8)."
 )
 
 
@@ -30,6 +32,26 @@ def check(graph: Graph, paths: dict[Value, str]) -> None:
         f"chunked: the optimizer applies `{op.name}` to {leaf} of shape {shape}. That needs more "
         f"than one slice at a time, so the result would differ. {_FIX}"
     )
+
+
+def check_rounding(analysis: Analysis, paths: Sequence[str], bits: int) -> None:
+    """Raises if the optimizer would not train with its state in `bits` bits."""
+    for number in sorted(analysis.cancelling)[:1]:
+        raise ValueError(
+            f'chunked: the optimizer divides by a difference of "{paths[number]}" and other state, '
+            "as centered RMSProp does. Rounded, that difference can be zero or negative. Use a form "
+            "that is not centered, or leave out state_bits."
+        )
+    reasons = {
+        'multiplies "{}" into its own next value, as Adadelta does': analysis.amplifying,
+        'adds up "{}" and never forgets, as MADGRAD does': analysis.summing,
+    }
+    for reason, numbers in reasons.items() if bits == 4 else ():
+        for number in sorted(numbers)[:1]:
+            raise ValueError(
+                f"chunked: the optimizer {reason.format(paths[number])}, so at 4 bits its rounding "
+                "errors would grow. Use state_bits=8."
+            )
 
 
 def with_stand_ins(trace: Callable[[dict[str, Any]], Result], params: Any) -> Result | None:

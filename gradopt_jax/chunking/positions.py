@@ -7,6 +7,7 @@ includes weight decay depends on the parameters too, but only through a term bes
 import enum
 from collections.abc import Collection
 
+from gradopt_jax.chunking import roles
 from gradopt_jax.chunking.graph import Graph, Op, Value
 
 
@@ -35,3 +36,15 @@ def holding_parameters(
         kind = _kind(op, [kinds.get(value, _Kind.OTHER) for value in op.inputs if value.large])
         kinds.update(dict.fromkeys(op.outputs, kind))
     return [kinds.get(value) in (_Kind.POSITION, _Kind.SCALED_POSITION) for value in graph.outputs]
+
+
+def averaging_parameters(graph: Graph, n: int) -> list[int]:
+    """The state arrays that average the parameters, however that is spelt, in an update's graph.
+
+    `holding_parameters` misses those that scale the update by itself, and decides format 1's layout.
+
+    Args:
+        n: How many gradients come first among the inputs, and how many parameters last.
+    """
+    factors = roles.linear_factors(graph, n, len(graph.inputs) - 2 * n)
+    return [i for i, (own, new) in enumerate(factors) if abs(own + new - 1) < 1e-3 * abs(new)]

@@ -22,7 +22,8 @@ def keys(seeds: jax.Array) -> jax.Array:
     return jax.vmap(jax.random.key)(seeds[:, 0])
 
 
-def _mix(x: jax.Array) -> jax.Array:
+def mix(x: jax.Array) -> jax.Array:
+    """A hash of each uint32."""
     # The constants are those of MurmurHash3's finaliser.
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
@@ -31,13 +32,13 @@ def _mix(x: jax.Array) -> jax.Array:
 
 def fold_in(seed: jax.Array, number: jax.typing.ArrayLike) -> jax.Array:
     """A seed for each number, unrelated to the others."""
-    return _mix(_mix(jnp.asarray(number).astype(jnp.uint32) + _STRIDE) + seed)
+    return mix(mix(jnp.asarray(number).astype(jnp.uint32) + _STRIDE) + seed)
 
 
 def words(seed: jax.Array, count: int) -> jax.Array:
     """`count` random uint32 values, or a row of them for each of a column of seeds."""
-    return _mix(
-        _mix(lax.broadcasted_iota(jnp.uint32, (*seed.shape[:-1], count), max(seed.ndim - 1, 0)))
+    return mix(
+        mix(lax.broadcasted_iota(jnp.uint32, (*seed.shape[:-1], count), max(seed.ndim - 1, 0)))
         + seed
     )
 
@@ -49,12 +50,24 @@ def stream(seeds: jax.Array, count: int) -> jax.Array:
     that waits for all their gradients.
     """
     shape = (*seeds.shape[:-1], count)
-    return _mix(seeds + _STRIDE * lax.broadcasted_iota(jnp.uint32, shape, len(shape) - 1))
+    return mix(seeds + _STRIDE * lax.broadcasted_iota(jnp.uint32, shape, len(shape) - 1))
 
 
 def uniform(seed: jax.Array, count: int) -> jax.Array:
     """`words`, as float32 values in [0, 1)."""
     return to_unit(words(seed, count))
+
+
+@jax.jit
+def places(x: jax.Array) -> jax.Array:
+    """A different uint32 for each entry of `x`, sharded like it. `chunked` knows it by its name."""
+    index, sharding = jnp.zeros_like(x, jnp.uint32), jax.typeof(x).sharding
+    for axis, size in enumerate(x.shape):
+        along = lax.broadcasted_iota(
+            jnp.uint32, x.shape, axis, out_sharding=sharding.spec if any(sharding.spec) else None
+        )
+        index = index * size + along
+    return index
 
 
 def next_seed(seed: jax.Array) -> jax.Array:
@@ -64,7 +77,7 @@ def next_seed(seed: jax.Array) -> jax.Array:
 
 def uniform_at(places: jax.Array) -> jax.Array:
     """A value in [0, 1) for each uint32 place. Add a random number to all for another stream."""
-    return to_unit(_mix(places))
+    return to_unit(mix(places))
 
 
 def to_unit(random_words: jax.Array) -> jax.Array:

@@ -32,6 +32,10 @@ class RandomK(BaseCodec):
         check_k_or_ratio("RandomK", self.k, self.ratio)
 
     @property
+    def auto_feedback(self) -> float:
+        return 0.5
+
+    @property
     def keeps_faults(self) -> bool:
         return False
 

@@ -24,8 +24,20 @@ class Feedback:
 
     owner: str
     setting: Setting
+    dtype: Any = None
+    """The `residual_dtype` argument."""
 
     def __post_init__(self) -> None:
+        if self.dtype is not None and self.dtype not in (
+            jnp.bfloat16,
+            jnp.float32,
+            "bfloat16",
+            "float32",
+        ):
+            raise ValueError(
+                f"{self.owner}: residual_dtype must be None, bfloat16 or float32, but it is "
+                f"{self.dtype!r}. A residual needs float32's range."
+            )
         if not isinstance(self.setting, bool | np.bool_) and str(self.setting) != "auto":
             allowed = 'from 0 to 1, True, False or "auto"'
             check_setting(
@@ -41,11 +53,14 @@ class Feedback:
         # An array comes from `inject_hyperparams`, and may be 0 now but not later.
         wanted = isinstance(self.setting, jax.Array) or bool(self.setting)
         lossy = [wanted and leaf.codec.core.route is not Route.DENSE for leaf in leaves]
-        return [_wide(x.like) if kept else None for x, kept in zip(leaves, lossy, strict=True)]
+        return [
+            self._stored(x.like) if kept else None for x, kept in zip(leaves, lossy, strict=True)
+        ]
 
-
-def _wide(like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-    return like.update(dtype=jnp.float32) if floats.is_narrow(like) else like
+    def _stored(self, like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
+        if self.dtype is not None and not floats.is_complex(like):
+            return like.update(dtype=self.dtype)
+        return like.update(dtype=jnp.float32) if floats.is_narrow(like) else like
 
 
 def factor_likes(leaves: Sequence[Leaf]) -> list[jax.ShapeDtypeStruct | None]:

@@ -7,6 +7,7 @@ import jax
 
 from gradopt_jax.backend import boxes
 from gradopt_jax.checks.shapes import check_shape, path_name
+from gradopt_jax.codecs import floats
 from gradopt_jax.codecs.trees import Leaf
 from gradopt_jax.compression.feedback import Feedback, Slots, factor_likes
 
@@ -41,6 +42,11 @@ def _read_slots(
         )
     slots = slots_like(likes, stored)
     for leaf, like, x in zip(leaves, likes, slots, strict=True):
+        if like is not None and x is not None and floats.is_narrow(x) != floats.is_narrow(like):
+            raise ValueError(
+                f'{owner}: the {what} of "{leaf.path}" is {x.dtype}, but residual_dtype asks for '
+                f"{like.dtype}. Cast the state's per_replica_residual with optax.tree.cast."
+            )
         if like is None or x is None or x.shape == like.shape:
             continue
         if like.shape == leaf.like.shape:

@@ -279,6 +279,15 @@ def finish(
     return ordering.stored(outputs) if kind.is_narrow else outputs
 
 
+def as_residual(x: jax.Array, dtype: Any, seed: Any) -> jax.Array:
+    """`x` in a residual's dtype. In 16 bits it is rounded at random, so that nothing drifts."""
+    if jnp.dtype(dtype).itemsize >= 4:
+        return x.astype(dtype)
+    words = noise.mix(jax.lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32) ^ seed)
+    x = floats.clip_finite(x, float(jnp.finfo(dtype).max))
+    return floats.rounded_at_random(x, dtype, words).astype(dtype)
+
+
 @per_kind
 def commit(
     kind: Kind,
@@ -288,6 +297,7 @@ def commit(
     merged: Merged,
     beta: Any,
     valid: Any,
+    seed: jax.Array,
 ) -> list[jax.Array]:
     """The next residuals of a group's leaves, which are the old ones unless `valid`."""
     places = kind.core.positions(merged.sent, kind.row)
@@ -310,8 +320,8 @@ def commit(
             return Merged(jnp.where(owned[0] != 0, result / units.share - sent, sent), result)
         return Merged(sent, result, owned and (jnp.broadcast_to(owned[0], sent.shape), owned[1]))
 
-    def residual(merged: Merged, terms: Terms, numbers: tuple[Scalars, Any, Any]) -> jax.Array:
-        scalars, beta, valid = numbers
+    def residual(merged: Merged, terms: Terms, numbers: tuple[Scalars, Any, Any, Any]) -> jax.Array:
+        scalars, beta, valid, seed = numbers
         error = corrected(kind, units, terms, scalars)
         if is_exact:
             error = jnp.zeros_like(error)
@@ -328,7 +338,9 @@ def commit(
             wide = scaled(merged.result, terms.scales)
             pending += (wide - floats.widen(terms.output)) * (1 / units.replicas)
         pending = jnp.where(jnp.abs(pending) < jnp.inf, beta * pending, 0)
-        return jnp.where(valid != 0, pending.astype(terms.residual.dtype), terms.residual)
+        return jnp.where(
+            valid != 0, as_residual(pending, terms.residual.dtype, seed), terms.residual
+        )
 
     def cleared(x: jax.Array, places: jax.Array) -> jax.Array:
         first, *others = jnp.unravel_index(places, x.shape or (1,))
@@ -340,7 +352,12 @@ def commit(
             .reshape(x.shape)
         )
 
-    numbers = scalars, jnp.asarray(beta, kind.row.dtype), valid.astype(jnp.float32)
+    numbers = (
+        scalars,
+        jnp.asarray(beta, kind.row.dtype),
+        valid.astype(jnp.float32),
+        seed if floats.is_narrow(terms[0].residual) else None,
+    )
     merged = merged if kind.is_narrow or has_peer else merged._replace(result=None)
     new = kind.rows.write(expand, residual, terms, merged, numbers, lambda terms: terms.residual)
     return list(map(jax.jit(cleared), new, places)) if scatters else new  # type: ignore[arg-type]

@@ -151,7 +151,14 @@ def commit(
         ]
         beta = inputs.feedback.beta(inputs.leaves[members[0]])
         new = stages.commit(
-            kind, inputs.units, terms, inputs.scalars, each._replace(used=None), beta, valid
+            kind,
+            inputs.units,
+            terms,
+            inputs.scalars,
+            each._replace(used=None),
+            beta,
+            valid,
+            inputs.seed,
         )
         for i, x in zip(members, new, strict=True):
             x = jnp.where(each.used[i] | ~valid, x, 0) if i in marked else x

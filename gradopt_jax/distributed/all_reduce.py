@@ -34,6 +34,7 @@ def all_reduce(
     seed: int = 0,
     param_specs: Any = None,
     equalize: bool = False,
+    residual_dtype: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Averages or sums the replicas' gradients, sending them compressed.
 
@@ -44,7 +45,7 @@ def all_reduce(
     All replicas get the same bits. A NaN or an inf on one replica makes that leaf non-finite on
     all, and leaves every residual as it was.
 
-    For `optax.inject_hyperparams`, pass `static_args=("codec", "min_size")`.
+    For `optax.inject_hyperparams`, pass `static_args=("codec", "min_size", "residual_dtype")`.
 
     Args:
         axis_name: The replica axis, or a tuple of axes. With None, gradients pass unchanged.
@@ -63,6 +64,8 @@ def all_reduce(
         equalize: Divide each matrix by the running size of its rows and columns before it is
             encoded. It sends nothing more, and helps Adam at 2 to 4 bits. It acts on the leaves
             whose codec is `Quantize` with at least 2 bits.
+        residual_dtype: `jnp.bfloat16` halves the residual, which is then rounded without bias. By
+            default it is at least float32.
 
     Examples:
         >>> tx = gx.all_reduce("data", gx.Cast(jnp.bfloat16))
@@ -76,7 +79,7 @@ def all_reduce(
     if op not in ("mean", "sum"):
         raise ValueError(f'{owner}: op must be "mean" or "sum", but it is {op!r}.')
     check_count(owner, "warmup_steps", warmup_steps)
-    settings = Settings.checked(owner, codec, error_feedback, min_size, seed)
+    settings = Settings.checked(owner, codec, error_feedback, min_size, seed, residual_dtype)
     chosen = settings.rule
     rule = (lambda path, like: chosen(path, like).equalized()) if equalize else chosen
     settings = dataclasses.replace(settings, rule=rule, mean=op == "mean")

@@ -50,6 +50,7 @@ def diloco(
     fragments: int = 1,
     min_size: int = 1024,
     seed: int = 0,
+    residual_dtype: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Each replica runs `inner` on its own copy of the parameters, and sends nothing between syncs.
 
@@ -63,7 +64,7 @@ def diloco(
     restarts from the agreed parameters like the others.
 
     For `optax.inject_hyperparams`, pass
-    `static_args=("sync_every", "codec", "fragments", "min_size")`.
+    `static_args=("sync_every", "codec", "fragments", "min_size", "residual_dtype")`.
 
     Args:
         inner: The optimizer of each replica.
@@ -77,6 +78,7 @@ def diloco(
             (Douillard et al., 2025). At most `sync_every`.
         min_size: Leaves of fewer values are sent dense.
         seed: For random codecs.
+        residual_dtype: As in `all_reduce`.
 
     Examples:
         >>> tx = gx.diloco(optax.sgd(1.0), "data", sync_every=2, outer=optax.sgd(1.0))
@@ -96,7 +98,9 @@ def diloco(
     check_static_count(owner, "fragments", fragments, 1, sync_every)
     outer = _default_outer(sync_every) if outer is None else outer
     check_transformation(owner, "outer", outer)
-    settings = reduction.Settings.checked(owner, codec, error_feedback, min_size, seed)
+    settings = reduction.Settings.checked(
+        owner, codec, error_feedback, min_size, seed, residual_dtype
+    )
     method = _Method(optax.with_extra_args_support(inner), outer, settings, sync_every, fragments)
 
     def init(params: optax.Params) -> DilocoState:

@@ -7,7 +7,6 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.codecs import floats
@@ -70,7 +69,9 @@ class Exchange:
                 return arrays
             groups, inputs = _plan(self.weights, places, arrays, wire.axis.size, of_shards=True)
             pairs = zip(stateless.gather(wire, groups, inputs), places, strict=True)
-            return wire.axis.varying([_joined(x, self.grid(place.spec)) for x, place in pairs])
+            return wire.axis.varying(
+                [shards.joined(x, self.grid(place.spec)) for x, place in pairs]
+            )
 
         sharded = [bool(self.sharded_over(place.spec)) for place in places]
         return self._by_layout(run, places, arrays, sharded)
@@ -107,7 +108,7 @@ class Exchange:
         self, names: Names, places: list[Place], arrays: list[Any], weight: Any, salt: Any
     ) -> list[jax.Array]:
         wire = Wire(self._axis(names))
-        stacks = [_stacked(x, self.grid(p.spec)) for x, p in zip(arrays, places, strict=True)]
+        stacks = [shards.stacked(x, self.grid(p.spec)) for x, p in zip(arrays, places, strict=True)]
         firsts, n = [x[0] for x in stacks], wire.axis.size
         groups, inputs = _plan(self.gradients, places, firsts, n, salt, of_shards=True)
         if weight is not None:  # As shares of 1, the weights take no float16 value out of range.
@@ -181,17 +182,3 @@ def _plan(
 def _inputs(settings: Settings, leaves: Any, arrays: Sequence[jax.Array], salt: Any) -> step.Inputs:
     nothing: Any = [None] * len(leaves)
     return step.inputs(leaves, arrays, nothing, nothing, settings.feedback, 0, salt)
-
-
-def _stacked(x: jax.Array, grid: tuple[int, ...]) -> jax.Array:
-    """The shards of `x` along a new first axis."""
-    shape = [size // count for size, count in zip(x.shape, grid, strict=True)]
-    x = x.reshape([size for pair in zip(grid, shape, strict=True) for size in pair])
-    return x.transpose(*range(0, x.ndim, 2), *range(1, x.ndim, 2)).reshape(-1, *shape)
-
-
-def _joined(stack: jax.Array, grid: tuple[int, ...]) -> jax.Array:
-    """Undoes `_stacked`."""
-    rank, shape = len(grid), stack.shape[1:]
-    x = jnp.moveaxis(stack.reshape(*grid, *shape), range(rank), range(0, 2 * rank, 2))
-    return x.reshape([size * count for size, count in zip(shape, grid, strict=True)])

@@ -60,11 +60,19 @@ class Settings:
 
     @classmethod
     def checked(
-        cls, owner: str, codec: trees.CodecOrRule, beta: Setting, min_size: int, seed: int
+        cls,
+        owner: str,
+        codec: trees.CodecOrRule,
+        beta: Setting,
+        min_size: int,
+        seed: int,
+        dtype: Any = None,
     ) -> "Settings":
         check_static_count(owner, "min_size", min_size, 0)
         check_count(owner, "seed", seed)
-        return cls(trees.as_rule(codec, owner), feedback.Feedback(owner, beta), min_size, seed)
+        return cls(
+            trees.as_rule(codec, owner), feedback.Feedback(owner, beta, dtype), min_size, seed
+        )
 
     def describe(self, tree: Any) -> list[Leaf]:
         leaves = trees.describe(tree, self.rule)

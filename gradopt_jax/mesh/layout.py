@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.experimental import multihost_utils
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.mesh import axes, shards
@@ -144,3 +145,11 @@ def _moved(x: jax.Array, spec: P, names: Sequence[Any]) -> jax.Array:
     others = shards.without(jax.typeof(x).sharding.spec, names, x.ndim)
     entries = [shards.names_in([P(a), P(b)]) for a, b in zip(wanted, others, strict=True)]
     return jax.sharding.reshard(x, P(*(entry or None for entry in entries)))
+
+
+def on_host(x: Any) -> np.ndarray:
+    """All of an array. If it spans processes, call this in all."""
+    if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
+        with jax.set_mesh(None):
+            return multihost_utils.process_allgather(x, tiled=True)
+    return np.array(x)

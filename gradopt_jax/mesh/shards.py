@@ -51,6 +51,20 @@ def local_shape(shape: Sequence[int], spec: P) -> tuple[int, ...]:
     return tuple(size // count for size, count in zip(shape, grid(spec), strict=True))
 
 
+def stacked(x: jax.Array, grid: tuple[int, ...]) -> jax.Array:
+    """The shards of `x` along a new first axis."""
+    shape = [size // count for size, count in zip(x.shape, grid, strict=True)]
+    x = x.reshape([size for pair in zip(grid, shape, strict=True) for size in pair])
+    return x.transpose(*range(0, x.ndim, 2), *range(1, x.ndim, 2)).reshape(-1, *shape)
+
+
+def joined(stack: jax.Array, grid: tuple[int, ...]) -> jax.Array:
+    """Undoes `stacked`."""
+    rank, shape = len(grid), stack.shape[1:]
+    x = jnp.moveaxis(stack.reshape(*grid, *shape), range(rank), range(0, 2 * rank, 2))
+    return x.reshape([size * count for size, count in zip(shape, grid, strict=True)])
+
+
 def placement(x: Any) -> P:
     """The spec of an array, as far as it is known: under `jit`, only along Explicit axes."""
     sharding = jax.typeof(x).sharding if isinstance(x, jax.core.Tracer) else None

@@ -82,6 +82,8 @@ def _add_up(
     )
     # Unless it was a loop, `start` has measured the owned rows too.
     size = size if kind.rows.is_sliced() else jnp.zeros_like(size)
+    if terms[0].residual is not None:  # The error is held until the step is known to be finite.
+        error = stages.as_residual(error, terms[0].residual.dtype, seed)
     error = others[0] if units.replicas == 2 else error
     return Part(payload, error, stages.added_up(size, floats.saturated(left / units.share)))
 

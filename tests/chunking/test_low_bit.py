@@ -9,13 +9,17 @@ from support import assert_close, assert_same, each, normal
 
 import gradopt_jax as gx
 from gradopt_jax.chunking import low_bit
+from gradopt_jax.codecs import noise
 
 SHAPES = {"w": (67, 71), "b": (9,)}
 
 
 def round_trip(x, bits, seed=0):
-    packed = low_bit.pack(low_bit.quantize(x, bits, jnp.uint32(seed)), bits)
-    return np.asarray(low_bit.unpack(packed, bits, x.size))
+    rows = low_bit.blocks(jnp.asarray(x))
+    ((codes, scales),) = low_bit.quantize([rows], [low_bit.Role()], bits, noise.places(rows) + seed)
+    return np.ravel(low_bit.unpack(low_bit.Packed(low_bit.pack(codes, bits), scales), bits))[
+        : x.size
+    ]
 
 
 def run(tx, params, state, steps):
@@ -105,5 +109,4 @@ def test_a_state_of_other_bits_or_shapes_is_refused():
 def test_a_fresh_state_keeps_its_value_and_needs_no_loop():
     tx, params = gx.chunked(optax.adagrad(1, 0.25), 1000, state_bits=4), normal(SHAPES)
     assert "while" not in jax.jit(tx.init).lower(params).as_text()
-    codes, scales = jax.jit(tx.init)(params).inner_state[0].sum_of_squares["w"]
-    assert_close(low_bit.unpack(low_bit.Packed(codes[0, 0], scales[0, 0]), 4, 4757), 0.25)
+    assert_close(gx.unpack_state(jax.jit(tx.init)(params), params)[0].sum_of_squares["w"], 0.25)

@@ -5,9 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import multihost_utils
 
+from gradopt_jax.backend import boxes
 from gradopt_jax.checks.arguments import check_integer
+from gradopt_jax.chunking import low_bit, packing
 from gradopt_jax.mesh import layout
 
 
@@ -15,7 +16,8 @@ def resize_state(state: Any, num_replicas: int) -> Any:
     """The state for a run that goes on with `num_replicas` replicas.
 
     The pending residual keeps its sum, shared evenly. Other per-replica state becomes the old
-    replicas' mean, or the first replica's for integers and keys. The arrays come back as NumPy
+    replicas' mean, low-bit state too, or the first replica's for integers and keys.
+    The arrays come back as NumPy
     arrays, since the old devices may be gone. If the state spans processes, call it in all.
 
     Args:
@@ -39,7 +41,9 @@ def resize_state(state: Any, num_replicas: int) -> Any:
         if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
             data = resize(path, jax.random.key_data(x))
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
-        x = _on_host(x)
+        if isinstance(x, jax.core.Tracer):
+            raise TypeError("resize_state: it changes shapes on the host, so call it outside jit.")
+        x = layout.on_host(x)
         if not own or len(x) == num_replicas:
             return x
         each = x[0]
@@ -48,13 +52,25 @@ def resize_state(state: Any, num_replicas: int) -> Any:
             each = x.sum(0, np.complex128 if jnp.iscomplexobj(x) else np.float64) / count
         return np.stack([np.asarray(each).astype(x.dtype)] * num_replicas)
 
-    return jax.tree.map_with_path(resize, state)
+    def resize_unit(path: tuple[Any, ...], node: Any) -> Any:
+        new = jax.tree.map(lambda x: resize(path, x), node)
+        if not (packing.is_packed(node) and layout.is_per_replica(path)):
+            return new
+        old = boxes.as_record(low_bit.Packed, node)
+        if not layout.is_array(old.codes) or len(old.codes) == num_replicas:
+            return new
+        return boxes.in_container_of(node, _packed_mean(old, num_replicas))
+
+    return jax.tree.map_with_path(resize_unit, state, is_leaf=packing.is_packed)
 
 
-def _on_host(x: Any) -> np.ndarray:
-    if isinstance(x, jax.core.Tracer):
-        raise TypeError("resize_state: it changes shapes on the host, so call it outside jit.")
-    if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
-        with jax.set_mesh(None):
-            return multihost_utils.process_allgather(x, tiled=True)
-    return np.array(x)
+def _packed_mean(old: low_bit.Packed, copies: int) -> low_bit.Packed:
+    """Codes mean nothing without their own scales, so it is the values that are averaged."""
+    (replicas, *grid, blocks), bits = old.scales.shape, 8 * old.codes.shape[-1] // low_bit.BLOCK
+    # Any shape will do that gives each shard its own blocks.
+    shape = (replicas, *grid[:-1], grid[-1] * blocks * low_bit.BLOCK)
+
+    def mean(x: low_bit.Packed) -> low_bit.Packed:
+        return packing.packed((packing.unpacked(x, shape) / replicas).sum(0), tuple(grid), bits)
+
+    return jax.tree.map(lambda x: np.stack([x] * copies), packing.run_anywhere(mean, old))

@@ -1,0 +1,172 @@
+"""`compensated`: 16-bit parameters that train like float32 ones.
+
+The bits of a float's magnitude count its steps from zero. With more bits behind the point, that
+count is a *position* between 16-bit values. A correction is a position less the nearest whole one.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import ad_checkpoint, lax
+
+from gradopt_jax.backend.tracing import jit_update
+from gradopt_jax.checks import shapes
+from gradopt_jax.checks.arguments import check_static_count, check_transformation
+from gradopt_jax.chunking import graph
+from gradopt_jax.codecs import floats, noise
+from gradopt_jax.mesh.state_specs import placeable
+
+_SIGN = 0x8000
+
+
+class CompensatedState(NamedTuple):
+    compensated_step: jax.Array
+    corrections: Any
+    """For each 16-bit parameter, how much larger its magnitude is, in 2**-bits of its spacing."""
+    inner_state: optax.OptState
+
+
+def compensated(
+    inner: optax.GradientTransformation, bits: int = 8
+) -> optax.GradientTransformationExtraArgs:
+    """Keeps what rounding takes off each bfloat16 or float16 parameter, so small steps add up.
+
+    `inner` sees the float32 sum of a parameter and its correction, and a float32 gradient. The
+    update is float32, and such that `optax.apply_updates` lands on the nearest 16-bit value, so
+    nothing may change it afterwards. Other leaves pass to `inner` as they are. `update` needs the
+    parameters.
+
+    For `optax.inject_hyperparams`, pass `static_args=("bits",)`.
+
+    Args:
+        inner: The whole optimizer, with its learning rate.
+        bits: The size of a correction: 8, or 16 for float32's precision. With 0 nothing is stored,
+            and the parameter is rounded at random, alike on all replicas.
+
+    Examples:
+        >>> tx = gx.compensated(optax.sgd(2.0**-10))
+        >>> params = jnp.ones((), jnp.bfloat16)
+        >>> state = tx.init(params)
+        >>> for _ in range(8):
+        ...     updates, state = tx.update(jnp.ones((), jnp.bfloat16), state, params)
+        ...     params = optax.apply_updates(params, updates)
+        >>> float(params)
+        0.9921875
+    """
+    check_transformation("compensated", "inner", inner)
+    check_static_count("compensated", "bits", bits, 0)
+    if bits not in (0, 8, 16):
+        raise ValueError(f"compensated: bits must be 8, 16 or 0, but it is {bits!r}.")
+    inner = optax.with_extra_args_support(inner)
+
+    def init(params: optax.Params) -> CompensatedState:
+        def zeros(x: Any) -> jax.Array | None:
+            return jnp.zeros_like(x, f"int{bits}") if bits and _is_narrow(x) else None
+
+        def wide(x: Any) -> Any:
+            if isinstance(x, jax.ShapeDtypeStruct):
+                return x.update(dtype=jnp.float32) if _is_narrow(x) else x
+            return jnp.asarray(x, jnp.float32) if _is_narrow(x) else x
+
+        step, corrections = jnp.zeros((), jnp.int32), jax.tree.map(zeros, params)
+        return CompensatedState(step, corrections, inner.init(jax.tree.map(wide, params)))
+
+    def update(
+        gradients: optax.Updates, state: CompensatedState, params: optax.Params = None, **extra: Any
+    ) -> tuple[optax.Updates, CompensatedState]:
+        if params is None and jax.tree.leaves(gradients):
+            raise ValueError(
+                "compensated: it needs the parameters. Call tx.update(grads, state, params)."
+            )
+        shapes.check_against_params("compensated", gradients, params)
+        leaves, structure = jax.tree.flatten(params)
+        corrections = shapes.entries_for("compensated", params, state.corrections)
+        narrow = [i for i, x in enumerate(leaves) if _is_narrow(x)]
+        _check_corrections(params, corrections, bits)
+        sums, wide = list(leaves), structure.flatten_up_to(gradients)
+        for i in narrow:
+            sums[i], wide[i] = (
+                _sum(leaves[i], corrections[i], bits),
+                jnp.asarray(wide[i], jnp.float32),
+            )
+        changes, inner_state = inner.update(
+            structure.unflatten(wide), state.inner_state, structure.unflatten(sums), **extra
+        )
+        updates, step = (
+            structure.flatten_up_to(changes),
+            optax.safe_increment(state.compensated_step),
+        )
+        seeds = noise.words(noise.fold_in(jnp.uint32(1), step), max(len(leaves), 1))
+        for i in narrow:
+            target, corrections[i] = _split(sums[i] + updates[i], seeds[i], leaves[i].dtype, bits)
+            updates[i] = target.astype(jnp.float32) - jnp.asarray(leaves[i], jnp.float32)
+        return structure.unflatten(updates), CompensatedState(
+            step, structure.unflatten(corrections), inner_state
+        )
+
+    return optax.GradientTransformationExtraArgs(*placeable(init, jit_update(update)))
+
+
+def _is_narrow(x: Any) -> bool:
+    return floats.is_numeric(x) and jnp.result_type(x) in (jnp.bfloat16, jnp.float16)
+
+
+def _check_corrections(params: optax.Params, corrections: list[Any], bits: int) -> None:
+    for (path, x), stored in zip(jax.tree.leaves_with_path(params), corrections, strict=True):
+        found = None if stored is None else (stored.shape, 8 * stored.dtype.itemsize)
+        if found != ((x.shape, bits) if bits and _is_narrow(x) else None):
+            raise ValueError(
+                f'compensated: the state of "{shapes.path_name(path)}" was made for another dtype, '
+                "another shape or other bits. Make it with `init`, from these parameters."
+            )
+
+
+def _layout(dtype: Any, bits: int) -> tuple[int, int, int]:
+    """A position's bits behind the point, those that are not kept, and its offset in a float32."""
+    info = jnp.finfo(dtype)
+    fraction = 23 - info.nmant
+    return fraction, max(fraction - bits, 0), (info.minexp + 126) << 23
+
+
+@jax.jit(static_argnums=2)
+def _sum(x: jax.Array, correction: jax.Array | None, bits: int) -> jax.Array:
+    """A parameter with its correction, as float32."""
+    if correction is None:
+        return x.astype(jnp.float32)
+    (fraction, dropped, offset), info = _layout(x.dtype, bits), jnp.finfo(x.dtype)
+    word = lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.int32)
+    position = jnp.maximum(
+        ((word & _SIGN - 1) << fraction) + (correction.astype(jnp.int32) << dropped), 0
+    )
+    size = lax.bitcast_convert_type(position + offset, jnp.float32)
+    if offset:  # Subnormal float16 numbers are evenly spaced.
+        tiny = position.astype(jnp.float32) * 2.0 ** (info.minexp - 23)
+        size = jnp.where(position < 2**23, tiny, size)
+    wide = x.astype(jnp.float32)
+    return jnp.where(jnp.abs(wide) < jnp.inf, jnp.where(word >= _SIGN, -size, size), wide)
+
+
+@jax.jit(static_argnums=(2, 3))
+def _split(x: jax.Array, seed: jax.Array, dtype: Any, bits: int) -> tuple[jax.Array, Any]:
+    """Undoes `_sum`. What the correction cannot hold is rounded at random, so no step is too small."""
+    (fraction, dropped, offset), info = _layout(dtype, bits), jnp.finfo(dtype)
+    x = x.astype(jnp.float32)
+    position = lax.bitcast_convert_type(jnp.abs(x), jnp.int32) - offset
+    if offset:
+        tiny = (jnp.abs(x) * 2.0 ** (23 - info.minexp)).astype(jnp.int32)
+        position = jnp.where(position < 2**23, tiny, position)
+    infinity = 2**info.nexp - 1 << info.nmant
+    position = jnp.minimum(position, infinity << fraction)
+    if dropped:
+        position += (noise.mix(noise.places(x) + seed) >> 32 - dropped).astype(jnp.int32)
+    half, correction = 2 ** (fraction - 1) if bits else 0, None
+    if bits:
+        correction = ((position + half & 2 * half - 1) - half >> dropped).astype(f"int{bits}")
+        # A GPU computes x once for the correction and once for the word, and may round them apart.
+        position -= correction.astype(jnp.int32) << dropped
+    word = position + half >> fraction
+    word = jnp.where(x != x, _SIGN - 1, word) | jnp.where(x < 0, _SIGN, 0)
+    target = lax.bitcast_convert_type(word.astype(jnp.uint16), dtype)
+    return ad_checkpoint.checkpoint_name(target, graph.WORTH_STORING), correction

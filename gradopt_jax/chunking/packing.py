@@ -1,0 +1,181 @@
+"""`pack_state` and `unpack_state`: between a plain chain's state and that of a low-bit one."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+from gradopt_jax.backend import boxes
+from gradopt_jax.checks.shapes import path_name
+from gradopt_jax.chunking import low_bit
+from gradopt_jax.chunking.low_bit import BLOCK, Packed, Role
+from gradopt_jax.mesh import layout, shards
+
+
+def pack_state(state: optax.OptState, like: optax.OptState) -> optax.OptState:
+    """The state of a plain chain, as that of the same chain with `chunked` in it.
+
+    Use it to switch to low-bit state in the middle of a run. Outside `jit`, each leaf passes
+    through the host, so `state` may lie on another mesh than `like`.
+
+    Args:
+        state: The plain state.
+        like: `tx.init(params)` of the low-bit chain, or its `jax.eval_shape`. The result takes its
+            structure and its shardings. Where it has none, those of `state` are kept.
+
+    Examples:
+        >>> params, adam = jnp.ones((64, 64)), optax.adam(1e-3)
+        >>> _, plain = adam.update(params, adam.init(params))
+        >>> state = gx.pack_state(plain, gx.chunked(adam, state_bits=8).init(params))
+        >>> round(float(gx.unpack_state(state, params)[0].mu.mean()), 4)
+        0.1
+    """
+    wanted = boxes.leaves_with_path(_without_chunked(like), is_leaf=is_packed)
+    given = boxes.leaves_with_path(state, is_leaf=is_packed)
+    names = [[path_name(path) for path, _ in each] for each in (given, wanted)]
+    if len(given) != len(wanted) or any(is_packed(x) for _, x in given):
+        odd = next((a for a, b in zip(*names, strict=False) if a != b), "its end")
+        raise ValueError(
+            f'pack_state: `state` and `like` differ from "{odd}" on. `state` must be that of the same '
+            "chain without `chunked`. If it has low-bit state, call unpack_state first."
+        )
+    new = (_like(name, x, y) for name, (_, x), (_, y) in zip(names[0], given, wanted, strict=True))
+
+    def filled(node: Any) -> Any:
+        if not is_chunked(node):
+            return next(new)
+        # Its count only seeds the rounding.
+        step = jax.tree.map(lambda x: _placed(np.zeros(x.shape, x.dtype), x), _fields(node)["step"])
+        inner = jax.tree.map(filled, _fields(node)["inner_state"], is_leaf=_is_unit)
+        fields = {"step": step, "inner_state": inner}
+        return type(node)(fields) if isinstance(node, Mapping) else node._replace(**fields)
+
+    return jax.tree.map(filled, like, is_leaf=_is_unit)
+
+
+def unpack_state(state: optax.OptState, params: optax.Params) -> optax.OptState:
+    """The state of a chain with `chunked` in it, as that of the same chain without.
+
+    Low-bit leaves come back as float32, sharded like their parameters. Use it to export a state,
+    or with `pack_state` to move it to another mesh.
+
+    Args:
+        state: Any pytree that holds optimizer states.
+        params: The parameters, or their `jax.ShapeDtypeStruct`s.
+    """
+    state = _without_chunked(state)
+    owners = {path_name(path): x for path, x in boxes.leaves_with_path(params)}
+
+    def one(path: boxes.Path, x: Any) -> Any:
+        if not is_packed(x):
+            return x
+        x = boxes.as_record(Packed, x)
+        endings = [name for i in range(len(path) + 1) if (name := path_name(path[i:])) in owners]
+        owner = owners[endings[0]] if endings else np.zeros(0)
+        lead = x.scales.shape[: max(x.scales.ndim - 1 - owner.ndim, 0)]
+        shape = (*lead, *owner.shape)
+        _check_fit("unpack_state", path_name(path), shape, x)
+        return _placed(
+            run_anywhere(functools.partial(unpacked, shape=shape), x), None if lead else owner
+        )
+
+    leaves = boxes.leaves_with_path(state, is_leaf=is_packed)
+    return jax.tree.structure(state, is_packed).unflatten(one(*x) for x in leaves)
+
+
+def _fields(node: Any) -> Mapping[str, Any]:
+    """Those of a NamedTuple, or of the mapping that a checkpoint or Flax has made of it."""
+    return node if isinstance(node, Mapping) else getattr(node, "_asdict", dict)()
+
+
+def is_packed(node: Any) -> bool:
+    fields = _fields(node)
+    return set(fields) == set(Packed._fields) and getattr(fields["codes"], "dtype", 0) == np.uint8
+
+
+def is_chunked(node: Any) -> bool:
+    return set(_fields(node)) == {"step", "inner_state"}
+
+
+def _is_unit(node: Any) -> bool:
+    return is_chunked(node) or is_packed(node)
+
+
+def _without_chunked(state: Any) -> Any:
+    def opened(node: Any) -> Any:
+        return _without_chunked(_fields(node)["inner_state"]) if is_chunked(node) else node
+
+    return jax.tree.map(opened, state, is_leaf=_is_unit)
+
+
+def _like(name: str, x: Any, like: Any) -> Any:
+    if is_packed(like):
+        record = boxes.as_record(Packed, like)
+        _check_fit("pack_state", name, x.shape, record)
+        grid, bits = record.scales.shape[:-1], 8 * record.codes.shape[-1] // BLOCK
+        parts = run_anywhere(functools.partial(packed, grid=grid, bits=bits), x)
+        return boxes.in_container_of(
+            like, jax.tree.map(lambda a, b: _placed(a, b, x, grid), parts, record)
+        )
+    if jnp.shape(x) != like.shape:
+        raise ValueError(
+            f'pack_state: "{name}" has shape {jnp.shape(x)} in `state`, and {like.shape} in `like`.'
+        )
+    return _placed(x if jnp.result_type(x) == like.dtype else jnp.asarray(x, like.dtype), like)
+
+
+def _check_fit(owner: str, name: str, shape: tuple[int, ...], x: Packed) -> None:
+    *grid, blocks = x.scales.shape
+    if len(grid) != len(shape) or -(-math.prod(shape) // math.prod(grid) // BLOCK) != blocks:
+        raise ValueError(
+            f'{owner}: the low-bit state "{name}" is not that of an array of shape {shape}. Both '
+            "arguments must be for the same parameters."
+        )
+
+
+def packed(x: jax.Array, grid: tuple[int, ...], bits: int) -> Packed:
+    """A whole array in the stored form for a grid of shards, rounded so that no step grows."""
+    rows = jax.vmap(lambda shard: low_bit.blocks(shard.ravel()))(shards.stacked(x, grid))
+    (found,) = low_bit.quantize([rows.reshape(-1, BLOCK)], [Role()], bits, None)
+    codes = low_bit.pack(found.codes, bits)
+    return Packed(codes.reshape(*grid, -1, codes.shape[1]), found.scales.reshape(*grid, -1))
+
+
+def unpacked(x: Packed, shape: tuple[int, ...]) -> jax.Array:
+    """Undoes `packed`."""
+    grid, width = x.scales.shape[:-1], x.codes.shape[-1]
+    values = low_bit.unpack(
+        Packed(x.codes.reshape(-1, width), x.scales.reshape(-1, 1)), 8 * width // BLOCK
+    )
+    own = [size // count for size, count in zip(shape, grid, strict=True)]
+    return shards.joined(
+        values.reshape(math.prod(grid), -1)[:, : math.prod(own)].reshape(-1, *own), grid
+    )
+
+
+def run_anywhere(fn: Callable[[Any], Any], tree: Any) -> Any:
+    """`fn(tree)`, whatever mesh the arrays lie on."""
+    if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree)):
+        with jax.set_mesh(None):
+            return jax.device_get(jax.jit(fn)(jax.tree.map(layout.on_host, tree)))
+    if not jax.sharding.get_abstract_mesh().explicit_axes:
+        return fn(tree)
+    return jax.sharding.auto_axes(fn, out_sharding=jax.P())(tree)
+
+
+def _placed(x: Any, like: Any, source: Any = None, grid: tuple[int, ...] = ()) -> Any:
+    """`x` where `like` lies. Failing that, a grid of shards lies where its `source` did."""
+    if isinstance(x, jax.core.Tracer):
+        spec = shards.placement(like)
+        return shards.placed(x, spec) if any(spec) else x
+    sharding = None if isinstance(like, jax.core.Tracer) else getattr(like, "sharding", None)
+    if not any(getattr(sharding, "spec", ())) and math.prod(grid) > 1:
+        sharding = getattr(source, "sharding", sharding)
+    if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        sharding = sharding.spec  # type: ignore[union-attr]
+    return jax.device_put(x, sharding)

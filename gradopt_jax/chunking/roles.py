@@ -1,0 +1,118 @@
+"""What each array of an optimizer's state is for, as far as rounding it is concerned."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gradopt_jax.chunking.graph import Graph, Op, Value
+from gradopt_jax.chunking.low_bit import Role
+
+_ROOTS = {"sqrt": 0.5, "rsqrt": -0.5, "cbrt": 1 / 3}
+_STEPS = {"sign", "lt", "le", "gt", "ge", "eq", "ne", "is_finite"}
+_WEIGHTS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "convert_element_type": (1,)}
+# One pass for a state, one for a state that is computed from it, and one to use that.
+_PASSES = 3
+
+
+class _Facts(NamedTuple):
+    """What is known of a large value.
+
+    Attributes:
+        degree: The power of the gradient that it grows with, or None if it does not depend on it.
+        signed: It takes its sign from the gradient.
+        states: The packed arrays, by number, whose rounding error it carries.
+        gains: Those of them that were multiplied by the gradient on the way.
+        cancels: It is a difference of two magnitudes that were rounded apart.
+    """
+
+    degree: float | None = None
+    signed: bool = False
+    states: frozenset[int] = frozenset()
+    gains: frozenset[int] = frozenset()
+    cancels: bool = False
+
+
+class Analysis(NamedTuple):
+    """Each state array's role, and by number, why some cannot be kept in few bits."""
+
+    roles: list[Role]
+    cancelling: frozenset[int]
+    amplifying: frozenset[int]
+    summing: frozenset[int]
+
+
+def analyse(graph: Graph, gradients: int, packed: Sequence[bool]) -> Analysis:
+    """For the graph of an update, whose inputs and outputs have the state behind the gradients."""
+    states = slice(gradients, gradients + len(packed))
+    found = [_Facts()] * len(packed)
+    for _ in range(_PASSES):
+        known = dict.fromkeys(graph.inputs[:gradients], _Facts(1, True))
+        for i, (value, last) in enumerate(zip(graph.inputs[states], found, strict=True)):
+            known[value] = _Facts(last.degree, last.signed, frozenset([i] * packed[i]))
+        cancelling: set[int] = set()
+        for op in graph.ops:
+            if op.large:
+                known.update(dict.fromkeys(op.outputs, _facts(op, known, cancelling)))
+        found = [known.get(value, _Facts()) for value in graph.outputs[states]]
+    amplifying = frozenset(i for i, x in enumerate(found) if i in x.gains)
+    kept = [own for own, _ in linear_factors(graph, gradients, len(packed))]
+    summing = frozenset(i for i, x in enumerate(found) if packed[i] and x.signed and kept[i] == 1)
+    roles = [Role(x.signed, x.degree) for x in found]
+    return Analysis(roles, frozenset(cancelling), amplifying, summing)
+
+
+def linear_factors(graph: Graph, gradients: int, states: int) -> list[tuple[float, float]]:
+    """For each new state array, the constant factors in it of its old value and of a parameter."""
+    numbers = {
+        value: float(x)
+        for value, x in graph.constants.items()
+        if isinstance(x, np.ndarray | float | int) and np.ndim(x) == 0 and np.isrealobj(x)
+    }
+    factors: dict[Value, dict[Any, float]] = {
+        x: {i if i < states else None: 1.0} for i, x in enumerate(graph.inputs[gradients:])
+    }
+    for op in (op for op in graph.ops if op.large):
+        known, total = [numbers.get(x, 0) for x in op.inputs], collections.defaultdict(float)
+        weights = known[::-1] if op.name == "mul" else _WEIGHTS.get(op.name, ())
+        weights = [1 / known[1]] if op.name == "div" and known[1] else weights
+        for weight, x in zip(weights, op.inputs, strict=False):
+            for key, factor in factors.get(x, {}).items():
+                total[key] += weight * factor
+        factors[op.outputs[0]] = total
+    found = [factors.get(x, {}) for x in graph.outputs[gradients : gradients + states]]
+    return [(x.get(i, 0), x.get(None, 0)) for i, x in enumerate(found)]
+
+
+def _facts(op: Op, known: dict[Value, _Facts], cancelling: set[int]) -> _Facts:
+    inputs = [known.get(x, _Facts()) for x in op.inputs[op.name == "select_n" :]] or [_Facts()]
+    first, last, degrees = inputs[0], inputs[-1], [x.degree for x in inputs if x.degree is not None]
+    merged = _Facts(
+        max(degrees, default=None),
+        any(x.signed for x in inputs),
+        frozenset().union(*(x.states for x in inputs)),
+        frozenset().union(*(x.gains for x in inputs)),
+        any(x.cancels for x in inputs),
+    )
+    power = {"square": 2, "integer_pow": op.params.get("y"), **_ROOTS}.get(op.name)
+    if op.name == "mul" and op.inputs[0] is op.inputs[1]:
+        power = 2
+    if last.cancels and (op.name in _ROOTS or op.name in ("div", "log")):
+        cancelling |= last.states
+    if op.name in _STEPS:
+        return _Facts(merged.degree and 0, merged.signed and op.name == "sign")
+    if power is not None or op.name == "abs":
+        power, is_odd = power or 1, op.name != "abs" and power % 2 == 1  # type: ignore[operator]
+        degree = first.degree and first.degree * power
+        return merged._replace(degree=degree, signed=first.signed and is_odd, cancels=False)
+    if op.name in ("mul", "div") and degrees:
+        degree = (first.degree or 0) + (last.degree or 0) * (1 if op.name == "mul" else -1)
+        gains = first.states if last.signed else frozenset()
+        gains |= last.states if first.signed and op.name == "mul" else frozenset()
+        return merged._replace(
+            degree=degree, signed=first.signed != last.signed, gains=merged.gains | gains
+        )
+    if op.name == "sub" and first.states and last.states and not merged.signed:
+        return merged._replace(cancels=True)
+    return merged
