@@ -9,6 +9,7 @@ from typing import Any
 import compilers
 
 SHAPES = [(4, 2048, 2048), (50257, 768), (2048, 4096), (4096, 2048)]
+ALONE = {"AdamW alone": None, "AdamW, 8-bit state": 8, "AdamW, 4-bit state": 4}
 METHOD = """\
 Compiled, not run: all_reduce and AdamW on 4 devices, for {size:.0f}M float32 parameters of shapes
 {shapes}. Gradients are arguments, and
@@ -22,7 +23,7 @@ def codecs() -> dict[str, Any]:
 
     import gradopt_jax as gx
 
-    return {"AdamW alone": None, "BlockTopK(8, 256)": gx.BlockTopK(8, 256)} | link.CODECS
+    return dict.fromkeys(ALONE) | {"BlockTopK(8, 256)": gx.BlockTopK(8, 256)} | link.CODECS
 
 
 def table(names: list[str]) -> None:
@@ -40,8 +41,9 @@ def table(names: list[str]) -> None:
     for name, codec in codecs().items():
         if not name.startswith(tuple(names or [""])):
             continue
-        syncs = name != "AdamW alone"
-        tx = optax.chain(*[gx.all_reduce("data", codec)] * syncs, optax.adamw(1e-3))
+        syncs, adamw = name not in ALONE, optax.adamw(1e-3)
+        adamw = gx.chunked(adamw, state_bits=ALONE[name]) if ALONE.get(name) else adamw
+        tx = optax.chain(*[gx.all_reduce("data", codec)] * syncs, adamw)
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             step, arguments = compilers.update(mesh, tx, params, stacked=syncs)
             start = time.process_time()

@@ -71,6 +71,33 @@ def train(tx: Any, start: Any, tokens: np.ndarray, steps: int) -> tuple[Any, str
     return jax.device_get(params), figures
 
 
+def narrow(start: Any, tokens: np.ndarray, test: np.ndarray, steps: int) -> None:
+    """Gradients are computed in float32 throughout, so only what is stored differs."""
+
+    def wide_loss(params: Any, batch: jax.Array) -> jax.Array:
+        return loss_fn(optax.tree.cast(params, jnp.float32), batch)
+
+    adamw, start = optax.adamw(2e-5), optax.tree.cast(start, jnp.bfloat16)
+    runs = {
+        "float32": (adamw, jnp.float32),
+        "plain bfloat16": (adamw, jnp.bfloat16),
+        "7 bytes": (gx.chunked(gx.compensated(adamw), state_bits=8), jnp.bfloat16),
+    }
+    evaluate, grad = jax.jit(wide_loss), jax.jit(jax.grad(wide_loss))
+    print(f"On one device, at a rate of 2e-5, from a loss of {evaluate(start, test):.3f}:")
+    for name, (tx, dtype) in runs.items():
+
+        def step(params: Any, state: Any, grads: Any, tx: Any = tx) -> tuple[Any, Any]:
+            updates, state = tx.update(grads, state, params)
+            return optax.apply_updates(params, updates), state
+
+        params = jax.tree.map(lambda x, dtype=dtype: jnp.array(x, dtype), start)
+        state, jitted = tx.init(params), jax.jit(step, donate_argnums=(0, 1))
+        for i in range(steps):
+            params, state = jitted(params, state, grad(params, draw(tokens, REPLICAS, i)))
+        print(f"{name:<26}{evaluate(params, test):>7.3f}", flush=True)
+
+
 def errors(params: Any, batch: np.ndarray) -> None:
     print("\nEach codec's error on the first gradient, over its norm, and its payload's share:")
     grads = jax.jit(jax.grad(loss_fn))(params, batch)
@@ -88,12 +115,16 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--text", type=Path, help="to train on (default: Python's help topics)")
     parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--narrow", action="store_true", help="compare 16-bit parameters instead")
     args = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", REPLICAS)
     tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
     ids = tokenizer.encode(corpus.read(args.text).decode(errors="replace")).ids
     training, held_out = corpus.split(np.int32(ids))
     start, test, evaluate = pretrained(), draw(held_out, 16, 0), jax.jit(loss_fn)
+    if args.narrow:
+        narrow(start, training, test, args.steps)
+        return
     sizes = {"size": sum(x.size for x in start.values()) / 1e6, "steps": args.steps}
     print(METHOD.format(model=MODEL, replicas=REPLICAS, context=CONTEXT, **sizes))
 

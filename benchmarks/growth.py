@@ -72,6 +72,11 @@ def compile_time(codecs: list[Any]) -> None:
         _, state, params = arguments(adamw, GPT2, 2)
         base = stopwatch.compile_seconds(adamw.update, params, state, params)
         print(f"{base:>6.1f} s        optax.adamw")
+        low_bit = gx.chunked(adamw, state_bits=8)
+        seconds = stopwatch.compile_seconds(
+            low_bit.update, params, jax.eval_shape(low_bit.init, params), params
+        )
+        print(f"{seconds:>6.1f} s{seconds / base:>6.1f}x the same with 8-bit state", flush=True)
         for codec in codecs:
             tx = gx.all_reduce("data", codec)
             seconds = stopwatch.compile_seconds(tx.update, *arguments(tx, GPT2, 2))

@@ -22,9 +22,9 @@ from gradopt_jax.demo.link import shaped
 LAYERS, WIDTH, EXAMPLES = 6, 512, 16
 TORCH = {"PyTorch FSDP": None, "PyTorch FSDP in bfloat16": "bfloat16"}
 METHOD = f"""\
-A step of clipped AdamW for {LAYERS} rematerialised MLP layers of width {WIDTH} (13M parameters) and a
-batch of {EXAMPLES}, between two processes over gloo, a core each. Both directions share the link. MB is
-counted on the interface. Medians of 5 to 15 steps. {{machine}}.
+A step of clipped AdamW for {LAYERS} rematerialised MLP layers of width {WIDTH} (13M parameters)
+and a batch of {EXAMPLES}, between two processes over gloo, a core each. Both directions share the
+link. MB is counted on the interface. Medians of 5 to 15 steps. {{machine}}.
 """
 
 

@@ -9,7 +9,7 @@ A method is a Python expression for the whole transformation. It can use gradopt
     muon(state_bits=None)     Muon for the layers' matrices, on one replica, in chunked(..., None)
     sync(codec, lr=1, ...)    optax.chain(all_reduce("data", codec, ...), adamw(lr))
     local(steps, lr=1, ...)   diloco(adamw(lr), "data", sync_every=steps, ...)
-    synced(codec, lr=1, ...)  synced_value_and_grad(..., codec, ...) and adamw(lr), on replicated parameters
+    synced(codec, lr=1, ...)  synced_value_and_grad(..., codec, ...) and adamw(lr)
     fsdp(codec, lr=1, ...)    the same, with each matrix sharded over the replicas
     rate(peak)                a learning rate with a warm-up and a cosine decay
 

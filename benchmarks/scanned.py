@@ -1,4 +1,4 @@
-"""A model of scanned, rematerialised layers, and its training steps with and without gradopt_jax."""
+"""A model of scanned, rematerialised layers, and its steps with and without gradopt_jax."""
 
 import dataclasses
 from collections.abc import Callable
@@ -14,6 +14,8 @@ import gradopt_jax as gx
 SHARDED = {"up": P(None, "data"), "down": P(None, "data")}
 REPLICATED = {"up": P(), "down": P()}
 ADAMW = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
+LOW_BIT = optax.chain(optax.clip_by_global_norm(1.0), gx.chunked(optax.adamw(1e-3), state_bits=8))
+HALF_RESIDUAL = gx.all_reduce("data", gx.Quantize(4), residual_dtype=jnp.bfloat16)
 
 
 def shapes(layers: int, width: int, dtype: Any = jnp.float32) -> dict[str, Any]:
@@ -59,6 +61,12 @@ METHODS = {
     "XLA's data parallelism": Method(REPLICATED, jax.value_and_grad(loss)),
     "replicated, 4 bits": synced(REPLICATED, gx.Quantize(4), layered=False),
     "replicated, 4 bits, by layer": synced(REPLICATED, gx.Quantize(4)),
+    "replicated, 4 bits, 8-bit state": dataclasses.replace(
+        synced(REPLICATED, gx.Quantize(4), layered=False), tx=LOW_BIT
+    ),
+    "all_reduce, 4 bits, 8-bit state": Method(
+        REPLICATED, gx.value_and_grad(loss, "data"), optax.chain(HALF_RESIDUAL, LOW_BIT)
+    ),
     "XLA's FSDP": Method(SHARDED, jax.value_and_grad(loss)),
     "XLA's FSDP in bfloat16": Method(
         SHARDED, jax.value_and_grad(lambda p, x: loss(p, x, jnp.bfloat16))

@@ -9,8 +9,8 @@ import compilers
 LAYERS, WIDTH, EXAMPLES = 8, 1024, 256
 METHOD = f"""\
 Compiled, not run: a step of clipped AdamW on 4 devices, for {LAYERS} scanned, rematerialised MLP
-layers of width {WIDTH} and a batch of {EXAMPLES}. Parameters and state are donated. Bytes a parameter
-on one device, by gx.audit.
+layers of width {WIDTH} and a batch of {EXAMPLES}. Parameters and state are donated. Bytes a
+parameter on one device, by gx.audit.
 """
 
 

@@ -103,6 +103,18 @@ ROWS = {
         [{"state_bits": 3}],
         static_args=("chunk_size", "state_bits"),
     ),
+    "chunked_whole": Row(
+        gx.chunked,
+        {"inner": optax.lars(0.1), "chunk_size": None, "state_bits": 8},
+        [{"state_bits": 3}],
+        static_args=("state_bits",),
+    ),
+    "compensated": Row(
+        gx.compensated,
+        {"inner": optax.sgd(0.1, 0.9), "bits": 8},
+        [{"bits": 4}, {"inner": 1}],
+        static_args=("bits",),
+    ),
     "track_gradients": Row(gx.track_gradients, {}, [{"decay": 0.5}]),
     "clip_by_leaf_norm": Row(gx.clip_by_leaf_norm, {}, [{"clip_threshold": 0}]),
     "normalize": Row(gx.normalize, {}, [{"norm_eps": -1}]),
@@ -200,6 +212,8 @@ def test_dtypes_are_kept(row):
     with jax.enable_x64():
         tx, params = row.make(), [normal((8, 6), dtype=dtype) for dtype in dtypes]
         updates, state = jax.eval_shape(lambda: once(row, tx, params))
+        if row.factory is gx.compensated:  # No 16-bit update could land on every 16-bit value.
+            updates = jax.eval_shape(optax.apply_updates, params, updates)
         assert types(jax.eval_shape(row.finish, updates)) == types(params)
         assert types(state) == types(jax.eval_shape(tx.init, params))
 

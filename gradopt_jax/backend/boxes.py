@@ -9,7 +9,7 @@ Path = tuple[Any, ...]
 
 
 def is_variable(node: Any) -> bool:
-    """Whether it is one of NNX. `nnx.Optimizer` hands these to `init`, and bare arrays to `update`."""
+    """Whether it is NNX's. `nnx.Optimizer` hands these to `init`, and bare arrays to `update`."""
     return hasattr(type(node), "get_metadata") and hasattr(type(node), "get_raw_value")
 
 
@@ -60,4 +60,5 @@ def as_record(kind: Any, node: Any) -> Any:
 
 def in_container_of(old: Any, new: Any) -> Any:
     """Undoes `as_record`, so that the state keeps its structure."""
-    return type(old)(new._asdict()) if isinstance(old, Mapping) else new
+    kind: Any = type(old)
+    return kind(new._asdict()) if isinstance(old, Mapping) else new

@@ -1,4 +1,4 @@
-"""Reads traced programs and runs them again with changes. JAX versions differ here, so only here."""
+"""Reads traced programs, and runs them again with changes, alike in all JAX versions."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -17,7 +17,7 @@ CALLS = "jit", "closed_call"
 CUSTOM_DERIVATIVES = "custom_jvp_call", "custom_vjp_call"
 
 
-def opened(traced: Traced) -> core.Jaxpr:
+def opened(traced: Traced) -> Any:
     return getattr(traced, "jaxpr", traced)
 
 

@@ -176,6 +176,6 @@ class Rows:
         @functools.partial(jax.jit, static_argnums=0)
         def one(piece: Piece, *args: Any) -> Any:
             ways = [functools.partial(way, piece, *args) for way in (plain, kernel)]
-            return tiles.where_usable(*ways) if piece.view else ways[0]()
+            return tiles.where_usable(ways[0], ways[1]) if piece.view else ways[0]()
 
         return list(map(one, self.pieces, self.by_piece(terms), self.apart(sides)))

@@ -4,7 +4,6 @@ A TPU stores the last two axes in tiles of 8 × 128, so cutting a matrix into ro
 length is a copy there, and XLA fuses nothing across it. A kernel does the cutting on the chip.
 """
 
-import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -120,112 +119,6 @@ def write(fn: Callable[..., Any], view: View, over: Any, *args: Any) -> jax.Arra
     return _call(
         fn, view, 0, -(-view.shape[0] // view.height), args, over(args[0]) if over else view
     )
-
-
-def update(
-    fn: Callable[..., Any], view: View, homes: Any, matrices: Any, rows: Any, scalars: Any
-) -> Any:
-    """`matrices, rows = fn(first row, matrices, rows, scalars)` for each tile, in place.
-
-    Args:
-        homes: By the key of a result, the operand whose buffer it takes.
-        rows: Arrays with an entry for each row, such as codes. So are the second results.
-    """
-    from jax.experimental import pallas as pl
-    from jax.experimental.pallas import tpu
-
-    count, steps = math.prod(view.shape) // view.length, -(-view.shape[0] // view.height)
-
-    def laid_out(x: Any) -> Any:
-        """A column would be padded to 128 lanes in memory, so it lies there as a row a tile."""
-        if x.shape[1] > 1:
-            return x
-        return jnp.pad(x[:, 0], (0, steps * view.rows - count)).reshape(steps, 1, view.rows)
-
-    def spec(x: Any, height: int) -> Any:
-        block = (None, *x.shape[1:]) if x.ndim == 3 else (height, x.shape[1])
-        return pl.BlockSpec(block, lambda i: (i, *[0] * (x.ndim - 1)))
-
-    def reshaped(x: jax.Array, shape: Any) -> jax.Array:
-        wide = jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else jnp.int32
-        return x.astype(wide).reshape(shape).astype(x.dtype)
-
-    def kernel(*refs: Any) -> None:
-        wide, narrow, numbers = structure.unflatten(refs[: len(operands)])
-        wide = jax.tree.map(lambda x: reshaped(x[...], (view.rows, view.length)), wide)
-        narrow = jax.tree.map(lambda x: x[...].T if len(x) == 1 else x[...], narrow)
-        numbers = jax.tree.map(lambda x, like: x[0].astype(like.dtype), numbers, scalars)
-        found = fn(pl.program_id(0) * view.rows, wide, narrow, numbers)
-        results = [reshaped(x, (view.height, -1)) for x in jax.tree.leaves(found[0])]
-        results += [x.T if x.shape[1] == 1 else x for x in jax.tree.leaves(found[1])]
-        for ref, x in zip(refs[len(operands) :], results, strict=True):
-            ref[...] = x
-
-    def tile(width: int, x: Any) -> Any:
-        return jax.ShapeDtypeStruct((view.rows, width or x.shape[1]), x.dtype)
-
-    tiled = (
-        jax.tree.map(functools.partial(tile, view.length), matrices),
-        jax.tree.map(functools.partial(tile, 0), rows),
-    )
-    likes = jax.eval_shape(fn, 0, *tiled, scalars)
-    varying = frozenset().union(
-        *(jax.typeof(x).mat.varying for x in jax.tree.leaves((matrices, rows)))
-    )
-    shaped = functools.partial(
-        jax.ShapeDtypeStruct, manual_axis_type=jax.sharding.ManualAxisType(varying=varying)
-    )
-    outputs = (
-        jax.tree.map(lambda x: shaped(view.shape, x.dtype), likes[0]),
-        jax.tree.map(
-            lambda x: shaped(
-                (count, x.shape[1]) if x.shape[1] > 1 else (steps, 1, view.rows), x.dtype
-            ),
-            likes[1],
-        ),
-    )
-    # The chip's scalar memory holds only 32-bit types.
-    words = jax.tree.map(
-        lambda x: x.astype(
-            jnp.promote_types(
-                x.dtype,
-                "float32"
-                if jnp.issubdtype(x.dtype, jnp.floating)
-                else "uint32"
-                if x.dtype == jnp.uint32
-                else "int32",
-            )
-        )[None],
-        scalars,
-    )
-    operands, structure = jax.tree.flatten((matrices, jax.tree.map(laid_out, rows), words))
-
-    def specs(wide: Any, narrow: Any) -> list[Any]:
-        pairs = (wide, view.height), (narrow, view.rows)
-        return [spec(x, height) for tree, height in pairs for x in jax.tree.leaves(tree)]
-
-    in_specs = specs(*structure.unflatten(operands)[:2])
-    in_specs += [pl.BlockSpec(memory_space=tpu.SMEM)] * (len(operands) - len(in_specs))
-    number = {id(x): i for i, x in enumerate(jax.tree.leaves((matrices, rows)))}
-    taken = [
-        jax.tree.leaves(homes.get(key)) or [None] * len(jax.tree.leaves(x))
-        for part in outputs
-        for key, x in sorted(part.items())
-    ]
-    aliases = {
-        number[id(x)]: i for i, x in enumerate(x for each in taken for x in each) if x is not None
-    }
-    results = pl.pallas_call(
-        kernel,
-        jax.tree.leaves(outputs),
-        grid=(steps,),
-        in_specs=in_specs,
-        out_specs=specs(*outputs),
-        input_output_aliases=aliases,
-        interpret=INTERPRET,
-    )(*operands)
-    wide, narrow = jax.tree.structure(outputs).unflatten(results)
-    return wide, jax.tree.map(lambda x: x.reshape(-1, 1)[:count] if x.ndim == 3 else x, narrow)
 
 
 def _call(

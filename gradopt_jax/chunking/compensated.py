@@ -136,21 +136,20 @@ def _sum(x: jax.Array, correction: jax.Array | None, bits: int) -> jax.Array:
     if correction is None:
         return x.astype(jnp.float32)
     (fraction, dropped, offset), info = _layout(x.dtype, bits), jnp.finfo(x.dtype)
-    word = lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.int32)
-    position = jnp.maximum(
-        ((word & _SIGN - 1) << fraction) + (correction.astype(jnp.int32) << dropped), 0
-    )
+    whole = lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.int32) & _SIGN - 1
+    position = (whole << fraction) + (correction.astype(jnp.int32) << dropped)
+    wide = x.astype(jnp.float32)
+    is_negative, position = (wide < 0) | (position < 0), jnp.abs(position)
     size = lax.bitcast_convert_type(position + offset, jnp.float32)
     if offset:  # Subnormal float16 numbers are evenly spaced.
         tiny = position.astype(jnp.float32) * 2.0 ** (info.minexp - 23)
         size = jnp.where(position < 2**23, tiny, size)
-    wide = x.astype(jnp.float32)
-    return jnp.where(jnp.abs(wide) < jnp.inf, jnp.where(word >= _SIGN, -size, size), wide)
+    return jnp.where(jnp.abs(wide) < jnp.inf, jnp.where(is_negative, -size, size), wide)
 
 
 @jax.jit(static_argnums=(2, 3))
 def _split(x: jax.Array, seed: jax.Array, dtype: Any, bits: int) -> tuple[jax.Array, Any]:
-    """Undoes `_sum`. What the correction cannot hold is rounded at random, so no step is too small."""
+    """Undoes `_sum`. What does not fit is rounded at random, so that no step is too small."""
     (fraction, dropped, offset), info = _layout(dtype, bits), jnp.finfo(dtype)
     x = x.astype(jnp.float32)
     position = lax.bitcast_convert_type(jnp.abs(x), jnp.int32) - offset
@@ -163,9 +162,12 @@ def _split(x: jax.Array, seed: jax.Array, dtype: Any, bits: int) -> tuple[jax.Ar
         position += (noise.mix(noise.places(x) + seed) >> 32 - dropped).astype(jnp.int32)
     half, correction = 2 ** (fraction - 1) if bits else 0, None
     if bits:
-        correction = ((position + half & 2 * half - 1) - half >> dropped).astype(f"int{bits}")
+        # Adding an update loses the sign of a zero, so beside zero the correction has the sign.
+        is_flipped = (x < 0) & (position < half)
+        behind = (position + half & 2 * half - 1) - half >> dropped
+        correction = jnp.where(is_flipped, -behind, behind).astype(f"int{bits}")
         # A GPU computes x once for the correction and once for the word, and may round them apart.
-        position -= correction.astype(jnp.int32) << dropped
+        position = jnp.where(is_flipped, 0, position - (correction.astype(jnp.int32) << dropped))
     word = position + half >> fraction
     word = jnp.where(x != x, _SIGN - 1, word) | jnp.where(x < 0, _SIGN, 0)
     target = lax.bitcast_convert_type(word.astype(jnp.uint16), dtype)

@@ -13,8 +13,6 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend import core
 
-from gradopt_jax.codecs import noise
-
 WORTH_STORING = "gradopt_jax.stored"
 """The `checkpoint_name` of a narrow value that an update follows from."""
 _ELEMENTWISE = frozenset(
@@ -136,7 +134,7 @@ class Graph:
     def _equation(self, eqn: Any, inputs: list[Value]) -> list[Value]:
         name, avals = eqn.primitive.name, [var.aval for var in eqn.outvars]
         large = any(value.large for value in (*inputs, *map(self._value, avals)))
-        if name == "jit" and eqn.params["name"] == noise.places.__name__ and large:
+        if name == "jit" and eqn.params["name"] == "places" and large:
             return self._add("places", functools.partial(_bind, eqn), inputs, avals, None).outputs
         if name in _CALLS and (large or name != "jit"):
             return self._inline(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], inputs)

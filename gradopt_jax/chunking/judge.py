@@ -39,8 +39,8 @@ def check_rounding(analysis: Analysis, paths: Sequence[str], bits: int) -> None:
     for number in sorted(analysis.cancelling)[:1]:
         raise ValueError(
             f'chunked: the optimizer divides by a difference of "{paths[number]}" and other state, '
-            "as centered RMSProp does. Rounded, that difference can be zero or negative. Use a form "
-            "that is not centered, or leave out state_bits."
+            "as centered RMSProp does. Rounded, that difference can be zero or negative. Use a "
+            "form that is not centered, or leave out state_bits."
         )
     reasons = {
         'multiplies "{}" into its own next value, as Adadelta does': analysis.amplifying,

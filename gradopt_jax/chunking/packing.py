@@ -14,6 +14,7 @@ from gradopt_jax.backend import boxes
 from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.chunking import low_bit
 from gradopt_jax.chunking.low_bit import BLOCK, Packed, Role
+from gradopt_jax.chunking.runner import ChunkedState
 from gradopt_jax.mesh import layout, shards
 
 
@@ -41,8 +42,8 @@ def pack_state(state: optax.OptState, like: optax.OptState) -> optax.OptState:
     if len(given) != len(wanted) or any(is_packed(x) for _, x in given):
         odd = next((a for a, b in zip(*names, strict=False) if a != b), "its end")
         raise ValueError(
-            f'pack_state: `state` and `like` differ from "{odd}" on. `state` must be that of the same '
-            "chain without `chunked`. If it has low-bit state, call unpack_state first."
+            f'pack_state: `state` and `like` differ from "{odd}" on. `state` must be that of the '
+            "same chain without `chunked`. If it has low-bit state, call unpack_state first."
         )
     new = (_like(name, x, y) for name, (_, x), (_, y) in zip(names[0], given, wanted, strict=True))
 
@@ -52,8 +53,7 @@ def pack_state(state: optax.OptState, like: optax.OptState) -> optax.OptState:
         # Its count only seeds the rounding.
         step = jax.tree.map(lambda x: _placed(np.zeros(x.shape, x.dtype), x), _fields(node)["step"])
         inner = jax.tree.map(filled, _fields(node)["inner_state"], is_leaf=_is_unit)
-        fields = {"step": step, "inner_state": inner}
-        return type(node)(fields) if isinstance(node, Mapping) else node._replace(**fields)
+        return boxes.in_container_of(node, ChunkedState(step, inner))
 
     return jax.tree.map(filled, like, is_leaf=_is_unit)
 
@@ -99,7 +99,7 @@ def is_packed(node: Any) -> bool:
 
 
 def is_chunked(node: Any) -> bool:
-    return set(_fields(node)) == {"step", "inner_state"}
+    return set(_fields(node)) == set(ChunkedState._fields)
 
 
 def _is_unit(node: Any) -> bool:

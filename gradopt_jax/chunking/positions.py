@@ -41,7 +41,7 @@ def holding_parameters(
 def averaging_parameters(graph: Graph, n: int) -> list[int]:
     """The state arrays that average the parameters, however that is spelt, in an update's graph.
 
-    `holding_parameters` misses those that scale the update by itself, and decides format 1's layout.
+    `holding_parameters` misses those that scale the update apart, but format 1 follows it.
 
     Args:
         n: How many gradients come first among the inputs, and how many parameters last.

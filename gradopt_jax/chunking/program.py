@@ -63,7 +63,7 @@ class Program:
         self.shape: tuple[int, ...] = targets[0].value.type.shape
         sources, self.ops = needs([each.value for each in targets])
         self.sources = list(dict.fromkeys([*sources, *filter(None, homes)]))
-        self.homes = [home and self.sources.index(home) for home in homes]
+        self.homes = [None if home is None else self.sources.index(home) for home in homes]
         number = {x: i for i, x in enumerate([*self.sources, *(op.outputs[0] for op in self.ops)])}
         self._key: Hashable = (
             (self.shape, self.spec, *self.homes),

@@ -74,7 +74,8 @@ def linear_factors(graph: Graph, gradients: int, states: int) -> list[tuple[floa
         x: {i if i < states else None: 1.0} for i, x in enumerate(graph.inputs[gradients:])
     }
     for op in (op for op in graph.ops if op.large):
-        known, total = [numbers.get(x, 0) for x in op.inputs], collections.defaultdict(float)
+        known = [numbers.get(x, 0) for x in op.inputs]
+        total: dict[Any, float] = collections.defaultdict(float)
         weights = known[::-1] if op.name == "mul" else _WEIGHTS.get(op.name, ())
         weights = [1 / known[1]] if op.name == "div" and known[1] else weights
         for weight, x in zip(weights, op.inputs, strict=False):
@@ -103,7 +104,7 @@ def _facts(op: Op, known: dict[Value, _Facts], cancelling: set[int]) -> _Facts:
     if op.name in _STEPS:
         return _Facts(merged.degree and 0, merged.signed and op.name == "sign")
     if power is not None or op.name == "abs":
-        power, is_odd = power or 1, op.name != "abs" and power % 2 == 1  # type: ignore[operator]
+        power, is_odd = power or 1, op.name != "abs" and power % 2 == 1
         degree = first.degree and first.degree * power
         return merged._replace(degree=degree, signed=first.signed and is_odd, cancels=False)
     if op.name in ("mul", "div") and degrees:

@@ -170,7 +170,7 @@ class Runner:
             warnings.warn(
                 f'chunked: "{paths[averages[0]]}" is an average of the parameters, but is rounded, '
                 "because saved states have it so. To keep it exact, add the update to the "
-                "parameters before you scale them: decay * average + (1 - decay) * (params + update).",
+                "parameters first: decay * average + (1 - decay) * (params + update).",
                 stacklevel=1,
             )
         judge.check_rounding(analysis, paths, self.bits or 0)
@@ -237,8 +237,8 @@ class Runner:
         fresh = jax.tree.structure(likes).flatten_up_to(jax.eval_shape(self._packed_init, params))
         for i in (i for i in plain if isinstance(fresh[i], Packed)):
             raise ValueError(
-                f'chunked: the state "{list(shapes.shapes_by_path(likes))[i]}" is not in {self.bits} '
-                "bits. Convert the plain state with gradopt_jax.pack_state(plain, tx.init(params))."
+                f'chunked: the state "{list(shapes.shapes_by_path(likes))[i]}" is not in few bits. '
+                "Convert the plain state with gradopt_jax.pack_state(plain, tx.init(params))."
             )
 
     def _described(self, path: str, like: jax.ShapeDtypeStruct, spec: P, stored: Any) -> Any:

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradopt_jax.backend import ordering, tiles
+from gradopt_jax.backend import ordering, tile_update, tiles
 from gradopt_jax.backend.pieces import Shape
 from gradopt_jax.chunking import low_bit
 from gradopt_jax.chunking.low_bit import BLOCK, Packed
@@ -23,10 +23,10 @@ from gradopt_jax.mesh import axes
 CACHED_VALUES = 2**18
 """A slice of low-bit state has at most this many values, so that it stays in a CPU's cache."""
 _IN_KERNELS = frozenset(
-    """abs add add_any and bitcast_convert_type broadcast_in_dim convert_element_type copy div eq exp
-    ge gt integer_pow le log lt max min mul name ne neg not or places pvary reshard rsqrt select_n
-    sharding_constraint shift_left shift_right_arithmetic shift_right_logical sign sqrt square
-    stop_gradient sub tanh xor""".split()  # noqa: SIM905
+    """abs add add_any and bitcast_convert_type broadcast_in_dim convert_element_type copy div eq
+    exp ge gt integer_pow le log lt max min mul name ne neg not or places pvary reshard rsqrt
+    select_n sharding_constraint shift_left shift_right_arithmetic shift_right_logical sign sqrt
+    square stop_gradient sub tanh xor""".split()  # noqa: SIM905
 )
 
 
@@ -190,7 +190,7 @@ def _kernel(
     homes = {
         i: (matrices | packed)[home] for i, home in enumerate(program.homes) if home is not None
     }
-    wide, rows = tiles.update(on_tile, view, homes, matrices, packed, (scalars, seed))
+    wide, rows = tile_update.run(on_tile, view, homes, matrices, packed, (scalars, seed))
     results = {i: x.ravel()[:size].reshape(shape) for i, x in wide.items()}
     results |= {i: Packed(x.codes, x.scales[:, 0]) for i, x in rows.items()}
     return [results[i] for i in range(len(results))]

@@ -1,6 +1,7 @@
 """What the sparsifiers share: packed positions, values in a codec of their own, and scattering."""
 
 import abc
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +25,11 @@ def kept(size: int, k: int | None, ratio: float | None) -> int:
 def scattered(total: jax.Array, places: jax.Array, values: jax.Array, ascend: bool) -> jax.Array:
     """Adds `values` to each row of `total`, in place. A row's places are distinct."""
     at = total.ravel().at[_in_row(places[None], total.shape[1])[0]]
-    facts = {"unique_indices": True, "indices_are_sorted": ascend, "wrap_negative_indices": False}
+    facts: Any = {
+        "unique_indices": True,
+        "indices_are_sorted": ascend,
+        "wrap_negative_indices": False,
+    }
     return at.add(values.ravel(), mode="promise_in_bounds", **facts).reshape(total.shape)
 
 

@@ -76,7 +76,7 @@ def combine(
 def _probe(
     replicas: int, leaves: list[jax.Array], fn: Callable[[Any, Any], Any], types: Any, batch: Any
 ) -> tuple[list[Any], list[bool], list[Any]]:
-    """For the whole batch: each leaf's shape, whether it depends on the values, and else its own."""
+    """For the whole batch: each leaf's shape, if it depends on the batch, and else its value."""
     shapes, unknown = [x.shape for x in leaves], [None] * len(leaves)
     if all(floats.is_float(x) and not x.ndim for x in leaves):
         return shapes, [True] * len(leaves), unknown
@@ -118,5 +118,5 @@ def _batch_axis(owner: str, path: Any, own: Any, whole: Any, replicas: int) -> i
             return axis
     raise ValueError(
         f'{owner}: "{path_name(path[1:])}" in aux has shape {own} on one replica and {whole} for '
-        "the whole batch, so the replicas' parts cannot be joined. Reduce it to one entry an example."
+        "the whole batch, so the replicas' parts cannot be joined. Keep one entry an example."
     )

@@ -136,7 +136,8 @@ class Exchange:
         bound = *mesh.manual_axes, *own, constraints.SPARE_AXIS
         others = [x for x in mesh.axis_names if x not in bound]
         specs = [P(*(None if self.sharded_over(P(x)) else x for x in p.spec)) for p in places]
-        alike, results = collections.defaultdict(list), list(arrays)
+        alike: dict[Any, list[int]] = collections.defaultdict(list)
+        results = list(arrays)
         for i, place in enumerate(places):
             if wanted[i] and arrays[i].size:
                 alike[self.sharded_over(place.spec), frozenset(shards.names_in([specs[i]]))] += [i]

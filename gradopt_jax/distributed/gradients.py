@@ -115,7 +115,7 @@ def _place(
     kwargs: Any,
     stacked: bool = False,
 ) -> tuple[Any, Any]:
-    """`shared, own = fn(axis, params, args, kwargs)` once a replica. `own` may come back stacked."""
+    """`shared, own = fn(axis, params, args, kwargs)` once a replica. `own` may get stacked."""
     axis = axes.find(axis_name, owner)
     if axis.bound:
         return fn(axis, params, args, kwargs)

@@ -25,8 +25,8 @@ _KEEPING_AXES = "convert_element_type", "copy", "name", "reshard", "sharding_con
 def gather(tree: Any) -> Any:
     """Makes one layer's parameters whole, in `synced_value_and_grad` with `per_layer`.
 
-    Call it on the layer's slice, inside the `lax.scan` and inside the `jax.checkpoint`. The layer is
-    then gathered only while it is used, and its gradient is sent in the backward scan. Anywhere
+    Call it on the layer's slice, inside the `lax.scan` and inside the `jax.checkpoint`. The layer
+    is then gathered only while it is used, and its gradient is sent in the backward scan. Anywhere
     else, and for leaves that `per_layer` does not name, it is the identity.
 
     Examples:
@@ -150,10 +150,10 @@ class _Run:
             shape = place and self.exchange.whole_shape(x.array.shape, place.spec)
             if place and shape == place.whole.shape != x.array.shape:
                 warnings.warn(
-                    f'{self.exchange.gradients.feedback.owner}: per_layer names "{place.path}", but '
-                    f"`{eqn.primitive.name}` at {jaxprs.line(eqn)} needs all of it, so all its "
-                    "layers are gathered at once. Use it only layer by layer, and shard it along "
-                    "another axis than that of the layers.",
+                    f'{self.exchange.gradients.feedback.owner}: per_layer names "{place.path}", '
+                    f"but `{eqn.primitive.name}` at {jaxprs.line(eqn)} needs all of it, so all "
+                    "its layers are gathered at once. Use it only layer by layer, and shard it "
+                    "along another axis than that of the layers.",
                     stacklevel=1,
                 )
         return self.whole(inputs)
@@ -165,7 +165,8 @@ class _Run:
             return []
         grid, shape = self.exchange.grid(place.spec), inputs[0].array.shape
         axes, changes = list(range(len(shape))), {}
-        before, after = eqn.invars[0].aval.shape, eqn.outvars[0].aval.shape  # type: ignore
+        result: Any = eqn.outvars[0].aval
+        before, after = self.exchange.whole_shape(shape, place.spec), result.shape
         if name == "transpose":
             axes = params["permutation"]
         elif name in ("squeeze", "unstack"):
@@ -173,9 +174,7 @@ class _Run:
         elif name in ("slice", "dynamic_slice"):
             key = "limit_indices" if name == "slice" else "slice_sizes"
             changes[key] = tuple(shape[i] if grid[i] > 1 else params[key][i] for i in axes)
-        elif name not in _KEEPING_AXES or not jnp.issubdtype(
-            eqn.outvars[0].aval.dtype, jnp.inexact
-        ):  # type: ignore
+        elif name not in _KEEPING_AXES or not jnp.issubdtype(result.dtype, jnp.inexact):
             return []
         if any(
             n > 1 and (i not in axes or after[axes.index(i)] != before[i])

@@ -140,7 +140,7 @@ def _settings(owner: str, role: str, codec: CodecOrRule, min_size: int) -> reduc
         if unbiased is None:
             raise ValueError(
                 f"{owner}: {what} is {chosen!r}, which is too coarse without error feedback. Use "
-                "Cast, or Quantize from 3 bits up. For coarser gradients, use gradopt_jax.all_reduce."
+                "Cast, or Quantize from 3 bits up. For coarser ones, use gradopt_jax.all_reduce."
             )
         # Parameters are rounded as the user chose: the nearest level errs least.
         return unbiased if role == "codec" else chosen
@@ -226,7 +226,7 @@ class _Step:
         own = jnp.asarray(self.weight(batch), jnp.float32)
         if own.size != 1:
             raise ValueError(
-                f"{self.owner}: weight(batch) must be one number, such as a count of tokens, but it "
-                f"has shape {own.shape}. Add it up."
+                f"{self.owner}: weight(batch) must be one number, such as a count of tokens, but "
+                f"it has shape {own.shape}. Add it up."
             )
         return reduction.relative(wire.all_gather(own.reshape(())), mean=True)[wire.axis.index()]

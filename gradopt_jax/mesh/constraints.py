@@ -163,7 +163,7 @@ class _Unpinning:
         return mesh if isinstance(x, AbstractMesh) else x
 
     def _retrace(self, traced: jaxprs.Traced, _: AbstractMesh) -> jaxprs.Traced:
-        types = [x.aval for x in jaxprs.opened(traced).invars]
+        types: list[Any] = [x.aval for x in jaxprs.opened(traced).invars]
         types = [x.update(sharding=self._parameter(x.sharding)) for x in types]
         new = jax.make_jaxpr(lambda *x: jaxprs.replay(traced, x, self.equation))(*types)
         return new if isinstance(traced, core.ClosedJaxpr) else jaxprs.opened(new)

@@ -42,7 +42,9 @@ def gather(wire: Wire, groups: Sequence[Group], inputs: Inputs) -> list[Any]:
     return jax.vmap(decoded)(wire.all_gather([x.payload for x in step.start(groups, own)]))
 
 
-def scatter(wire: Wire, groups: Sequence[Group], inputs: Inputs, stacked: list[Terms]) -> list[Any]:
+def scatter(
+    wire: Wire, groups: Sequence[Group], inputs: Inputs, stacked: Sequence[Terms]
+) -> list[Any]:
     """This replica's shard of the mean, given each leaf's gradient as a stack of shards."""
     ordered, merged = [], []
     for bucket in plan.buckets(groups):

@@ -122,6 +122,25 @@ def test_a_large_update_moves_and_holds_little(mesh, codec, dtype, moved):
     assert ("tpu_custom_call" in result.as_text()) == (compilers.target() == "tpu")
 
 
+@pytest.mark.parametrize(
+    ("dtype", "moved", "peak"),
+    [(jnp.float32, 35, 12.6), (jnp.bfloat16, 32, 9.8)],
+    ids=["float32", "bfloat16"],
+)
+def test_a_low_bit_update_moves_and_holds_little(mesh, dtype, moved, peak):
+    tx, shapes = (
+        gx.chunked(gx.compensated(ADAM), state_bits=8),
+        {"layers": (3, 1024, 4096), "vocabulary": (12001, 1024)},
+    )
+    result, size = (
+        compiled(mesh, tx, shapes, dtype, stacked=False),
+        sum(map(math.prod, shapes.values())),
+    )
+    assert memory_traffic.of(result.as_text()).moved < moved * size
+    assert audit_compiled(result).peak_bytes < peak * size
+    assert ("tpu_custom_call" in result.as_text()) == (compilers.target() == "tpu")
+
+
 def test_a_sync_compiles_inside_a_checked_shard_map(mesh):
     tx, like = gx.all_reduce("data", gx.Sign()), jax.ShapeDtypeStruct((1024, 512), jnp.float32)
     _, (_, state, grads) = compilers.update(mesh, tx, like)

@@ -8,6 +8,7 @@ import pytest
 from support import assert_close, assert_same, each, normal
 
 import gradopt_jax as gx
+from gradopt_jax.backend import tiles
 from gradopt_jax.chunking import low_bit
 from gradopt_jax.codecs import noise
 
@@ -110,3 +111,67 @@ def test_a_fresh_state_keeps_its_value_and_needs_no_loop():
     tx, params = gx.chunked(optax.adagrad(1, 0.25), 1000, state_bits=4), normal(SHAPES)
     assert "while" not in jax.jit(tx.init).lower(params).as_text()
     assert_close(gx.unpack_state(jax.jit(tx.init)(params), params)[0].sum_of_squares["w"], 0.25)
+
+
+def steps_of(tx, gradients):
+    def run(gradients):
+        return jax.lax.scan(lambda s, g: tx.update(g, s)[::-1], tx.init(gradients[0]), gradients)[1]
+
+    return np.asarray(jax.jit(run)(gradients))
+
+
+@each("bits", [8, 4])
+@each("size", [10**6, None])
+def test_adam_takes_no_step_of_five_learning_rates(bits, size):
+    gradients = (normal((400, 64, 64)) + 0.5) * np.logspace(0, -4, 64, dtype=np.float32)
+    gradients[:, :8] *= normal((400, 8, 64), 1) > 2
+    gradients[300, 8:16, 5] *= 1e3
+    assert np.abs(steps_of(gx.chunked(optax.adam(1.0), size, state_bits=bits), gradients)).max() < 5
+
+
+def test_a_square_that_overflows_harms_only_its_entry():
+    gradients, tx = normal((9, 4096)), gx.chunked(optax.adam(1.0), state_bits=8)
+    gradients[:, 0] = 0
+    clean = steps_of(tx, gradients)
+    gradients[2, 0] = 1e20
+    assert_same(steps_of(tx, gradients), clean)
+
+
+def test_an_average_of_the_parameters_is_exact_or_named_however_it_is_spelt():
+    def update(updates, mean, params):
+        return updates, 0.9 * mean + 0.1 * params + 0.1 * updates
+
+    inner, params = optax.GradientTransformation(jnp.zeros_like, update), normal((4096,))
+    assert gx.chunked(inner, None, state_bits=8).init(params).inner_state.dtype == jnp.float32
+    with pytest.warns(UserWarning, match="average of the parameters"):
+        assert gx.chunked(inner, state_bits=8).init(params).inner_state.codes.dtype == jnp.uint8
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize(
+    ("bits", "shape", "dtype"),
+    [(8, (40, 256), jnp.float32), (4, (67, 71), jnp.float32), (8, (2, 40, 128), jnp.bfloat16)],
+)
+def test_slices_whole_leaves_and_kernels_give_one_result(bits, shape, dtype, monkeypatch):
+    def two_steps():
+        tx = gx.chunked(gx.compensated(optax.adamw(0.01)), 1024, state_bits=bits)
+
+        def run(params):
+            updates, state = tx.update(params / 3, tx.init(params), params)
+            return tx.update(-params, state, optax.apply_updates(params, updates))
+
+        params = normal(shape, dtype=dtype)
+        return "pallas_call" in str(jax.make_jaxpr(run)(params)), jax.tree.leaves(
+            jax.jit(run)(params)
+        )
+
+    _, expected = two_steps()
+    monkeypatch.setattr(tiles, "LEAST_VALUES", 1)
+    monkeypatch.setattr(tiles, "_TILE_VALUES", 2048)
+    for name, value in ("INTERPRET", True), ("device_kind", lambda: "nvidia h100"):
+        monkeypatch.setattr(tiles, name, value)
+        has_kernel, found = two_steps()
+        assert has_kernel == (name == "INTERPRET")
+        # Where a multiplication and an addition are fused, a value can take the next level.
+        for x, y in zip(found, expected, strict=True):
+            assert np.mean(np.isclose(np.float32(x), np.float32(y), 1e-3, 1e-7)) > 0.99

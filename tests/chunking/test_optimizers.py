@@ -4,6 +4,7 @@ import inspect
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import pytest
 from support import assert_close, each, normal
@@ -141,3 +142,63 @@ def test_masks_schedules_branches_and_extra_arguments_work(name):
 def test_a_refusal_names_the_operation_the_leaf_and_the_fix(inner, operation):
     with pytest.raises(ValueError, match=f'`{operation}` to "w".*before `chunked`'):
         gx.chunked(inner, 25).init(normal(SHAPES))
+
+
+TARGET, NOISE = normal((64, 64)), normal((300, 64, 64), 1)
+CURVATURE = np.logspace(0, -1, 64, dtype=np.float32)
+RATES = {"adadelta": 1.0, "simplified_ademamix": 2e-4}
+REFUSED = {8: {"centered"}, 4: {"centered", "adadelta", "cocob", "madgrad"}}
+# The others are parts of these, the same with weight decay, or take a gradient for each example.
+TRAINED = [
+    name
+    for name in FACTORIES
+    if not name.startswith(("scale_by", "_", "dpsgd", "differentially"))
+    and name[:-1] not in FACTORIES
+]
+
+
+def loss_left(tx):
+    """The share of a noisy quadratic's loss that is left after 300 steps."""
+
+    def loss(params):
+        return (CURVATURE * (params - TARGET) ** 2).sum() / 2
+
+    def step(carry, noise):
+        (params, state), (value, grad) = carry, jax.value_and_grad(loss)(carry[0])
+        extra = {"value": value, "grad": grad, "value_fn": loss} | (
+            {"obj_fn": loss} if needs else {}
+        )
+        updates, state = tx.update(grad + 0.1 * CURVATURE * noise, state, params, **extra)
+        return (params + updates, state), value
+
+    tx, start = optax.with_extra_args_support(tx), 0.3 * NOISE[0]
+    needs = "linesearch" not in str(jax.tree.structure(jax.eval_shape(tx.init, start))).lower()
+    values = jax.jit(lambda x, noise: jax.lax.scan(step, (x, tx.init(x)), noise)[1])(start, NOISE)
+    return float(values[-20:].mean() / values[0])
+
+
+@each("name", [*TRAINED, "centered"])
+def test_in_few_bits_an_optimizer_trains_like_its_plain_form_or_is_refused(name):
+    factory, arguments = FACTORIES.get(
+        name, (optax.rmsprop, {"learning_rate": 0, "centered": True})
+    )
+    gentle = {k: optax.adam(0.01) if x is BASE else x for k, x in arguments.items()}
+    gentle |= {"learning_rate": RATES.get(name, 0.01)} if "learning_rate" in gentle else {}
+    inner = optax.GradientTransformation(*factory(**gentle)) if name == "sam" else factory(**gentle)
+    if not any(
+        x.shape == TARGET.shape for x in jax.tree.leaves(jax.eval_shape(inner.init, TARGET))
+    ):
+        pytest.skip("It has no state to pack.")
+    size, plain = 10**6, loss_left(inner)
+    try:
+        jax.eval_shape(gx.chunked(inner, 25).init, TARGET)
+    except ValueError as refusal:
+        assert "chunked(optimizer, None, state_bits=8)" in str(refusal)
+        size = None
+    for bits, slack in (8, 1.25), (4, 2):
+        tx = gx.chunked(inner, size, state_bits=bits)
+        if name in REFUSED[bits]:
+            with pytest.raises(ValueError, match="chunked: the optimizer.*state_bits"):
+                tx.init(TARGET)
+        else:
+            assert loss_left(tx) < slack * plain + 0.02 < 2.1
