@@ -16,6 +16,7 @@ from jax import lax
 from gradopt_jax.backend import ordering, tile_update, tiles
 from gradopt_jax.backend.pieces import Shape
 from gradopt_jax.chunking import low_bit
+from gradopt_jax.chunking.graph import Value
 from gradopt_jax.chunking.low_bit import BLOCK, Packed
 from gradopt_jax.chunking.program import Program
 from gradopt_jax.mesh import axes
@@ -82,17 +83,16 @@ def _slices(program: Program, flat: Sequence[Any], seed: Any, start: Any, length
     take = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
     shape = (-(-length // BLOCK), BLOCK) if program.bits else (1, length)
 
-    def read(is_large: bool, x: Any) -> Any:
+    def read(value: Value, x: Any) -> Any:
         if isinstance(x, Packed):
             codes, scales = (take(part, start // BLOCK, shape[0]) for part in x)
             return Packed(codes, scales[:, None])
-        if not is_large:
+        if not value.large:
             return x
-        return (
-            low_bit.blocks(take(x, start, length)) if program.bits else take(x, start, length)[None]
-        )
+        values = take(x, start, length).view(value.type.dtype)
+        return low_bit.blocks(values) if program.bits else values[None]
 
-    inputs = [read(value.large, x) for value, x in zip(program.sources, flat, strict=True)]
+    inputs = [read(value, x) for value, x in zip(program.sources, flat, strict=True)]
     return program.on_rows(inputs, shape, start, seed, length if length % shape[1] else None)
 
 
@@ -119,7 +119,7 @@ def _loop(
     ]
 
     def advance(buffers: list[Any], start: Any, length: int) -> list[Any]:
-        homes = dict(zip(program.homes, _as_types(buffers, likes), strict=True))
+        homes = dict(zip(program.homes, buffers, strict=True))
         current = [homes.get(i, x) for i, x in enumerate(flat)]
         compute = jax.jit(functools.partial(_slices, program, current, seed, start, length))
         blank = lambda: axes.zeros(jax.eval_shape(compute))  # noqa: E731
@@ -133,16 +133,12 @@ def _loop(
         buffers, _ = lax.scan(lambda x, at: (advance(x, at, width), None), buffers, starts)
     for start, length in [(0, width)] * (count == 1) + [(count * width, rest)] * (rest > 0):
         buffers = ordering.in_place(functools.partial(advance, length=length), buffers, start, step)
-    return _as_types(buffers, likes)
+    return jax.tree.map(lambda x, like: x.view(like.dtype), buffers, likes)
 
 
 def _as_words(tree: Any) -> Any:
     """The CPU converts a whole buffer of 16-bit floats to write a slice of it."""
     return jax.tree.map(lambda x: x.view(jnp.uint16) if x.dtype.itemsize == 2 else x, tree)
-
-
-def _as_types(tree: Any, likes: Any) -> Any:
-    return jax.tree.map(lambda x, like: x.view(like.dtype), tree, likes)
 
 
 def _write(buffer: Any, piece: Any, start: Any) -> Any:
