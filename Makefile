@@ -4,13 +4,19 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 PYTEST = -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-newest test-install accelerators test-accelerators lint docs
+# Otherwise glibc returns each of XLA's temporaries to the kernel, and faults it in again.
+KEEP_PAGES = MALLOC_MMAP_THRESHOLD_=268435456 MALLOC_TRIM_THRESHOLD_=1073741824
+
+.PHONY: demo test test-long test-newest test-install accelerators test-accelerators lint docs
 
 demo: $(VENV)/.plot
 	$(BIN)/python -m gradopt_jax.demo $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/python $(PYTEST) $(ARGS)
+	$(KEEP_PAGES) $(BIN)/python $(PYTEST) -m 'not long' $(ARGS)
+
+test-long:
+	$(MAKE) test ARGS='-m long $(ARGS)'
 
 # The newest JAX needs Python 3.12, so it has an environment of its own.
 test-newest:
@@ -20,8 +26,8 @@ test-newest:
 accelerators: $(VENV)/gpu/.installed $(VENV)/tpu/.installed
 
 test-accelerators: accelerators
-	VENV=$(VENV) $(PYTHON) benchmarks/compilers.py gpu -m pytest tests/accelerators $(ARGS)
-	VENV=$(VENV) $(PYTHON) benchmarks/compilers.py tpu -m pytest tests/accelerators $(ARGS)
+	$(KEEP_PAGES) VENV=$(VENV) $(PYTHON) benchmarks/compilers.py gpu -m pytest tests/accelerators $(ARGS)
+	$(KEEP_PAGES) VENV=$(VENV) $(PYTHON) benchmarks/compilers.py tpu -m pytest tests/accelerators $(ARGS)
 
 test-install: $(VENV)/.plot
 	.ci/install $(abspath $(BIN))/python

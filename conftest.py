@@ -1,5 +1,6 @@
 """Eight simulated devices for the tests, and the names that docstring examples use."""
 
+import gc
 import importlib.metadata
 import os
 
@@ -17,6 +18,8 @@ import pytest  # noqa: E402
 import gradopt_jax as gx  # noqa: E402
 
 jax.config.update("jax_num_cpu_devices", 8)
+# Tracing makes millions of small objects, and collecting them often takes much of its time.
+gc.set_threshold(100_000, 20, 100)
 
 
 @pytest.fixture(autouse=True)

@@ -115,6 +115,8 @@ class _Run:
 
     def _gather_marked(self) -> None:
         marked, self.marked = self.marked, []
+        if not marked:
+            return
         places, exchange = [x.place for x in marked], self.exchange
 
         @jax.custom_vjp
@@ -125,7 +127,7 @@ class _Run:
             lambda arrays, weight: (exchange.whole(places, arrays), weight),
             lambda weight, gradients: (exchange.reduce(places, gradients, weight), None),
         )
-        arrays = whole([x.array for x in marked], self.weight) if marked else []
+        arrays = whole([x.array for x in marked], self.weight)
         for x, array in zip(marked, arrays, strict=True):
             x.array, x.place = array, None
 

@@ -177,6 +177,7 @@ def loss_left(tx):
     return float(values[-20:].mean() / values[0])
 
 
+@pytest.mark.long
 @each("name", [*TRAINED, "centered"])
 def test_in_few_bits_an_optimizer_trains_like_its_plain_form_or_is_refused(name):
     factory, arguments = FACTORIES.get(

@@ -93,6 +93,7 @@ def test_finite_gradients_leave_all_finite_and_unused_rows_zero(name):
     check(jax.jit(step), state, params, 100)
 
 
+@pytest.mark.long
 @each("name", SYNCS)
 def test_the_same_holds_where_subnormal_numbers_are_kept(name):
     params = PARAMS["single"]
