@@ -3,6 +3,7 @@
 import argparse
 import importlib.util
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -115,18 +116,29 @@ def jax_worker(names: list[str]) -> dict[str, Any]:
     return {name: timed(name) for name in names}
 
 
-def torch_worker(names: list[str]) -> dict[str, Any]:
-    import os
-
+def join_torch() -> Callable[..., int]:
+    """Takes a core and connects PyTorch's processes. Returns a barrier for `measure`."""
     import torch
     import torch.distributed as dist
-    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
     address, count, rank = processes.place()
     worker.take_own_cores(rank, count)
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"tcp://{address}", world_size=count, rank=rank)
+
+    def barrier(value: int = 0) -> int:
+        dist.all_reduce(least := torch.tensor(value), dist.ReduceOp.MIN)
+        return int(least)
+
+    return barrier
+
+
+def torch_worker(names: list[str]) -> dict[str, Any]:
+    import torch
+    from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
+
+    barrier = join_torch()
     grads = [torch.randn(shape) for shape in shapes()]
 
     class Model(torch.nn.Module):
@@ -136,10 +148,6 @@ def torch_worker(names: list[str]) -> dict[str, Any]:
 
         def forward(self, grads: Any) -> Any:
             return sum((w * g).sum() for w, g in zip(self.weights, grads, strict=True))
-
-    def barrier(value: int = 0) -> int:
-        dist.all_reduce(least := torch.tensor(value), dist.ReduceOp.MIN)
-        return int(least)
 
     def timed(name: str) -> dict[str, float]:
         # With several buckets, the PowerSGD hook deadlocks on gloo.

@@ -3,7 +3,6 @@
 import argparse
 import importlib.util
 import json
-import os
 import subprocess
 import sys
 from typing import Any
@@ -16,7 +15,6 @@ import scanned
 import stopwatch
 
 import gradopt_jax as gx
-from gradopt_jax.demo import worker
 from gradopt_jax.demo.link import shaped
 
 LAYERS, WIDTH, EXAMPLES = 6, 512, 16
@@ -64,11 +62,7 @@ def torch_worker(names: list[str]) -> dict[str, Any]:
     from torch.distributed import fsdp
     from torch.utils.checkpoint import checkpoint
 
-    address, count, rank = processes.place()
-    worker.take_own_cores(rank, count)
-    torch.set_num_threads(1)
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    dist.init_process_group("gloo", f"tcp://{address}", world_size=count, rank=rank)
+    barrier, count = link.join_torch(), dist.get_world_size()
     mesh, batch = dist.init_device_mesh("cpu", (count,)), torch.randn(EXAMPLES // count, WIDTH)
 
     class Layer(torch.nn.Module):
@@ -79,10 +73,6 @@ def torch_worker(names: list[str]) -> dict[str, Any]:
 
         def forward(self, x: Any) -> Any:
             return x + checkpoint(lambda x: self.down(self.up(x).relu()), x, use_reentrant=False)
-
-    def barrier(value: int = 0) -> int:
-        dist.all_reduce(least := torch.tensor(value), dist.ReduceOp.MIN)
-        return int(least)
 
     def timed(wire: str | None) -> dict[str, float]:
         model = torch.nn.Sequential(*(Layer() for _ in range(LAYERS)))

@@ -105,7 +105,11 @@ ROWS = {
     ),
     "chunked_whole": Row(
         gx.chunked,
-        {"inner": optax.lars(0.1), "chunk_size": None, "state_bits": 8},
+        {
+            "inner": optax.chain(optax.clip_by_block_rms(0.5), optax.trace(0.9)),
+            "chunk_size": None,
+            "state_bits": 8,
+        },
         [{"state_bits": 3}],
         static_args=("state_bits",),
     ),
@@ -240,7 +244,9 @@ def test_it_works_in_the_combinators_and_ignores_unknown_arguments(row):
     assert all(np.allclose(each["b"], alone["b"]) for each in others[3:])
 
 
-@pytest.mark.parametrize("names", [(), ("model", None)], ids=["plain", "metadata"])
+@pytest.mark.parametrize(
+    "names", [pytest.param((), marks=pytest.mark.long), ("model", None)], ids=["plain", "metadata"]
+)
 def test_it_runs_three_steps_in_flax(row, names):
     def finish(updates, state, params):
         return updates if row.stacked_params else row.finish(updates), state
