@@ -25,9 +25,10 @@ test-newest:
 # XLA's compilers for an H100 and a TPU need no device. Where one cannot be installed, it is skipped.
 accelerators: $(VENV)/gpu/.installed $(VENV)/tpu/.installed
 
-test-accelerators: accelerators
-	$(KEEP_PAGES) VENV=$(VENV) $(PYTHON) benchmarks/compilers.py gpu -m pytest tests/accelerators $(ARGS)
-	$(KEEP_PAGES) VENV=$(VENV) $(PYTHON) benchmarks/compilers.py tpu -m pytest tests/accelerators $(ARGS)
+test-accelerators: test-on-tpu test-on-gpu
+
+test-on-%: $(VENV)/%/.installed
+	$(KEEP_PAGES) VENV=$(VENV) $(PYTHON) benchmarks/compilers.py $* -m pytest tests/accelerators $(ARGS)
 
 test-install: $(VENV)/.plot
 	.ci/install $(abspath $(BIN))/python
@@ -53,6 +54,7 @@ COMPILER_JAX = 0.10.2
 COMPILER_gpu = jax==$(COMPILER_JAX) jax-cuda12-plugin==$(COMPILER_JAX) nvidia-cuda-nvcc-cu12
 COMPILER_tpu = 'jax[tpu]==$(COMPILER_JAX)'
 
+.PRECIOUS: $(VENV)/%/.installed
 $(VENV)/%/.installed: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	-$(@D)/bin/python -m pip install --quiet --disable-pip-version-check --editable . pytest \

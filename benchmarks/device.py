@@ -118,10 +118,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="only rows whose names start so")
     parser.add_argument("--width", type=int, help="of the leaves (default: 2048, or 512 on a CPU)")
+    parser.add_argument("--devices", type=int, help="how many (default: up to 8, or 1 on a CPU)")
     args = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", 8)
     is_cpu, cpus = jax.default_backend() == "cpu", jax.devices("cpu")
-    devices = jax.local_devices()[: 1 if is_cpu else len(cpus)]
+    devices = jax.local_devices()[: args.devices or (1 if is_cpu else len(cpus))]
     width, count = args.width or (512 if is_cpu else 2048), len(devices)
     shapes = [(4, width, width), (12 * width + 1, width), (width, 2 * width), (2 * width, width)]
     sizes = {"size": sum(map(math.prod, shapes)) / 1e6, "count": count, "repeats": REPEATS}
