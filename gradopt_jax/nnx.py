@@ -99,7 +99,8 @@ def _on_modules(
             raise TypeError(f"{owner}: there is no batch to split. Pass it after the model.")
         rest, structure = jax.tree.flatten((args[1:], kwargs), _is_object)
         objects = [model, *filter(_is_object, rest)]
-        graph, params, state, *_ = nnx.split(objects, _is_differentiated, ...)
+        parts: Any = nnx.split(objects, _is_differentiated, ...)
+        graph, params, state = parts
         plain = {i: x for i, x in enumerate(rest) if not _is_object(x)}
         shared = graph, structure, state, plain
         (loss, (aux, changes)), grads = run(params.get(0, nnx.State({})), args[0], shared)

@@ -109,6 +109,32 @@ def test_random_streams_among_the_arguments_advance():
     assert len(np.unique(draws)) == 16
 
 
+def test_scanned_linen_layers_keep_their_logical_constraints():
+    class Layer(nn.Module):
+        @nn.compact
+        def __call__(self, x, _):
+            init = nn.with_logical_partitioning(nn.initializers.lecun_normal(), ("embed", None))
+            y = jnp.tanh(nn.Dense(32, kernel_init=init)(x))
+            return nn.with_logical_constraint(y, ("batch", None)), None
+
+    def loss(params, x):
+        return model.apply(params, x, None)[0].mean()
+
+    layer = nn.remat(nn.map_variables(Layer, "params", gx.gather, mutable=True))
+    stacking = {"variable_axes": {"params": 1}, "metadata_params": {nn.PARTITION_NAME: "layers"}}
+    model = nn.scan(layer, split_rngs={"params": True}, length=3, **stacking)()
+    with (
+        jax.set_mesh(mesh_of(4, AxisType.Auto)),
+        nn.logical_axis_rules([("embed", "data"), ("batch", "data")]),
+    ):
+        params = jax.jit(model.init)(jax.random.key(0), X, None)
+        specs = nn.logical_to_mesh(nn.get_partition_spec(params))
+        grad_fn = gx.synced_value_and_grad(
+            loss, "data", param_specs=specs, per_layer=lambda _: True
+        )
+        assert_close(jax.jit(grad_fn)(params, X), jax.jit(jax.value_and_grad(loss))(params, X))
+
+
 def test_importing_the_package_does_not_import_flax():
     code = "import sys, gradopt_jax; sys.exit('flax' in sys.modules)"
     assert subprocess.call([sys.executable, "-c", code]) == 0

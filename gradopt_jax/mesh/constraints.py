@@ -4,6 +4,7 @@ Where an axis is bound, JAX refuses every constraint that names it. Such a model
 on one replica's shapes, and that trace is run inside with the axis dropped from each sharding.
 """
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -54,7 +55,7 @@ def map_model(
 
     specs = {i: specs[i] for i in arrays}
     batch = range(len(jax.tree.leaves(args[0])), len(jax.tree.leaves(args[:2])))
-    traced, shapes = _trace_outside(flat, axis, arrays, specs, batch)
+    traced, shapes = _trace_outside(owner, flat, axis, arrays, specs, batch)
     _refuse_own_maps(owner, axis, traced)
 
     def run(constants: list[Any], arrays: dict[int, Any]) -> Any:
@@ -77,7 +78,7 @@ def _refuse_own_maps(owner: str, axis: Axis, traced: jaxprs.Traced) -> None:
 
 
 def _trace_outside(
-    fn: Any, axis: Axis, arrays: dict[int, Any], specs: dict[int, P], pinned: range
+    owner: str, fn: Any, axis: Axis, arrays: dict[int, Any], specs: dict[int, P], pinned: range
 ) -> Any:
     """`fn` of one replica's arrays, typed as the model expects them, with collectives allowed."""
     mesh = jax.sharding.get_abstract_mesh()
@@ -103,13 +104,24 @@ def _trace_outside(
 
     if not set(axis.names) & set(mesh.explicit_axes):
         return trace(mesh)
-    try:
+    # Explicit types must divide evenly, and one replica's batch may not. Over a size of 1, all do.
+    with contextlib.suppress(Exception):
         return trace(mesh)
-    except Exception:  # Explicit types must divide evenly, and one replica's batch may not.
-        sizes = [1 if name in axis.names else size for name, size in mesh.shape.items()]
-        names, kinds = (*mesh.axis_names, SPARE_AXIS), (*mesh.axis_types, mesh.axis_types[0])
-        device = mesh.abstract_device
-        return trace(AbstractMesh((*sizes, axis.size), names, kinds, abstract_device=device))
+    sizes = [1 if name in axis.names else size for name, size in mesh.shape.items()]
+    names, kinds = (*mesh.axis_names, SPARE_AXIS), (*mesh.axis_types, mesh.axis_types[0])
+    try:
+        return trace(
+            AbstractMesh((*sizes, axis.size), names, kinds, abstract_device=mesh.abstract_device)
+        )
+    except ValueError as error:
+        if SPARE_AXIS not in str(error):
+            raise
+        raise ValueError(
+            f"{owner}: the model pins arrays to the replica axis, and also uses an array that it "
+            "closes over, or a sharding with a mesh of its own. Pass that array after the batch, "
+            f"or write a PartitionSpec, or make the batch a multiple of {axis.size**2}. JAX said: "
+            f"{error}"
+        ) from error
 
 
 class _Unpinning:

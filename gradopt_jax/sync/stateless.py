@@ -49,7 +49,7 @@ def scatter(
     ordered, merged = [], []
     for bucket in plan.buckets(groups):
 
-        def encoded(terms: list[Terms], seed: jax.Array, bucket: Bucket = bucket) -> Any:
+        def encoded(terms: Sequence[Terms], seed: jax.Array, bucket: Bucket = bucket) -> Any:
             own = inputs._replace(terms=terms, seed=seed)
             started = step.start(bucket, own)
             return [Collected(x.payload, x.faults) for x in started], step.marks(bucket, own)

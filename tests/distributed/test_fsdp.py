@@ -183,3 +183,18 @@ def test_what_cannot_be_served_names_its_line_or_the_way():
             jax.eval_shape(gx.synced_value_and_grad(loss, "data"), 1.0, np.ones(8))
         with pytest.raises(ValueError, match="synced_value_and_grad"):
             gx.all_reduce("data", param_specs=specs("data")).init(PARAMS)
+
+
+def test_a_pinned_model_that_closes_over_an_array_is_served_or_told_what_to_change():
+    def step(w, frozen, x):
+        def loss(w, x):
+            return jnp.dot(x @ w, frozen, out_sharding=P("data")).sum()
+
+        return gx.synced_value_and_grad(loss, "data")(w, x)[1]
+
+    w, x = normal((4, 4)), normal((4, 4), 1)
+    with jax.set_mesh(mesh_of(2)):
+        frozen = jax.device_put(w, P())
+        assert_close(jax.jit(step)(w, frozen, x), x.T @ np.ones((4, 4)) @ w.T / 2)
+        with pytest.raises(ValueError, match="Pass that array after the batch"):
+            jax.jit(step)(w, frozen, jax.device_put(x[:2], P("data")))
