@@ -152,7 +152,7 @@ REFUSED = {8: {"centered"}, 4: {"centered", "adadelta", "cocob", "madgrad"}}
 TRAINED = [
     name
     for name in FACTORIES
-    if not name.startswith(("scale_by", "_", "dpsgd", "differentially"))
+    if not name.startswith(("scale_by", "_", "normalize", "dpsgd", "differentially"))
     and name[:-1] not in FACTORIES
 ]
 
