@@ -55,10 +55,14 @@ def blocks(x: jax.Array) -> jax.Array:
 def measure(arrays: Sequence[jax.Array], roles: Sequence[Role]) -> list[jax.Array]:
     """The column of stored scales for the blocks of each of one parameter's arrays."""
     arrays = _finite(arrays, roles)
-    unsure = {i: -x for i, x in enumerate(arrays) if not roles[i].signed}
-    peaks, lows = sums.row_maxima((list(map(jnp.abs, arrays)), unsure))
+    if tiles.device_kind() == "cpu":  # It would store the magnitudes, and reduces far faster.
+        lows = {i: -x.min(1, keepdims=True) for i, x in enumerate(arrays)}
+        peaks = [jnp.maximum(x.max(1, keepdims=True), lows[i]) for i, x in enumerate(arrays)]
+    else:
+        unsure = {i: -x for i, x in enumerate(arrays) if not roles[i].signed}
+        peaks, lows = sums.row_maxima((list(map(jnp.abs, arrays)), unsure))
     sizes = [jnp.maximum(x, _LEAST_SCALE) for x in peaks]
-    return [jnp.where(lows[i] > 0, -x, x) if i in lows else -x for i, x in enumerate(sizes)]
+    return [-x if roles[i].signed else jnp.where(lows[i] > 0, -x, x) for i, x in enumerate(sizes)]
 
 
 def _finite(arrays: Sequence[jax.Array], roles: Sequence[Role]) -> list[jax.Array]:
@@ -80,15 +84,11 @@ def quantize(
         scales: Those of `measure`, if they are known.
     """
     scales, arrays = scales or measure(arrays, roles), _finite(arrays, roles)
-    rounded = [
-        _rounded(
-            x, scales[i], roles[i].signed, bits, None if places is None else _chance(places, i)
-        )
-        for i, x in enumerate(arrays)
-    ]
-    moments = [x for x, role in zip(rounded, roles, strict=True) if role == Role(True, 1)]
-    packed = []
-    for x, (level, scale, signed), role in zip(arrays, rounded, roles, strict=True):
+    found: dict[int, Packed] = {}
+    moments: list[Packed] = []
+    for i in sorted(range(len(arrays)), key=lambda i: not roles[i].signed):
+        x, role, chance = arrays[i], roles[i], None if places is None else _chance(places, i)
+        level, scale, signed = _rounded(x, scales[i], role.signed, bits, chance)
         for moment in moments if role in (Role(False, 1), Role(False, 2)) else ():
             level = jnp.maximum(
                 level, jnp.where(signed, 0, _least_level(moment, scale, role, bits))
@@ -97,9 +97,11 @@ def quantize(
         level = jnp.where(signed & (x < 0), -level, level)
         # The sum has the whole number in its low bits. A cast is slower.
         shifted = level + (jnp.where(signed, _top(True, bits), 0) + 2.0**23)
-        codes = lax.bitcast_convert_type(shifted, jnp.int32).astype(jnp.uint8)
-        packed.append(Packed(codes, jnp.where(signed, -scale, scale)))
-    return packed
+        found[i] = Packed(lax.bitcast_convert_type(shifted, jnp.int32).astype(jnp.uint8), scales[i])
+        if role == Role(True, 1):
+            found[i] = ordering.stored(found[i]) if tiles.device_kind() == "cpu" else found[i]
+            moments.append(found[i])
+    return [found[i] for i in range(len(arrays))]
 
 
 def _top(signed: Any, bits: int) -> jax.Array:
@@ -137,12 +139,13 @@ def _rounded(
     )
 
 
-def _least_level(moment: tuple[Any, ...], scale: jax.Array, role: Role, bits: int) -> jax.Array:
+def _least_level(moment: Packed, scale: jax.Array, role: Role, bits: int) -> jax.Array:
     """How low a divisor may be rounded beside a first moment, so that their ratio stays bounded.
 
     Rounded apart, m can go up while v goes down, and Adam steps by tens of learning rates.
     """
-    level, moment_scale, _ = moment
+    level = jnp.abs(moment.codes.astype(jnp.int32) - (2 ** (bits - 1) - 1)).astype(jnp.float32)
+    moment_scale = -moment.scales
     of_scales = jnp.minimum(moment_scale / (jnp.sqrt(scale) if role.degree == 2 else scale), 1e30)
     share = level * (jnp.sqrt(jnp.minimum(of_scales / _RATIO, 1 / _RATIO_SLACK)) / _top(True, bits))
     return jnp.ceil((share if role.degree == 2 else jnp.sqrt(share)) * _top(False, bits) - 0.01)

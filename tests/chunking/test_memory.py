@@ -51,9 +51,9 @@ def test_weights_that_the_backward_pass_reads_are_not_copied():
 
 def test_the_recommended_size_fits_and_an_impossible_budget_names_the_least():
     adam, params = optax.adam(1e-3), jax.ShapeDtypeStruct((500, 8001), jnp.float32)
-    size = gx.recommend_chunk_size(adam, params, 44e6, state_bits=8)
+    size = gx.recommend_chunk_size(adam, params, 42e6, state_bits=8)
     fitting, larger = (peak(gx.chunked(adam, n, state_bits=8), 500) for n in (size, 4 * size))
-    assert fitting <= 44.2e6 < larger
+    assert fitting <= 42.2e6 < larger
     with pytest.raises(ValueError, match="state_bits=4") as refusal:
         gx.recommend_chunk_size(adam, params, 30e6, state_bits=8)
     least = int(re.search(r"(\d+) bytes", str(refusal.value))[1])
