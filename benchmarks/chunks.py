@@ -16,8 +16,6 @@ import gradopt_jax as gx
 
 WIDTH = 2048
 BITS = {"chunked": None, "8-bit": 8, "4-bit": 4}
-NARROW = {"7 bytes": (8, 8), "5 bytes": (0, 4)}
-"""For bfloat16 parameters, the bits of the corrections and of the state."""
 METHOD = """\
 A step is the gradient of a stack of {width}-wide matrices at a batch of 4, AdamW and
 apply_updates, with parameters and state donated; chunk_size is {chunk_size}. Compiled: from
@@ -28,10 +26,6 @@ Times: AdamW and apply_updates alone, medians of calls timed in turn. {machine}.
 
 def optimizer(name: str, chunk_size: int) -> optax.GradientTransformation:
     adamw = optax.adamw(1e-3)
-    if name in NARROW:
-        return gx.chunked(
-            gx.compensated(adamw, NARROW[name][0]), chunk_size, state_bits=NARROW[name][1]
-        )
     return gx.chunked(adamw, chunk_size, state_bits=BITS[name]) if name in BITS else adamw
 
 
