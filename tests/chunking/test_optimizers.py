@@ -152,7 +152,7 @@ REFUSED = {8: {"centered"}, 4: {"centered", "adadelta", "cocob", "madgrad"}}
 TRAINED = [
     name
     for name in FACTORIES
-    if not name.startswith(("scale_by", "_", "normalize", "dpsgd", "differentially"))
+    if not name.startswith(("scale_by", "_", "dpsgd", "differentially"))
     and name[:-1] not in FACTORIES
 ]
 
@@ -184,7 +184,11 @@ def test_in_few_bits_an_optimizer_trains_like_its_plain_form_or_is_refused(name)
         name, (optax.rmsprop, {"learning_rate": 0, "centered": True})
     )
     gentle = {k: optax.adam(0.01) if x is BASE else x for k, x in arguments.items()}
-    gentle |= {"learning_rate": RATES.get(name, 0.01)} if "learning_rate" in gentle else {}
+    gentle |= (
+        {"learning_rate": RATES.get(name, 0.01)}
+        if "learning_rate" in gentle or name in RATES
+        else {}
+    )
     inner = optax.GradientTransformation(*factory(**gentle)) if name == "sam" else factory(**gentle)
     if not any(
         x.shape == TARGET.shape for x in jax.tree.leaves(jax.eval_shape(inner.init, TARGET))
