@@ -1,6 +1,7 @@
 """Eight simulated devices for the tests, and the names that docstring examples use."""
 
 import gc
+import importlib
 import importlib.metadata
 import os
 
@@ -20,6 +21,15 @@ import gradopt_jax as gx  # noqa: E402
 jax.config.update("jax_num_cpu_devices", 8)
 # Tracing makes millions of small objects, and collecting them often takes much of its time.
 gc.set_threshold(100_000, 20, 100)
+
+
+def pytest_ignore_collect(collection_path):
+    """Flax NNX uses JAX's private names, so a new JAX may come out before an NNX that imports."""
+    if collection_path.name == "nnx.py":
+        try:
+            importlib.import_module("flax.nnx")
+        except ImportError:
+            return True
 
 
 @pytest.fixture(autouse=True)

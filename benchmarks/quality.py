@@ -3,12 +3,16 @@
 A method is a Python expression for the whole transformation. It can use gradopt_jax's names,
 `optax`, `jnp` and these, where `lr` multiplies the task's learning rate:
 
-    adamw(lr=1)               the task's optimizer
-    low_bit(bits)             the same on one replica, in chunked(..., state_bits=bits)
+    adamw(lr=1, **settings)   the task's optimizer, with other settings for optax.adamw
+    muon(lr=1, **settings)    the same with Muon for the inner matrices, at 1.5 times the rate
+    alone(tx)                 `tx` on one replica that has the whole batch
+    low_bit(bits)             adamw() alone, in chunked(..., state_bits=bits)
     narrow(bits, state_bits)  the same with bfloat16 parameters, in compensated(..., bits) too
-    muon(state_bits=None)     Muon for the layers' matrices, on one replica, in chunked(..., None)
     sync(codec, lr=1, ...)    optax.chain(all_reduce("data", codec, ...), adamw(lr))
-    local(steps, lr=1, ...)   diloco(adamw(lr), "data", sync_every=steps, ...)
+    local(steps, tx, ...)     diloco(tx, "data", sync_every=steps, ...)
+    iso(rate, momentum)       isotropic(), and then nesterov(rate, momentum)
+    nesterov(rate, momentum)  an outer optimizer
+    lengthening(first, ...)   local(...), with an interval that grows evenly from `first` steps
     synced(codec, lr=1, ...)  synced_value_and_grad(..., codec, ...) and adamw(lr)
     fsdp(codec, lr=1, ...)    the same, with each matrix sharded over the replicas
     rate(peak)                a learning rate with a warm-up and a cosine decay
@@ -51,14 +55,61 @@ class Synced(NamedTuple):
 def build(method: str, task: tasks.Task) -> optax.GradientTransformation | Synced:
     plain = optax.adamw
 
-    def adamw(lr: float = 1) -> optax.GradientTransformation:
-        return optax.chain(task.optimizer(), optax.scale(lr))
+    def replaced(make: Any) -> optax.GradientTransformation:
+        """The task's chain, with `make` in place of optax.adamw."""
+        with mock.patch("optax.adamw", make):
+            return task.optimizer()
+
+    def adamw(lr: float = 1, **settings: Any) -> optax.GradientTransformation:
+        tx = replaced(lambda *args, **given: plain(*args, **given | settings))
+        return optax.chain(tx, optax.scale(lr))
+
+    def muon(
+        lr: float = 1, state_bits: int | None = None, **settings: Any
+    ) -> optax.GradientTransformation:
+        def axes(path: Any, x: jax.Array) -> Any:
+            is_inner = x.ndim >= 2 and len(path) > 1
+            rows = tuple(range(x.ndim - 1))
+            return optax.contrib.MuonDimensionNumbers(rows, x.ndim - 1) if is_inner else None
+
+        def make(schedule: optax.Schedule, b2: float) -> optax.GradientTransformation:
+            tx = optax.contrib.muon(
+                lambda step: 1.5 * lr * schedule(step),
+                consistent_rms=0.2,
+                adam_b2=b2,
+                muon_weight_dimension_numbers=lambda params: jax.tree.map_with_path(axes, params),
+                **settings,
+            )
+            return gx.chunked(tx, None, state_bits=state_bits) if state_bits else tx
+
+        return replaced(make)
+
+    def alone(tx: optax.GradientTransformation) -> optax.GradientTransformation:
+        return optax.chain(gx.all_reduce(None), tx)
 
     def sync(*args: Any, lr: float = 1, **kwargs: Any) -> optax.GradientTransformation:
         return optax.chain(gx.all_reduce("data", *args, **kwargs), adamw(lr))
 
-    def local(steps: int, lr: float = 1, **kwargs: Any) -> optax.GradientTransformation:
-        return gx.diloco(adamw(lr), "data", sync_every=steps, **kwargs)
+    def local(steps: int, tx: Any, **kwargs: Any) -> optax.GradientTransformation:
+        return gx.diloco(tx, "data", sync_every=steps, **kwargs)
+
+    def lengthening(first: int, last: int, *args: Any, **kwargs: Any) -> Any:
+        tx = local(last, *args, **kwargs)
+
+        def update(grads: Any, state: Any, params: Any) -> tuple[Any, Any]:
+            """Each round starts with its count already advanced."""
+            syncs = jax.lax.pmax(state.outer_reduction.step, "data")
+            length = first * jnp.exp(syncs * (last - first) / task.STEPS)
+            skipped = last - jnp.minimum(jnp.round(length).astype(int), last)
+            return tx.update(grads, state._replace(step=jnp.maximum(state.step, skipped)), params)
+
+        return optax.GradientTransformation(tx.init, update)
+
+    def nesterov(rate: float, momentum: float) -> optax.GradientTransformation:
+        return optax.sgd(rate, momentum, nesterov=True)
+
+    def iso(rate: float, momentum: float) -> optax.GradientTransformation:
+        return optax.chain(gx.isotropic(), nesterov(rate, momentum))
 
     def synced(codec: Any = None, lr: float = 1, **kwargs: Any) -> Synced:
         return Synced(adamw(lr), kwargs | {"codec": codec}, sharded=False)
@@ -66,44 +117,23 @@ def build(method: str, task: tasks.Task) -> optax.GradientTransformation | Synce
     def fsdp(*args: Any, **kwargs: Any) -> Synced:
         return synced(*args, **kwargs)._replace(sharded=True)
 
-    def replaced(make: Any) -> optax.GradientTransformation:
-        """The task's chain on one replica, with `make` in place of optax.adamw."""
-        with mock.patch("optax.adamw", make):
-            return optax.chain(gx.all_reduce(None), task.optimizer())
-
     def low_bit(bits: int) -> optax.GradientTransformation:
-        return replaced(lambda *a, **k: gx.chunked(plain(*a, **k), state_bits=bits))
+        return alone(replaced(lambda *a, **k: gx.chunked(plain(*a, **k), state_bits=bits)))
 
     def narrow(bits: int, state_bits: int) -> optax.GradientTransformation:
         def make(*args: Any, **kwargs: Any) -> optax.GradientTransformation:
             return gx.chunked(gx.compensated(plain(*args, **kwargs), bits), state_bits=state_bits)
 
-        return replaced(make)
-
-    def muon(state_bits: int | None = None) -> optax.GradientTransformation:
-        def axes(path: Any, x: jax.Array) -> Any:
-            is_inner = x.ndim == 2 and len(path) > 1
-            return optax.contrib.MuonDimensionNumbers() if is_inner else None
-
-        def make(schedule: optax.Schedule, b2: float) -> optax.GradientTransformation:
-            inner = optax.contrib.muon(
-                lambda step: 1.5 * schedule(step),
-                consistent_rms=0.2,
-                adam_b2=b2,
-                muon_weight_dimension_numbers=lambda params: jax.tree.map_with_path(axes, params),
-            )
-            return gx.chunked(inner, None, state_bits=state_bits)
-
-        return replaced(make)
+        return alone(replaced(make))
 
     def rate(peak: float) -> optax.GradientTransformation:
         steps = task.STEPS
         schedule = optax.warmup_cosine_decay_schedule(0, peak, steps // 15, steps, peak / 20)
         return optax.scale_by_learning_rate(schedule)
 
-    names = {"optax": optax, "jnp": jnp} | {
-        f.__name__: f for f in (adamw, low_bit, narrow, muon, sync, synced, fsdp, local, rate)
-    }
+    optimizers = adamw, muon, low_bit, narrow, rate, nesterov, iso
+    ways = alone, sync, synced, fsdp, local, lengthening
+    names = {"optax": optax, "jnp": jnp} | {f.__name__: f for f in (*optimizers, *ways)}
     return eval(method, vars(gx) | names)
 
 
@@ -137,7 +167,7 @@ def train_synced(method: Synced, task: tasks.Task, seed: int) -> dict[str, float
 def train(method: str, task: tasks.Task, seed: int) -> dict[str, float]:
     tx, n = (
         build(method, task),
-        1 if method.startswith(("low_bit", "narrow", "muon")) else task.REPLICAS,
+        1 if method.startswith(("low_bit", "narrow", "alone")) else task.REPLICAS,
     )
     if isinstance(tx, Synced):
         return train_synced(tx, task, seed)

@@ -38,6 +38,7 @@ from gradopt_jax.processing.controls import (
     set_strategy,
 )
 from gradopt_jax.processing.entries import dropout, smooth, sparsify
+from gradopt_jax.processing.isotropic import isotropic
 from gradopt_jax.processing.processor import processor
 from gradopt_jax.processing.scaling import (
     clip_by_leaf_norm,
@@ -90,6 +91,7 @@ __all__ = [
     "get_strategy",
     "global_params",
     "gradient_stats",
+    "isotropic",
     "metrics",
     "normalize",
     "num_chunks",

@@ -41,6 +41,11 @@ def normal(shapes, seed=0, lead=(), dtype=np.float32):
     return {k: draw(s) for k, s in shapes.items()} if isinstance(shapes, dict) else draw(shapes)
 
 
+def import_nnx():
+    """Skips the test while the newest Flax NNX does not import with the newest JAX."""
+    return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
 def mesh_of(n, kind=AxisType.Explicit):
     return jax.make_mesh((n,), ("data",), (kind,), devices=jax.devices()[:n])
 

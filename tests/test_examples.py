@@ -6,6 +6,7 @@ from pathlib import Path
 import jax
 import pytest
 from jax.sharding import PartitionSpec as P
+from support import import_nnx
 
 import gradopt_jax as gx
 
@@ -17,6 +18,8 @@ FIRST_LAYER = {
 
 
 def train(name):
+    if name == "flax_nnx":
+        import_nnx()
     return runpy.run_path(str(Path(__file__).parents[1] / f"examples/{name}.py"))["train"]()
 
 

@@ -1,6 +1,7 @@
 """The NNX gradient functions, and states that Flax and Optax can place."""
 
 import collections
+import importlib
 import subprocess
 import sys
 
@@ -10,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from flax import nnx
 from jax import P
 from jax.sharding import AxisType
-from support import assert_close, each, mesh_of, normal
+from support import assert_close, each, import_nnx, mesh_of, normal
 
 import gradopt_jax as gx
-import gradopt_jax.nnx
 
+nnx = import_nnx()
+importlib.import_module("gradopt_jax.nnx")
 pytestmark = pytest.mark.versions
 X = normal((8, 32))
 

@@ -10,9 +10,9 @@ import numpy as np
 import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import linen, nnx, serialization
+from flax import linen, serialization
 from flax.training.train_state import TrainState
-from support import assert_close, assert_same, mesh_of, normal, types
+from support import assert_close, assert_same, import_nnx, mesh_of, normal, types
 
 import gradopt_jax as gx
 
@@ -119,6 +119,7 @@ ROWS = {
         [{"bits": 4}, {"inner": 1}],
         static_args=("bits",),
     ),
+    "isotropic": Row(gx.isotropic, {}, [{"stacked": -1}], static_args=("stacked",)),
     "track_gradients": Row(gx.track_gradients, {}, [{"decay": 0.5}]),
     "clip_by_leaf_norm": Row(gx.clip_by_leaf_norm, {}, [{"clip_threshold": 0}]),
     "normalize": Row(gx.normalize, {}, [{"norm_eps": -1}]),
@@ -268,6 +269,7 @@ def test_it_runs_three_steps_in_flax(row, names):
         carry[1].update(carry[0], gradients(nnx.state(carry[0], nnx.Param)))
         return carry
 
+    nnx = import_nnx()
     tx = optax.chain(row.make(), optax.GradientTransformation(optax.init_empty_state, finish))
     with jax.set_mesh(jax.make_mesh((N, 1), ("data", "model"), (jax.sharding.AxisType.Auto,) * 2)):
         w = gx.stack_replicas(PARAMS["w"], "data") if row.stacked_params else jnp.array(PARAMS["w"])

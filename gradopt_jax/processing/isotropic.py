@@ -1,0 +1,95 @@
+"""`isotropic`: each matrix keeps its singular vectors, and its singular values become equal."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax import lax
+
+from gradopt_jax.checks.arguments import check_static_count
+from gradopt_jax.codecs import floats
+
+# Singular values down to this share of the largest are brought to the mean.
+_SMALLEST = 1e-3
+# Accelerators multiply in 16 bits, so a singular value may come out this much too large.
+_MARGIN = 1.02
+
+
+def isotropic(*, stacked: int = 0) -> optax.GradientTransformationExtraArgs:
+    """Gives each matrix its own singular vectors, with all singular values at their mean.
+
+    Chain it first in the `outer` optimizer of `diloco` (IsoLoCo, 2026). A leaf is the matrix
+    `[all other axes, last axis]`, and vectors pass unchanged. It takes Newton-Schulz steps, which
+    leave a singular value under a thousandth of the largest short of the mean, and a zero at zero.
+
+    For `optax.inject_hyperparams`, pass `static_args="stacked"`.
+
+    Args:
+        stacked: How many leading axes of each leaf number separate matrices, as in scanned layers.
+
+    Examples:
+        >>> tx = gx.isotropic()
+        >>> even, _ = tx.update(jnp.diag(jnp.array([1.0, -5.0])), tx.init(None))
+        >>> [round(x, 1) for x in even.diagonal().tolist()]
+        [3.0, -3.0]
+    """
+    check_static_count("isotropic", "stacked", stacked, 0)
+
+    def leaf(x: jax.Array) -> jax.Array:
+        return _evened(x, stacked) if floats.is_numeric(x) and jnp.ndim(x) >= stacked + 2 else x
+
+    def update(
+        updates: optax.Updates, state: optax.EmptyState, params: optax.Params = None, **_: Any
+    ) -> tuple[optax.Updates, optax.EmptyState]:
+        return jax.tree.map(leaf, updates), state
+
+    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
+
+
+@functools.partial(jax.jit, static_argnums=1)
+def _evened(x: jax.Array, stacked: int) -> jax.Array:
+    def run(x: jax.Array) -> jax.Array:
+        matrices = x.reshape(*x.shape[:stacked], -1, x.shape[-1])
+        wide = _at_their_mean(matrices.astype(jnp.promote_types(x.dtype, jnp.float32)))
+        return wide.astype(x.dtype).reshape(x.shape)
+
+    sharding = jax.typeof(x).sharding
+    if not any(sharding.spec):
+        return run(x)
+    # Explicit axes would want a sharding for each product. The compiler can choose them.
+    explicit = sharding.mesh.explicit_axes
+    return jax.sharding.auto_axes(run, axes=explicit, out_sharding=sharding)(x)
+
+
+def _at_their_mean(x: jax.Array) -> jax.Array:
+    is_wide = x.shape[-2] <= x.shape[-1]
+
+    def gram(q: jax.Array) -> jax.Array:
+        return q @ q.mT.conj() if is_wide else q.mT.conj() @ q
+
+    def dot(a: jax.Array, b: jax.Array) -> jax.Array:
+        return jnp.sum(a * b.conj(), (-2, -1), keepdims=True).real
+
+    def step(q: jax.Array, gain: jax.Array) -> tuple[jax.Array, None]:
+        cube = gram(q) @ q if is_wide else q @ gram(q)
+        return 1.5 * gain * q - 0.5 * gain**3 * cube, None
+
+    unit = floats.binade(jnp.abs(x).max((-2, -1), keepdims=True))
+    x = x * (1 / unit)
+    # This bounds the largest singular value, and far more tightly than the norm of x does.
+    bound = dot(gram(x), gram(x)) ** 0.25
+    q, _ = lax.scan(step, x * floats.inverse_or_zero(bound), _gains().astype(unit.dtype))
+    return q * (dot(x, q) * floats.inverse_or_zero(dot(q, q))) * unit
+
+
+def _gains() -> np.ndarray:
+    """What each step scales by first, so that both ends of the range that is left fare alike."""
+    gains, low = [], _SMALLEST
+    while low < 0.995:
+        gains.append(gain := math.sqrt(3 / (low**2 + low * _MARGIN + _MARGIN**2)))
+        low = 1.5 * gain * low - 0.5 * (gain * low) ** 3
+    return np.array(gains)
