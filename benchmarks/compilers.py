@@ -102,13 +102,14 @@ def placed(mesh: Any, tree: Any, specs: Any) -> Any:
 
 
 def update(
-    mesh: Any, tx: Any, params: Any, stacked: bool = True, copies: bool = False
+    mesh: Any, tx: Any, params: Any, stacked: bool = True, copies: bool = False, specs: Any = None
 ) -> tuple[Callable[..., Any], Any]:
     """A jitted step that applies `tx` to donated parameters and state, and its arguments.
 
     Args:
         stacked: There is a gradient for each replica.
         copies: There are parameters for each replica too.
+        specs: How each parameter is sharded within a replica.
     """
     import jax
     import optax
@@ -121,10 +122,11 @@ def update(
         return optax.apply_updates(params, updates), state
 
     state = jax.eval_shape(tx.init, params)
-    shared = placed(mesh, params, P())
+    within = P() if specs is None else specs
+    shared = placed(mesh, params, within)
     each = jax.tree.map(lambda x: x.update(shape=(mesh.shape["data"], *x.shape)), params)
-    each = placed(mesh, each, P("data"))
-    state = placed(mesh, state, gx.state_specs(state, "data"))
+    each = placed(mesh, each, jax.tree.map(lambda spec: P("data", *spec), within))
+    state = placed(mesh, state, gx.state_specs(state, "data", param_specs=specs))
     arguments = each if copies else shared, state, each if stacked else shared
     return jax.jit(step, donate_argnums=(0, 1)), arguments
 

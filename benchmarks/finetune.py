@@ -30,6 +30,12 @@ def pretrained() -> dict[str, np.ndarray]:
     return {name.removeprefix("transformer."): x for name, x in arrays.items() if x.ndim <= 2}
 
 
+def tokens_of(text: Path | None) -> tuple[np.ndarray, np.ndarray]:
+    """The tokens to train on, and those that are held out."""
+    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
+    return corpus.split(np.int32(tokenizer.encode(corpus.read(text).decode(errors="replace")).ids))
+
+
 def loss_fn(params: dict[str, jax.Array], tokens: jax.Array) -> jax.Array:
     def linear(name: str, x: jax.Array) -> jax.Array:
         return x @ params[f"{name}.weight"] + params[f"{name}.bias"]
@@ -118,9 +124,7 @@ def main() -> None:
     parser.add_argument("--narrow", action="store_true", help="compare 16-bit parameters instead")
     args = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", REPLICAS)
-    tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json")).compile()
-    ids = tokenizer.encode(corpus.read(args.text).decode(errors="replace")).ids
-    training, held_out = corpus.split(np.int32(ids))
+    training, held_out = tokens_of(args.text)
     start, test, evaluate = pretrained(), draw(held_out, 16, 0), jax.jit(loss_fn)
     if args.narrow:
         narrow(start, training, test, args.steps)

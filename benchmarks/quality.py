@@ -37,7 +37,6 @@ import tasks
 
 import gradopt_jax as gx
 
-DENSE = "sync()"
 METHOD = """\
 {task}: held-out loss after {steps} steps on {replicas} replicas, which are simulated. Bytes are all
 that one replica sent, from the statistics or gx.audit. Mean of seeds {seeds}, JAX {version}.
@@ -68,7 +67,7 @@ def build(method: str, task: tasks.Task) -> optax.GradientTransformation | Synce
         lr: float = 1, state_bits: int | None = None, **settings: Any
     ) -> optax.GradientTransformation:
         def axes(path: Any, x: jax.Array) -> Any:
-            is_inner = x.ndim >= 2 and len(path) > 1
+            is_inner = x.ndim >= 2 and getattr(task, "is_inner", lambda path: len(path) > 1)(path)
             rows = tuple(range(x.ndim - 1))
             return optax.contrib.MuonDimensionNumbers(rows, x.ndim - 1) if is_inner else None
 
@@ -137,6 +136,11 @@ def build(method: str, task: tasks.Task) -> optax.GradientTransformation | Synce
     return eval(method, vars(gx) | names)
 
 
+def scores(task: Any, params: Any, sent: int) -> dict[str, float]:
+    accuracy = task.accuracy(params) if hasattr(task, "accuracy") else math.nan
+    return {"loss": task.held_out_loss(params), "accuracy": accuracy, "bytes": sent}
+
+
 def train_synced(method: Synced, task: tasks.Task, seed: int) -> dict[str, float]:
     def spec(x: jax.Array) -> jax.P:
         even = [i for i, size in enumerate(x.shape) if size % task.REPLICAS == 0]
@@ -161,7 +165,7 @@ def train_synced(method: Synced, task: tasks.Task, seed: int) -> dict[str, float
         for batch in batches:
             params, state = jax.block_until_ready(step(params, state, batch))
         sent = task.STEPS * gx.audit(step, params, state, batches[0]).bytes_sent
-    return {"loss": task.held_out_loss(jax.device_get(params)), "bytes": sent}
+    return scores(task, jax.device_get(params), sent)
 
 
 def train(method: str, task: tasks.Task, seed: int) -> dict[str, float]:
@@ -175,7 +179,7 @@ def train(method: str, task: tasks.Task, seed: int) -> dict[str, float]:
     def loss(params: Any, batch: Any) -> jax.Array:
         return task.loss(optax.tree.cast(params, jnp.float32), batch)
 
-    @jax.jit
+    @jax.jit(donate_argnums=(0, 1))
     def step(params: Any, state: Any, batch: Any) -> tuple[Any, Any]:
         parts = jax.tree.map(lambda x: x.reshape(n, -1, *x.shape[1:]), batch)
         grads = jax.lax.map(lambda each: jax.grad(loss)(*each), (params, parts))
@@ -195,10 +199,8 @@ def train(method: str, task: tasks.Task, seed: int) -> dict[str, float]:
         params, state = jax.block_until_ready(step(params, state, task.batch(seed, i)))
     if hasattr(state, "global_params"):
         params = gx.global_params(state)
-    return {
-        "loss": task.held_out_loss(jax.tree.map(lambda x: jnp.float32(x[0]), params)),
-        "bytes": int(gx.distributed_stats(state).total_bytes_communicated),
-    }
+    sent = int(gx.distributed_stats(state).total_bytes_communicated)
+    return scores(task, jax.tree.map(lambda x: jnp.float32(x[0]), params), sent)
 
 
 def version(*inputs: Path | None) -> str:
@@ -225,28 +227,39 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="to train on (default: Python's help topics)")
     parser.add_argument("--task", type=Path, help="a Python file with a task; see tasks.py")
     parser.add_argument("--digits", action="store_true", help="train a convolutional net instead")
+    parser.add_argument("--large", action="store_true", help="train a larger transformer instead")
+    parser.add_argument("--distilgpt2", action="store_true", help="fine-tune distilgpt2 instead")
+    parser.add_argument("--replicas", type=int, help="split the same batch over this many")
+    parser.add_argument("--dense", default="sync()", help="the method to compare with")
     parser.add_argument("--plot", type=Path, help="draw loss against bytes into this file")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--log", type=Path, default=Path("benchmark_results/quality.jsonl"))
     args = parser.parse_args()
     jax.config.update("jax_num_cpu_devices", 8)
-    task = tasks.from_file(args.task) if args.task else tasks.Characters(args.text)
-    name = (args.task or args.text or Path("pydoc")).name
+    task = tasks.from_file(args.task) if args.task else tasks.Characters(args.text, args.large)
+    name = (args.task or args.text or Path("pydoc")).name + " large" * args.large
     if args.digits:
         task, name = tasks.Digits(), "digits"
+    if args.distilgpt2:
+        task, name = tasks.Distilgpt2(args.text), f"distilgpt2 on {name}"
+    task.REPLICAS = args.replicas or task.REPLICAS
     args.log.parent.mkdir(parents=True, exist_ok=True)
     sizes = {"steps": task.STEPS, "replicas": task.REPLICAS}
     print(METHOD.format(task=name, seeds=args.seeds, version=jax.__version__, **sizes))
 
-    print(f"{'loss':>7}{'over dense':>12}{'fewer bytes':>13}  method")
+    print(f"{'loss':>7}{'over dense':>12}{'accuracy':>10}{'fewer bytes':>13}  method")
+    size = sum(x.nbytes for x in jax.tree.leaves(task.init(0)))
+    all_reduced = 2 * size * (1 - 1 / task.REPLICAS) * task.STEPS
     dense, points, code = None, {}, version(args.task, args.text)
-    runs = [{"task": name, "code": code, "seed": seed} for seed in args.seeds]
-    for method in dict.fromkeys([DENSE, *args.methods]):
+    runs = [{"task": name, "code": code, "seed": seed} | sizes for seed in args.seeds]
+    for method in dict.fromkeys([args.dense, *args.methods]):
         rows = [result(method, task, run, args.log) for run in runs]
-        loss, sent = (statistics.mean(row[key] for row in rows) for key in ("loss", "bytes"))
-        dense = dense or (loss, sent)
-        fewer = dense[1] / (sent or math.nan)
-        print(f"{loss:>7.3f}{loss / dense[0] - 1:>+12.1%}{fewer:>12.1f}x  {method}", flush=True)
+        loss, accuracy, sent = (
+            statistics.mean(row[key] for row in rows) for key in ("loss", "accuracy", "bytes")
+        )
+        dense = dense or loss
+        figures = f"{loss:>7.3f}{loss / dense - 1:>+12.1%}{accuracy:>10.1%}"
+        print(f"{figures}{all_reduced / (sent or math.nan):>12.1f}x  {method}", flush=True)
         points[textwrap.shorten(method, 70)] = [sent], [loss]
     if args.plot:
         ax = gx.plot.loss_against_bytes(points)

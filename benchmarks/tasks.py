@@ -30,18 +30,25 @@ class Task(Protocol):
 
     def optimizer(self) -> optax.GradientTransformation: ...
 
+    def is_inner(self, path: Any) -> bool:
+        """Optional: whether Muon takes this matrix. By default, those below the top level."""
+
 
 def from_file(path: Path) -> Any:
     return types.SimpleNamespace(**runpy.run_path(str(path)))
 
 
 class Characters:
-    """The demo's transformer on the characters of a text: 8 sequences a replica and step."""
+    """The demo's transformer on the characters of a text: 32 sequences a step.
 
-    REPLICAS, STEPS = 4, 1500
+    The large one has 5.5 times the parameters, and trains for 600 steps at half the rate.
+    """
+
+    REPLICAS = 4
     loss = staticmethod(model.loss)
 
-    def __init__(self, text: Path | None) -> None:
+    def __init__(self, text: Path | None, large: bool = False) -> None:
+        self.STEPS, self.rate, self.sizes = (600, 2e-3, (192, 3)) if large else (1500, 4e-3, ())
         alphabet, tokens = np.unique(
             np.frombuffer(corpus.read(text), np.uint8), return_inverse=True
         )
@@ -49,18 +56,18 @@ class Characters:
         self.training, self.held_out = corpus.split(tokens)
 
     def init(self, seed: int) -> Any:
-        return model.init(jax.random.key(seed), self.vocabulary)
+        return model.init(jax.random.key(seed), self.vocabulary, *self.sizes)
 
     def batch(self, seed: int, step: int) -> np.ndarray:
         rng = np.random.default_rng([seed, step])
-        return corpus.sequences(self.training, 8 * self.REPLICAS, rng)
+        return corpus.sequences(self.training, 32, rng)
 
     def held_out_loss(self, params: Any) -> float:
         batch = corpus.sequences(self.held_out, 512, np.random.default_rng(0))
         return float(jax.jit(model.loss)(params, batch))
 
     def optimizer(self) -> optax.GradientTransformation:
-        schedule = optax.warmup_cosine_decay_schedule(0, 4e-3, 100, self.STEPS, 2e-4)
+        schedule = optax.warmup_cosine_decay_schedule(0, self.rate, 100, self.STEPS, self.rate / 20)
         return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.99))
 
 
@@ -87,15 +94,20 @@ class Digits:
         keys = jax.random.split(jax.random.key(seed), len(self._SHAPES))
         return list(map(jax.nn.initializers.he_normal(), keys, self._SHAPES))
 
-    def loss(self, params: Any, batch: Any) -> jax.Array:
-        x, labels = batch
+    def _logits(self, params: Any, x: jax.Array) -> jax.Array:
         for kernel in params[:2]:
             layout = "NHWC", "HWIO", "NHWC"
             x = jax.nn.relu(
                 jax.lax.conv_general_dilated(x, kernel, (2, 2), "SAME", None, None, layout)
             )
-        logits = jax.nn.relu(x.reshape(len(x), -1) @ params[2]) @ params[3]
-        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+        return jax.nn.relu(x.reshape(len(x), -1) @ params[2]) @ params[3]
+
+    def loss(self, params: Any, batch: Any) -> jax.Array:
+        logits = self._logits(params, batch[0])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
+
+    def is_inner(self, path: Any) -> bool:
+        return path[0].idx in (1, 2)
 
     def _draw(self, rng: np.random.Generator, which: np.ndarray) -> Any:
         down, across = rng.integers(5, size=(2, len(which)))
@@ -103,12 +115,46 @@ class Digits:
 
     def batch(self, seed: int, step: int) -> Any:
         rng = np.random.default_rng([seed, step])
-        return self._draw(rng, rng.integers(1400, size=8 * self.REPLICAS))
+        return self._draw(rng, rng.integers(1400, size=32))
+
+    def _held_out(self) -> Any:
+        return self._draw(np.random.default_rng(0), np.tile(np.arange(1400, len(self.labels)), 8))
 
     def held_out_loss(self, params: Any) -> float:
-        which = np.tile(np.arange(1400, len(self.labels)), 8)
-        return float(jax.jit(self.loss)(params, self._draw(np.random.default_rng(0), which)))
+        return float(jax.jit(self.loss)(params, self._held_out()))
+
+    def accuracy(self, params: Any) -> float:
+        images, labels = self._held_out()
+        return float((self._logits(params, images).argmax(-1) == labels).mean())
 
     def optimizer(self) -> optax.GradientTransformation:
         schedule = optax.warmup_cosine_decay_schedule(0, 4e-3, 40, self.STEPS, 2e-4)
+        return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.99))
+
+
+class Distilgpt2:
+    """Fine-tunes distilgpt2, on one sequence of 64 tokens a replica and step."""
+
+    REPLICAS, STEPS = 2, 40
+
+    def __init__(self, text: Path | None) -> None:
+        import finetune
+
+        self.finetune, self.loss = finetune, finetune.loss_fn
+        self.training, self.held_out = finetune.tokens_of(text)
+
+    def init(self, seed: int) -> Any:
+        return self.finetune.pretrained()
+
+    def batch(self, seed: int, step: int) -> np.ndarray:
+        return self.finetune.draw(self.training, self.REPLICAS, seed * self.STEPS + step)
+
+    def held_out_loss(self, params: Any) -> float:
+        return float(jax.jit(self.loss)(params, self.finetune.draw(self.held_out, 16, 0)))
+
+    def is_inner(self, path: Any) -> bool:
+        return path[0].key.startswith("h.")
+
+    def optimizer(self) -> optax.GradientTransformation:
+        schedule = optax.warmup_cosine_decay_schedule(0, 1e-4, 4, self.STEPS)
         return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.99))

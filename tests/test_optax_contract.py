@@ -91,6 +91,22 @@ ROWS = {
         stacked_params=True,
         finish=lambda updates: jax.tree.map(lambda x: x.mean(0, x.dtype), updates),
     ),
+    "diloco_streamed": Row(
+        gx.diloco,
+        {
+            "inner": optax.sgd(0.1),
+            "axis_name": "data",
+            "sync_every": 2,
+            "fragments": 2,
+            "delay": 2,
+            "split_leaves": True,
+        },
+        [{"delay": 3}, {"delay": -1}],
+        static_args=("sync_every", "fragments", "min_size", "delay"),
+        takes_stacked=True,
+        stacked_params=True,
+        finish=lambda updates: jax.tree.map(lambda x: x.mean(0, x.dtype), updates),
+    ),
     "chunked": Row(
         gx.chunked,
         {"inner": optax.sgd(0.1, 0.9), "chunk_size": 700},
@@ -311,7 +327,7 @@ def test_the_state_suits_donation_checkpoints_and_optax_tree_get(row):
     params = PARAMS if "inner" in row.arguments else PARAMS | {"empty": np.zeros(0)}
     state = row.make().init(params)
     leaves = jax.tree.leaves(state)
-    assert isinstance(state, tuple) and state._fields
+    assert isinstance(state, tuple) and hasattr(state, "_fields")
     assert all(isinstance(x, jax.Array) and x.size for x in leaves)
     assert len({x.addressable_data(0).unsafe_buffer_pointer() for x in leaves}) == len(leaves)
     assert optax.tree.get(state, "count") is None

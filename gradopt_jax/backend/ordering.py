@@ -13,6 +13,8 @@ import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
+from gradopt_jax.backend import tiles
+
 Tree = TypeVar("Tree")
 
 
@@ -52,6 +54,17 @@ def stored_on_cpu(tree: Tree) -> Tree:
 def stored_on_tpu(tree: Tree) -> Tree:
     """`stored`, where a TPU would move a reshape in front of `tree`, and store each operand."""
     return lax.platform_dependent(tpu=lambda: stored(tree), default=lambda: tree)
+
+
+def only_if(wanted: jax.Array, change: Callable[[Tree], Tree], tree: Tree) -> Tree:
+    """`change(tree)` if `wanted`, and else `tree`, in the same buffers.
+
+    XLA copies `tree` twice on every call, unless the branch that changes nothing is the last on a
+    GPU, and the first on the CPU.
+    """
+    if tiles.is_gpu():
+        return lax.cond(~wanted, lambda same: same, change, tree)
+    return lax.cond(wanted, change, lambda same: same, tree)
 
 
 def cut(tree: Tree, sizes: Sequence[int], axis: int = 0) -> list[Tree]:

@@ -40,10 +40,9 @@ def chunked(
     """Runs `inner` on each large leaf slice by slice, in place.
 
     Without `state_bits` the result is `inner`'s own. If `inner` needs a whole large leaf at once,
-    as a norm does, `init` refuses unless `chunk_size` is None. It also refuses an optimizer
-    that would not train with so few `state_bits`.
-    Donate the parameters and the state to
-    the jitted step, or nothing can be done in place.
+    as a norm does, `init` refuses unless `chunk_size` is None. It also refuses an optimizer that
+    would not train with so few `state_bits`. Donate the parameters and the state to the jitted
+    step, or nothing can be done in place.
 
     For `optax.inject_hyperparams`, pass `static_args=("chunk_size", "state_bits")`.
 

@@ -10,23 +10,23 @@ WIDTH, LAYERS, HEADS, CONTEXT = 96, 2, 4, 48
 Params = dict[str, Any]
 
 
-def init(key: jax.Array, vocabulary: int = 256) -> Params:
+def init(key: jax.Array, vocabulary: int = 256, width: int = WIDTH, layers: int = LAYERS) -> Params:
     def matrices(key: jax.Array, **shapes: tuple[int, int]) -> Params:
         pairs = zip(shapes.items(), jax.random.split(key, len(shapes)), strict=True)
         return {name: 0.02 * jax.random.normal(key, shape) for (name, shape), key in pairs}
 
     def block(key: jax.Array) -> Params:
-        w = WIDTH
+        w = width
         gains = {"attention_gain": jnp.ones(w), "mlp_gain": jnp.ones(w)}
         return gains | matrices(
             key, qkv=(w, 3 * w), mix=(w, w), widen=(w, 4 * w), narrow=(4 * w, w)
         )
 
-    key, *keys = jax.random.split(key, LAYERS + 1)
+    key, *keys = jax.random.split(key, layers + 1)
     ends = matrices(
-        key, tokens=(vocabulary, WIDTH), places=(CONTEXT, WIDTH), logits=(WIDTH, vocabulary)
+        key, tokens=(vocabulary, width), places=(CONTEXT, width), logits=(width, vocabulary)
     )
-    return ends | {"final_gain": jnp.ones(WIDTH), "blocks": [block(key) for key in keys]}
+    return ends | {"final_gain": jnp.ones(width), "blocks": [block(key) for key in keys]}
 
 
 def _rms_norm(x: jax.Array) -> jax.Array:

@@ -20,7 +20,7 @@ CODECS: dict[str, gx.Codec] = {
     "powersgd": gx.PowerSGD(8),
 }
 NAMES = [*CODECS, "diloco", "fsdp"]
-SYNC_EVERY = 10
+SYNC_EVERY = 8
 
 
 def make_step(codec: gx.Codec | None, optimizer: optax.GradientTransformation) -> Method:
@@ -37,7 +37,14 @@ def make_step(codec: gx.Codec | None, optimizer: optax.GradientTransformation) -
 
 def make_local_step(sync_every: int, optimizer: optax.GradientTransformation) -> Method:
     """A step on `gx.stack_replicas(params, "data")`, which sends only now and then."""
-    tx = gx.diloco(optimizer, "data", sync_every=sync_every, codec=gx.Quantize(4))
+    tx = gx.diloco(
+        optimizer,
+        "data",
+        sync_every=sync_every,
+        codec=gx.Quantize(2),
+        error_feedback=0.9,
+        outer=optax.chain(gx.isotropic(), optax.sgd(1.0, 0.6, nesterov=True)),
+    )
 
     def step(copies: Any, state: Any, batch: jax.Array) -> tuple[Any, Any, jax.Array, Any]:
         losses, grads = gx.value_and_grad(model.loss, "data", stacked_params=True)(copies, batch)

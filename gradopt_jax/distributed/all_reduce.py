@@ -14,9 +14,9 @@ from gradopt_jax.codecs.trees import CodecOrRule
 from gradopt_jax.compression import feedback
 from gradopt_jax.distributed import reduction
 from gradopt_jax.distributed.reduction import AllReduceState, Settings
-from gradopt_jax.distributed.sharded import Sharded
+from gradopt_jax.distributed.sharded import Sharded, declared_specs
 from gradopt_jax.distributed.timing import Stopwatch
-from gradopt_jax.mesh import axes, inputs, layout, shards
+from gradopt_jax.mesh import axes, inputs, layout
 from gradopt_jax.mesh.axes import Axis, AxisName
 from gradopt_jax.mesh.state_specs import is_placeholder, placeable
 from gradopt_jax.sync.wire import Wire
@@ -92,9 +92,9 @@ def all_reduce(
             return reduction.initial_state(settings, None, None)._replace(
                 per_replica_residual=0, factors=0
             )
-        sharded = Sharded(owner, settings, axes.look_up(axis_name), params, param_specs, lead=0)
-        shards.check_declared(owner, params, sharded.specs)
-        return sharded.init(axis_name)
+        axis = axes.look_up(axis_name)
+        declared_specs(owner, axis, params, param_specs)
+        return Sharded(owner, settings, axis, params, param_specs, lead=0).init(axis_name)
 
     def sync(
         settings: Settings, gradients: Any, state: AllReduceState, weight: jax.Array | None

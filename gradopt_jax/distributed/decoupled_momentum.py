@@ -11,6 +11,7 @@ from gradopt_jax.checks.arguments import check_setting, check_static_count
 from gradopt_jax.codecs.cosines import Cosines
 from gradopt_jax.compression.feedback import Feedback
 from gradopt_jax.distributed import reduction
+from gradopt_jax.distributed.sharded import Sharded, declared_specs
 from gradopt_jax.mesh import axes, inputs, layout
 from gradopt_jax.mesh.axes import AxisName
 from gradopt_jax.mesh.state_specs import placeable
@@ -25,7 +26,12 @@ class DecoupledMomentumState(NamedTuple):
 
 
 def decoupled_momentum(
-    axis_name: AxisName, *, decay: float | jax.Array = 0.999, k: int = 32, tile: int = 64
+    axis_name: AxisName,
+    *,
+    decay: float | jax.Array = 0.999,
+    k: int = 32,
+    tile: int = 64,
+    param_specs: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """DeMo (Peng, Quesnelle and Kingma, 2024): a direction, to chain with a learning rate.
 
@@ -42,6 +48,8 @@ def decoupled_momentum(
         decay: What the momentum is multiplied by on each step.
         k: How many coefficients of a tile are sent.
         tile: The longest side of a tile. A leaf is the matrix `[all other axes, last axis]`.
+        param_specs: The parameters' PartitionSpecs, if they are sharded over Auto mesh axes. Each
+            shard is cut into tiles where it lies. With Explicit axes, the types say it.
 
     Examples:
         >>> tx = optax.chain(gx.decoupled_momentum("data"), optax.scale_by_learning_rate(0.5))
@@ -65,22 +73,27 @@ def decoupled_momentum(
         return DecoupledMomentumState(state.per_replica_residual, *totals)
 
     def init(params: optax.Params) -> DecoupledMomentumState:
-        return own(reduction.initial_state(settings, params, axis_name))
+        axis = axes.look_up(axis_name)
+        declared_specs(owner, axis, params, param_specs)
+        return own(Sharded(owner, settings, axis, params, param_specs, lead=0).init(axis_name))
 
-    def one(gradients: Any, state: Any, _: None) -> tuple[Any, DecoupledMomentumState]:
-        wire, (momentum, *totals) = Wire(axes.find_or_alone(axis_name, owner)), state
-        whole = reduction.AllReduceState(jnp.int32(0), momentum, None, *totals)
-        direction, whole = reduction.reduce(settings, wire, gradients, whole)
-        return direction, own(whole)
+    def one(
+        settings: reduction.Settings, gradients: Any, state: reduction.AllReduceState, _: None
+    ) -> tuple[Any, reduction.AllReduceState]:
+        wire = Wire(axes.find_or_alone(axis_name, owner))
+        return reduction.reduce(settings, wire, gradients, state)
 
     def update(
         gradients: Any, state: DecoupledMomentumState, params: optax.Params = None, **_: Any
     ) -> tuple[optax.Updates, DecoupledMomentumState]:
         axis = axes.find_or_alone(axis_name, owner)
-        inputs.check_unsharded(owner, axis, gradients)
         inputs.check_reducible(owner, gradients)
         inputs.check_gradients(owner, axis, gradients, params)
         layout.check_replica_count(state.per_replica_state, axis, owner)
-        return layout.place(one, axis, gradients, state, None)
+        (momentum, *totals), nothing = state, jax.tree.map(lambda _: None, gradients)
+        whole = reduction.AllReduceState(jnp.int32(0), momentum, nothing, *totals)
+        sharded = Sharded(owner, settings, axis, gradients, param_specs, lead=int(not axis.bound))
+        direction, whole = sharded.update(one, gradients, whole, None)
+        return direction, own(whole)
 
     return optax.GradientTransformationExtraArgs(*placeable(init, jit_update(update), axis_name))

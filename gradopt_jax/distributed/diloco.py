@@ -1,42 +1,25 @@
 """`diloco`: replicas train apart, and agree on their parameters only now and then."""
 
-import dataclasses
-import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
-from jax import lax
-from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend.tracing import jit_update
 from gradopt_jax.checks import shapes
 from gradopt_jax.checks.arguments import check_static_count, check_transformation
-from gradopt_jax.codecs import floats
 from gradopt_jax.codecs.trees import CodecOrRule
 from gradopt_jax.compression import feedback
-from gradopt_jax.distributed import local_copies, reduction
-from gradopt_jax.mesh import axes, inputs, layout
+from gradopt_jax.distributed import local_copies, reduction, sharded
+from gradopt_jax.distributed.outer_step import OuterStep
+from gradopt_jax.distributed.rounds import ByFragment, DilocoState, Local, Method, Rounds
+from gradopt_jax.mesh import axes, inputs, layout, shards
 from gradopt_jax.mesh.axes import Axis, AxisName
-from gradopt_jax.mesh.state_specs import placeable
-from gradopt_jax.sync.wire import Wire
+from gradopt_jax.mesh.state_specs import placeable, state_specs
 
-
-class Local(NamedTuple):
-    inner_state: optax.OptState
-    work: jax.Array
-    """For each fragment, the sum of `replica_weight` since its last sync. NaN after a fault."""
-
-
-class DilocoState(NamedTuple):
-    step: jax.Array
-    global_params: optax.Params
-    per_replica_state: Local
-    outer_states: tuple[optax.OptState, ...]
-    outer_reduction: reduction.AllReduceState
+# A pickled state names the module that its types were in.
+__all__ = ["DilocoState", "Local", "diloco"]
 
 
 def diloco(
@@ -51,6 +34,10 @@ def diloco(
     min_size: int = 1024,
     seed: int = 0,
     residual_dtype: Any = None,
+    # As a plain 0, `optax.inject_hyperparams` would turn it into an array in its state.
+    delay: int = False,
+    split_leaves: bool = False,
+    param_specs: Any = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Each replica runs `inner` on its own copy of the parameters, and sends nothing between syncs.
 
@@ -60,11 +47,13 @@ def diloco(
     the result with `global_params`. `update` needs the copies as `params`, and takes
     `replica_weight`, which adds up between syncs.
 
-    A replica whose update is not finite skips that step, is left out of the next sync, and
-    restarts from the agreed parameters like the others.
+    A replica skips a step if its update is not finite, or if a gradient that is not finite reaches
+    the state of `inner`. Its other steps count. 16-bit parameters take each outer step with
+    unbiased rounding. Replicas that start from different parameters agree after the first sync.
 
     For `optax.inject_hyperparams`, pass
-    `static_args=("sync_every", "codec", "fragments", "min_size", "residual_dtype")`.
+    `static_args=("sync_every", "codec", "fragments", "min_size", "residual_dtype")`, and "delay"
+    and "param_specs" if you use them.
 
     Args:
         inner: The optimizer of each replica.
@@ -79,6 +68,12 @@ def diloco(
         min_size: Leaves of fewer values are sent dense.
         seed: For random codecs.
         residual_dtype: As in `all_reduce`.
+        delay: Apply each sync this many steps after its round ends, so that its exchange waits for
+            no gradient. A copy keeps what it has learnt in between. At most `sync_every`.
+        split_leaves: Let fragments cut through a leaf, along an axis that is not sharded, so that
+            a model of a few large leaves is synced in equal parts. `outer` then sees the parts.
+        param_specs: The PartitionSpecs of one copy, if it is sharded over Auto mesh axes. Each
+            shard is compressed where it lies. With Explicit axes, the types say it.
 
     Examples:
         >>> tx = gx.diloco(optax.sgd(1.0), "data", sync_every=2, outer=optax.sgd(1.0))
@@ -96,169 +91,64 @@ def diloco(
     owner = axes.label("diloco", axis_name)
     check_static_count(owner, "sync_every", sync_every, 1)
     check_static_count(owner, "fragments", fragments, 1, sync_every)
+    delay = 0 if delay is False else delay
+    check_static_count(owner, "delay", delay, 0, sync_every)
     outer = _default_outer(sync_every) if outer is None else outer
     check_transformation(owner, "outer", outer)
     settings = reduction.Settings.checked(
         owner, codec, error_feedback, min_size, seed, residual_dtype
     )
-    method = _Method(optax.with_extra_args_support(inner), outer, settings, sync_every, fragments)
+    inner = optax.with_extra_args_support(inner)
+    method = Method(inner, outer, settings, sync_every, fragments, delay, bool(split_leaves))
 
     def init(params: optax.Params) -> DilocoState:
         axis = axes.look_up(axis_name)
         if axis and jax.tree.leaves(params) and local_copies.is_stacked(params, axis):
-            params = _first_copy(params, axis)
-        agreed = jax.tree.map(_own_buffer, params)
-        return DilocoState(
-            step=jnp.zeros((), jnp.int32),
-            global_params=agreed,
-            per_replica_state=layout.init_per_replica(method.start, axis_name, agreed),
-            outer_states=tuple(
-                outer.init(_wide(method.part(agreed, agreed, i))) for i in range(fragments)
-            ),
-            outer_reduction=reduction.initial_state(settings, agreed, axis_name),
-        )
+            params = local_copies.first_copy(jax.tree.map(_own_buffer, params), axis)
+        specs = sharded.declared_specs(owner, axis, params, param_specs)
 
-    def one(own: Any, state: DilocoState, extra: Any) -> tuple[Any, DilocoState]:
-        gradients, params, weight = own
-        axis = axes.find_or_alone(axis_name, owner)
-        return method.step(axis, gradients, params, weight, state, extra)
+        def start(params: optax.Params) -> DilocoState:
+            return Rounds(method, params, specs).init(axis, axis_name, params)
+
+        def start_sharded(params: optax.Params) -> DilocoState:
+            state, given = start(params), jax.tree.structure(params).unflatten(specs)
+            wanted = state_specs(
+                state, axis_name if axis and not axis.bound else None, param_specs=given
+            )
+            return jax.tree.map(shards.placed, state, wanted)
+
+        params = jax.tree.map(_own_buffer, params)
+        return jax.jit(start_sharded)(params) if shards.names_in(specs) else start(params)
 
     def update(
         gradients: optax.Updates, state: DilocoState, params: optax.Params = None, **extra: Any
     ) -> tuple[optax.Updates, DilocoState]:
-        axis = axes.find_or_alone(axis_name, owner)
-        inputs.check_unsharded(owner, axis, gradients)
-        _check_copies(owner, axis, gradients, params, state.global_params)
+        axis, agreed = axes.find_or_alone(axis_name, owner), state.global_params
+        _check_copies(owner, axis, gradients, params, agreed)
+        _check_state(owner, method, state)
         layout.check_replica_count(state.per_replica_state, axis, owner)
         weight = inputs.replica_weight(owner, axis, extra.pop("replica_weight", None))
+        specs = shards.specs_of(owner, params, param_specs, lead=int(not axis.bound))
+        # Under plain jit the agreed parameters are one array, of which no replica has its own.
+        may_differ = (
+            axis.bound and axis.size > 1 and not all(map(axis.is_shared, jax.tree.leaves(agreed)))
+        )
+
+        def one(own: Any, state: DilocoState, extra: Any) -> tuple[Any, DilocoState]:
+            sync = OuterStep(
+                outer, axes.find_or_alone(axis_name, owner), may_differ, weight is not None
+            )
+            return Rounds(method, own[1], specs).step(sync, own, state, extra)
+
         return layout.place(one, axis, (gradients, params, weight), state, extra, own_output=True)
 
     return optax.GradientTransformationExtraArgs(*placeable(init, jit_update(update), axis_name))
-
-
-@dataclasses.dataclass(frozen=True)
-class _Method:
-    """The algorithm, as one replica runs it."""
-
-    inner: optax.GradientTransformationExtraArgs
-    outer: optax.GradientTransformation
-    settings: reduction.Settings
-    sync_every: int
-    fragments: int
-
-    def start(self, params: optax.Params) -> Local:
-        return Local(self.inner.init(params), jnp.zeros(self.fragments, jnp.float32))
-
-    def part(self, params: Any, tree: Any, fragment: int) -> Any:
-        """`tree`, which is like `params`, with None for the leaves of other fragments."""
-        leaves, structure = jax.tree.flatten(params)
-        places = assign([x.size if floats.is_float(x) else 0 for x in leaves], self.fragments)
-        pairs = zip(structure.flatten_up_to(tree), places, strict=True)
-        return structure.unflatten([x if at == fragment else None for x, at in pairs])
-
-    def step(
-        self, axis: Axis, gradients: Any, params: Any, weight: Any, state: DilocoState, extra: Any
-    ) -> tuple[optax.Updates, DilocoState]:
-        before: Local = layout.drop_replica_axis(state.per_replica_state)
-        extra = extra if weight is None else extra | {"replica_weight": weight}
-        updates, inner_state = self.inner.update(gradients, before.inner_state, params, **extra)
-        # Updates are added, so parameters that became NaN could never be mended.
-        finite = _is_finite((gradients, updates))
-        updates = jax.tree.map(
-            lambda x, p: jnp.where(finite, x, 0).astype(p.dtype), updates, params
-        )
-        inner_state = optax.tree.where(finite, inner_state, before.inner_state)
-        work = jnp.where(finite, before.work + (1 if weight is None else weight), jnp.nan)
-        updates, work = axis.varying((updates, work))
-
-        # The last fragment syncs at the multiples of `sync_every`, and the others evenly between.
-        place = state.step % self.sync_every + 1
-        due = place == np.arange(1, self.fragments + 1) * self.sync_every // self.fragments
-        shared = state._replace(per_replica_state=None)  # type: ignore[arg-type]
-        syncs = [
-            functools.partial(self._sync, axis, i, params, work[i], weight is not None)
-            for i in range(self.fragments)
-        ]
-        branch = jnp.where(due.any(), due.argmax() + 1, 0)
-        updates, shared = lax.switch(branch, [lambda *same: same, *syncs], updates, shared)
-        local = axis.varying(layout.add_replica_axis(Local(inner_state, jnp.where(due, 0, work))))
-        return updates, shared._replace(step=place % self.sync_every, per_replica_state=local)
-
-    def _sync(
-        self,
-        axis: Axis,
-        fragment: int,
-        params: Any,
-        work: jax.Array,
-        weighted: bool,
-        updates: Any,
-        state: DilocoState,
-    ) -> tuple[optax.Updates, DilocoState]:
-        def part(tree: Any) -> Any:
-            return self.part(params, tree, fragment)
-
-        def merged(tree: Any, new: Any) -> Any:
-            return jax.tree.map(lambda _, old, x: old if x is None else x, params, tree, new)
-
-        old, whole = _wide(part(state.global_params)), state.outer_reduction
-        moved = jax.tree.map(lambda a, p, u: a - p - u, old, part(params), part(updates))
-        healthy = jnp.isfinite(work) & _is_finite(moved)
-        residual, factors = whole.per_replica_residual, whole.factors
-        piece = whole._replace(per_replica_residual=part(residual), factors=part(factors))
-        wire = Wire(axis)
-        works = wire.all_gather(jnp.where(healthy, work, jnp.nan))
-        weights = jnp.where(jnp.isnan(works), 0, works)
-        gradient, piece = reduction.reduce(
-            self.settings, wire, moved, piece, weights, jnp.isnan(works).any()
-        )
-        if weighted:
-            piece = piece._replace(distributed_totals=piece.distributed_totals.with_work(works))
-
-        outer_states = list(state.outer_states)
-        change, outer_state = self.outer.update(gradient, outer_states[fragment], old)
-        stepped = (weights > 0).any() & _is_finite(change)
-        new = optax.tree.where(stepped, optax.apply_updates(old, change), old)
-        outer_states[fragment] = optax.tree.where(stepped, outer_state, outer_states[fragment])
-        agreed = optax.tree.cast_like(new, part(params))
-        # The branch that does not sync returns the state as it is, so no dtype may change.
-        outer_states[fragment] = optax.tree.cast_like(
-            outer_states[fragment], state.outer_states[fragment]
-        )
-        restart = axis.varying(jax.tree.map(jnp.subtract, agreed, part(params)))
-        return merged(updates, restart), state._replace(
-            global_params=merged(state.global_params, agreed),
-            outer_states=tuple(outer_states),
-            outer_reduction=piece._replace(
-                per_replica_residual=merged(residual, piece.per_replica_residual),
-                factors=merged(factors, piece.factors),
-            ),
-        )
 
 
 def _default_outer(sync_every: int) -> optax.GradientTransformation:
     """Measured at 4, 15 and 30 steps. The outer gradient of a short interval is mostly noise."""
     rate = min(max(sync_every**0.5 / 4, 0.5), 1.0)
     return optax.sgd(rate, momentum=0.3 + 0.3 * rate, nesterov=True)
-
-
-def assign(sizes: Sequence[int], fragments: int) -> list[int | None]:
-    """Each leaf's fragment: largest first, to the emptiest. Stored outer states depend on it."""
-    places: list[int | None] = [None] * len(sizes)
-    filled = [0] * fragments
-    for i in sorted(np.flatnonzero(sizes).tolist(), key=lambda i: -sizes[i]):
-        places[i] = place = filled.index(min(filled))
-        filled[place] += sizes[i]
-    return places
-
-
-def _wide(tree: Any) -> Any:
-    return jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), tree)
-
-
-def _is_finite(tree: Any) -> jax.Array:
-    # A sum shows a NaN or an inf too, and needs no array of flags.
-    sums = [x.sum() for x in _wide(jax.tree.leaves(tree)) if floats.is_float(x)]
-    return jnp.isfinite(sum(sums, jnp.float32(0)))
 
 
 def _own_buffer(x: Any) -> jax.Array:
@@ -268,13 +158,17 @@ def _own_buffer(x: Any) -> jax.Array:
     return jnp.array(x, jnp.result_type(x))
 
 
-def _first_copy(params: Any, axis: Axis) -> Any:
-    def take(params: Any) -> Any:
-        return layout.map_shards(
-            layout.drop_replica_axis, axis.names, [params], [P(axis.name)], P()
+def _check_state(owner: str, method: Method, state: DilocoState) -> None:
+    """Refuses a state whose layout is that of other settings."""
+    learnt = getattr(state.per_replica_state, "learnt", None)
+    delay = 0 if learnt is None else 1 + bool(learnt)
+    is_split = isinstance(state.outer_reduction.factors, ByFragment)
+    wanted = method.fragments, min(method.delay, 2), method.split_leaves
+    if (len(state.outer_states), delay, is_split) != wanted:
+        raise ValueError(
+            f"{owner}: the state was made with other `fragments`, `delay` or `split_leaves`. To "
+            "change them, start afresh with tx.init(gradopt_jax.global_params(state))."
         )
-
-    return jax.jit(take)(jax.tree.map(_own_buffer, params))
 
 
 def _check_copies(owner: str, axis: Axis, gradients: Any, params: Any, agreed: Any) -> None:

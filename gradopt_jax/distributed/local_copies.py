@@ -1,10 +1,13 @@
 """Parameters of which each replica trains its own copy."""
 
+import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
 
+from gradopt_jax.codecs import floats
 from gradopt_jax.mesh import axes, layout
 from gradopt_jax.mesh.axes import Axis, AxisName
 from gradopt_jax.stats import search
@@ -43,6 +46,18 @@ def is_stacked(params: Any, axis: Axis) -> bool:
         return spec is not None and (axis.size == 1 or any(spec[:1]))
 
     return not axis.bound and all(map(looks_stacked, jax.tree.leaves(params)))
+
+
+def first_copy(params: Any, axis: Axis) -> Any:
+    """The first of the stacked copies, on all replicas."""
+
+    def take(x: jax.Array) -> jax.Array:
+        if not floats.is_numeric(x):
+            return x[0]
+        return jax.lax.psum(jnp.where(jax.lax.axis_index(axis.name) == 0, x[0], 0), axis.name)
+
+    each = functools.partial(jax.tree.map, take)
+    return jax.jit(lambda x: layout.map_shards(each, axis.names, [x], [P(axis.name)], P()))(params)
 
 
 def global_params(state: Any) -> Any:

@@ -9,16 +9,17 @@ import numpy as np
 from gradopt_jax.backend import boxes
 from gradopt_jax.checks.arguments import check_integer
 from gradopt_jax.chunking import low_bit, packing
+from gradopt_jax.distributed.outer_step import Progress
 from gradopt_jax.mesh import layout
 
 
 def resize_state(state: Any, num_replicas: int) -> Any:
     """The state for a run that goes on with `num_replicas` replicas.
 
-    The pending residual keeps its sum, shared evenly. Other per-replica state becomes the old
-    replicas' mean, low-bit state too, or the first replica's for integers and keys.
-    The arrays come back as NumPy
-    arrays, since the old devices may be gone. If the state spans processes, call it in all.
+    The pending residual keeps its sum, shared evenly, and a delayed sync keeps its result. Other
+    per-replica state becomes the old replicas' mean, low-bit state too, or the first replica's for
+    integers and keys. The arrays come back as NumPy arrays, since the old devices may be gone. If
+    the state spans processes, call it in all.
 
     Args:
         state: Any pytree that holds optimizer states as `init` makes them under a mesh. Given
@@ -53,18 +54,40 @@ def resize_state(state: Any, num_replicas: int) -> Any:
         return np.stack([np.asarray(each).astype(x.dtype)] * num_replicas)
 
     def resize_unit(path: tuple[Any, ...], node: Any) -> Any:
-        new = jax.tree.map(lambda x: resize(path, x), node)
-        if not (packing.is_packed(node) and layout.is_per_replica(path)):
-            return new
-        old = boxes.as_record(low_bit.Packed, node)
-        if not layout.is_array(old.codes) or len(old.codes) == num_replicas:
-            return new
-        return boxes.in_container_of(node, _packed_mean(old, num_replicas))
+        leaves = jax.tree.leaves(node)
+        changes = leaves and layout.is_per_replica(path) and layout.is_array(leaves[0])
+        if not (_is_unit(node) and changes and len(leaves[0]) != num_replicas):
+            return jax.tree.map(lambda x: resize(path, x), node)
+        kind, mean = (
+            (low_bit.Packed, _packed_mean)
+            if packing.is_packed(node)
+            else (Progress, _mean_progress)
+        )
+        each = mean(boxes.as_record(kind, node))
+        return boxes.in_container_of(
+            node, jax.tree.map(lambda x: np.stack([x] * num_replicas), each)
+        )
 
-    return jax.tree.map_with_path(resize_unit, state, is_leaf=packing.is_packed)
+    return jax.tree.map_with_path(resize_unit, state, is_leaf=_is_unit)
 
 
-def _packed_mean(old: low_bit.Packed, copies: int) -> low_bit.Packed:
+def _is_unit(node: Any) -> bool:
+    """Whether its arrays cannot be averaged one by one."""
+    return packing.is_packed(node) or isinstance(boxes.as_record(Progress, node), Progress)
+
+
+def _mean_progress(old: Progress) -> Progress:
+    """One replica's part of a sync in flight, such that the mean of all is what it was."""
+    gradients, *numbers = jax.tree.map(layout.on_host, old)
+    (weights,) = jax.tree.leaves(numbers[0])
+    shares = weights[weights > 0] / weights.sum(dtype=np.float64)
+    return Progress(
+        jax.tree.map(lambda x: np.tensordot(shares, x[weights > 0], 1).astype(x.dtype), gradients),
+        *jax.tree.map(lambda x: x.max(), numbers),
+    )
+
+
+def _packed_mean(old: low_bit.Packed) -> low_bit.Packed:
     """Codes mean nothing without their own scales, so it is the values that are averaged."""
     (replicas, *grid, blocks), bits = old.scales.shape, 8 * old.codes.shape[-1] // low_bit.BLOCK
     # Any shape will do that gives each shard its own blocks.
@@ -73,4 +96,4 @@ def _packed_mean(old: low_bit.Packed, copies: int) -> low_bit.Packed:
     def mean(x: low_bit.Packed) -> low_bit.Packed:
         return packing.packed((packing.unpacked(x, shape) / replicas).sum(0), tuple(grid), bits)
 
-    return jax.tree.map(lambda x: np.stack([x] * copies), packing.run_anywhere(mean, old))
+    return packing.run_anywhere(mean, old)

@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -12,8 +13,35 @@ from jax.sharding import PartitionSpec as P
 from gradopt_jax.backend import boxes
 from gradopt_jax.checks import shapes
 from gradopt_jax.distributed.reduction import AllReduceState, Settings, initial_state
-from gradopt_jax.mesh import layout, shards
+from gradopt_jax.mesh import axes, layout, shards
 from gradopt_jax.mesh.axes import Axis
+
+
+def declared_specs(owner: str, axis: Axis | None, params: Any, param_specs: Any) -> list[P]:
+    """The parameters' specs, for an `init`. It refuses a layout that `update` would gather."""
+    specs, mesh = shards.specs_of(owner, params, param_specs), jax.sharding.get_abstract_mesh()
+    _check_own_gradients(owner, axis, params, specs)
+    shards.check_declared(owner, params, specs)
+    unseen = [x for x in mesh.auto_axes if mesh.shape[x] > 1 and axis and x not in axis.names]
+    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(params))
+    if unseen and is_traced and param_specs is None:
+        warnings.warn(
+            f"{owner}: under jit it cannot see whether the parameters are sharded over the Auto "
+            f"axis {axes.quoted(unseen[0])}, and would gather them. Pass their PartitionSpecs as "
+            "param_specs, or jax.P() if they are whole.",
+            stacklevel=1,
+        )
+    return specs
+
+
+def _check_own_gradients(owner: str, axis: Axis | None, tree: Any, specs: Sequence[P]) -> None:
+    for (keys, _), spec in zip(boxes.leaves_with_path(tree, boxes.is_variable), specs, strict=True):
+        if axis and set(axis.names) & set(shards.names_in([spec])):
+            raise ValueError(
+                f'{owner}: "{shapes.path_name(keys)}" is sharded as {spec}, over the replica axis '
+                "itself, so no replica has a gradient of its own. For that layout (FSDP), use "
+                "gradopt_jax.synced_value_and_grad. Or shard them over another mesh axis."
+            )
 
 
 class Sharded:
@@ -21,10 +49,21 @@ class Sharded:
 
     The residual is sharded like its parameter, behind the replica axis. Each shard has its own
     factor, so the factor of a sharded leaf has the grid of the shards in front.
+
+    Args:
+        lead: How many leading axes the leaves of `tree` have that the parameters have not.
+        whole: If `tree` has only parts of leaves, all of the parameters, for a rule to see.
     """
 
     def __init__(
-        self, owner: str, settings: Settings, axis: Axis | None, tree: Any, specs: Any, lead: int
+        self,
+        owner: str,
+        settings: Settings,
+        axis: Axis | None,
+        tree: Any,
+        specs: Any,
+        lead: int,
+        whole: Any = None,
     ) -> None:
         self.axis = axis
         paths, self.structure = (
@@ -32,6 +71,7 @@ class Sharded:
             jax.tree.structure(tree),
         )
         self.specs = shards.specs_of(owner, tree, specs, lead)
+        _check_own_gradients(owner, axis, tree, self.specs)
         self.names = shards.names_in(self.specs)
         devices = math.prod(shards.grid(P(*self.names)))
         wholes, layouts, self.locals = {}, {}, []
@@ -41,12 +81,9 @@ class Sharded:
             wholes[path], grid = like, shards.grid(spec) or (1,)
             layouts[path] = {"copies": devices // math.prod(grid), "column_shards": grid[-1]}
             self.locals.append(like.update(shape=shards.local_shape(like.shape, spec)))
-            if axis and set(axis.names) & set(shards.names_in([spec])):
-                raise ValueError(
-                    f'{owner}: "{path}" is sharded as {spec}, over the replica axis itself, so no '
-                    "replica has a gradient of its own. For that layout (FSDP), use "
-                    "gradopt_jax.synced_value_and_grad. Or shard them over another mesh axis."
-                )
+        for keys, x in boxes.leaves_with_path(whole, boxes.is_variable):
+            if (path := shapes.path_name(keys)) in wholes:
+                wholes[path] = wholes[path].update(shape=jnp.shape(x))
         self.settings = dataclasses.replace(
             settings,
             rule=lambda path, _: settings.rule(path, wholes[path]),

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from gradopt_jax.checks.shapes import check_shape, path_name, shapes_by_path
-from gradopt_jax.mesh import axes, shards
+from gradopt_jax.mesh import axes
 from gradopt_jax.mesh.axes import Axis
 
 
@@ -61,18 +61,6 @@ def check_reducible(owner: str, gradients: Any) -> None:
             raise TypeError(
                 f'{owner}: the gradient of "{path}" is {like.dtype}, not a floating-point type. '
                 "To add integers up, use gradopt_jax.sum_all_reduce."
-            )
-
-
-def check_unsharded(owner: str, axis: Axis, gradients: Any) -> None:
-    """Refuses leaves whose types say that they are split over another axis than the replicas'."""
-    for keys, gradient in jax.tree.leaves_with_path(gradients):
-        spec = jax.typeof(gradient).sharding.spec
-        others = set(shards.names_in([spec])) - set(axis.names)
-        if others:
-            raise ValueError(
-                f'{owner}: "{path_name(keys)}" is sharded over {axes.quoted(others.pop())}, and '
-                "this method needs whole leaves. Replicate them, or use all_reduce."
             )
 
 

@@ -1,11 +1,14 @@
 """Per-replica arrays: `[n, ...]` outside a mapped region and `[1, ...]` inside."""
 
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.mesh import axes, shards
@@ -126,14 +129,49 @@ def map_shards(
         local = dict(zip(places, arrays, strict=True))
         return fn(*jax.tree.unflatten(structure, [local.get(i, x) for i, x in enumerate(leaves)]))
 
-    mapped = jax.shard_map(
-        run,
+    mapped = functools.partial(
+        jax.shard_map,
         in_specs=tuple(specs[i] for i in places),
         out_specs=out_specs,
         axis_names=set(names),
         check_vma=False,
     )
-    return mapped(*(_moved(leaves[i], specs[i], names) for i in places))
+    arrays = [_moved(leaves[i], specs[i], names) for i in places]
+    free = tuple(x for x in shards.names_in(map(_typed, arrays)) if x not in names)
+    if free and jax.__version_info__ < (0, 12):
+        return _mapped_on_auto_axes(mapped, run, arrays, free)
+    return mapped(run)(*arrays)
+
+
+def _mapped_on_auto_axes(mapped: Any, fn: Any, arrays: list[jax.Array], free: Any) -> Any:
+    """`mapped(fn)(*arrays)`, where the Explicit axes `free` are Auto on the way in and out.
+
+    Older versions of JAX gather each array along the Explicit axes that a `shard_map` leaves free.
+    """
+    own, found = tuple(shards.only(_typed(x), free) for x in arrays), []
+
+    def noting_specs(*arrays: jax.Array) -> Any:
+        results = fn(*arrays)
+        found[:] = map(_typed, jax.tree.leaves(results))
+        return results
+
+    mesh = jax.sharding.get_abstract_mesh()
+    with jax.sharding.use_abstract_mesh(mesh.update_axis_types(dict.fromkeys(free, AxisType.Auto))):
+        arrays = [jax.sharding.reshard(x, shards.without(_typed(x), free)) for x in arrays]
+        inner = jax.sharding.explicit_axes(noting_specs, axes=free, in_sharding=own)
+        results, structure = jax.tree.flatten(mapped(inner)(*arrays))
+    pairs = zip(results, found, strict=True)
+    return structure.unflatten([jax.sharding.reshard(x, _joined(_typed(x), s)) for x, s in pairs])
+
+
+def _typed(x: jax.Array) -> P:
+    return jax.typeof(x).sharding.spec
+
+
+def _joined(first: P, second: P) -> P:
+    """Each axis of an array is sharded over the mesh axes of both specs."""
+    pairs = itertools.zip_longest(first, second)
+    return P(*(shards.names_in([P(a), P(b)]) or None for a, b in pairs))
 
 
 def _moved(x: jax.Array, spec: P, names: Sequence[Any]) -> jax.Array:
@@ -142,9 +180,7 @@ def _moved(x: jax.Array, spec: P, names: Sequence[Any]) -> jax.Array:
     if not set(names) & set(mesh.explicit_axes):
         return x
     wanted = shards.without(spec, mesh.auto_axes, x.ndim)
-    others = shards.without(jax.typeof(x).sharding.spec, names, x.ndim)
-    entries = [shards.names_in([P(a), P(b)]) for a, b in zip(wanted, others, strict=True)]
-    return jax.sharding.reshard(x, P(*(entry or None for entry in entries)))
+    return jax.sharding.reshard(x, _joined(wanted, shards.without(_typed(x), names)))
 
 
 def on_host(x: Any) -> np.ndarray:

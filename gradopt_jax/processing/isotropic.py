@@ -11,6 +11,7 @@ import optax
 from jax import lax
 
 from gradopt_jax.checks.arguments import check_static_count
+from gradopt_jax.checks.shapes import check_against_params
 from gradopt_jax.codecs import floats
 
 # Singular values down to this share of the largest are brought to the mean.
@@ -45,6 +46,7 @@ def isotropic(*, stacked: int = 0) -> optax.GradientTransformationExtraArgs:
     def update(
         updates: optax.Updates, state: optax.EmptyState, params: optax.Params = None, **_: Any
     ) -> tuple[optax.Updates, optax.EmptyState]:
+        check_against_params("isotropic", updates, params)
         return jax.tree.map(leaf, updates), state
 
     return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)

@@ -1,13 +1,16 @@
 """`diloco` against NumPy versions of the published algorithms."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import serialization
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
-from support import MODES, assert_close, each, mesh_of, normal
+from support import MODES, assert_close, assert_same, each, mesh_of, normal
 
 import gradopt_jax as gx
 
@@ -140,20 +143,159 @@ def test_no_collective_runs_between_syncs():
 
 
 @each("broken", [[1], [0, 1, 2]])
-def test_a_replica_that_turns_non_finite_is_left_out_and_restarts(broken):
-    run = Training(gx.diloco(optax.sgd(0.5), "data", sync_every=2, outer=optax.sgd(1.0)))
-    first, healthy = targets(0), [i for i in range(N) if i not in broken]
-    first["b"][broken, 0] = np.nan
-    run.advance(first)
-    agreed = run.advance(targets(1))
+def test_a_non_finite_step_is_skipped_and_the_other_steps_count(broken):
+    run = Training(gx.diloco(INNER, "data", sync_every=3, outer=optax.sgd(1.0)))
+    batches = [targets(step) for step in range(3)]
+    batches[1]["b"][broken, 0] = np.nan
+    *_, agreed = map(run.advance, batches)
     for k, x in START.items():
-        ends = x / 4 + first[k] / 4 + targets(1)[k] / 2
-        assert_close(agreed[k], ends[healthy].mean(0) if healthy else x)
-        assert_close(run.params[k], np.stack([agreed[k]] * N))
-    run.advance(targets(2))
-    ends = agreed["b"] / 4 + targets(2)["b"] / 4 + targets(3)["b"] / 2
-    assert_close(run.advance(targets(3))["b"], ends.mean(0))
+        copies, velocity = np.stack([x] * N), np.zeros((N, *x.shape))
+        for step, batch in enumerate(batches):
+            going = [i for i in range(N) if step != 1 or i not in broken]
+            velocity[going] = (0.5 * velocity + copies - batch[k])[going]
+            copies[going] -= 0.1 * velocity[going]
+        assert_close((agreed[k], np.asarray(run.params[k])[0]), (copies.mean(0),) * 2)
+    for step in range(3):
+        run.advance(targets(step))
     assert int(gx.distributed_stats(run.state).nonfinite_steps) == 1
+
+
+@each("broken", [[1], [0, 1, 2]])
+def test_a_replica_that_took_no_step_is_left_out_and_restarts(broken):
+    run = Training(gx.diloco(optax.sgd(1.0), "data", sync_every=1, outer=optax.sgd(1.0)))
+    batch, healthy = targets(0), [i for i in range(N) if i not in broken]
+    batch["b"][broken, 0] = np.inf
+    agreed = run.advance(batch)
+    for k, x in START.items():
+        assert_close(agreed[k], batch[k][healthy].mean(0) if healthy else x)
+        assert_close(run.params[k], np.stack([agreed[k]] * N))
+
+
+@pytest.mark.parametrize(
+    ("inner", "fault", "moves"),
+    [
+        (optax.chain(optax.zero_nans(), optax.sgd(1.0, 0.5)), np.nan, [[0, -1], [-1, -1.5]]),
+        (optax.chain(optax.clip(1.0), optax.sgd(1.0)), np.inf, [[-1, -1], [-1, -1]]),
+        # Its update is finite, but its momentum would stay infinite.
+        (optax.lion(1.0, weight_decay=0), np.inf, [[0, 0], [-1, -1]]),
+        (optax.chain(optax.scale(1e10), optax.sgd(1e-10, 0.5)), 1e30, [[0, 0], [-1, -1]]),
+    ],
+)
+def test_the_guard_judges_what_inner_makes_of_a_gradient(inner, fault, moves):
+    tx, params = gx.diloco(inner, None, sync_every=9), jnp.zeros(2)
+    first, state = tx.update(jnp.array([fault, 1]), tx.init(params), params)
+    assert_close(np.stack([first, tx.update(jnp.ones(2), state, params)[0]]), np.float32(moves))
+
+
+@each("dtype", [jnp.bfloat16, jnp.float16])
+def test_small_outer_steps_add_up_in_16_bits_alike_on_all_replicas(dtype):
+    tx, spacing = (
+        gx.diloco(optax.sgd(1.0), "data", sync_every=1, outer=optax.sgd(0.5)),
+        jnp.finfo(dtype).eps,
+    )
+
+    def train(gradient):
+        def step(carry, _):
+            updates, state = tx.update(gradient, carry[1], carry[0])
+            return (optax.apply_updates(carry[0], updates), state), None
+
+        params = jnp.full(1024, 1.5, dtype)
+        return jax.lax.scan(step, (params, tx.init(params)), length=80)[0][0]
+
+    ends = np.float32(
+        jax.vmap(train, axis_name="data")(jnp.zeros((4, 1024), dtype).at[0].set(spacing))
+    )
+    assert (ends == ends[0]).all()
+    assert (1.5 - ends.mean()) / float(spacing) == pytest.approx(80 / 8, rel=0.05)
+
+
+@pytest.mark.versions
+@each("mode", ["pmap", "vmap", "jit"])
+def test_replicas_that_start_apart_agree_after_the_first_sync(mode):
+    tx = gx.diloco(optax.sgd(1.0), "data", sync_every=1, outer=optax.sgd(1.0))
+    run, apart = Training(tx, mode), targets(7)
+    with jax.set_mesh(run.mesh):
+        run.params = apart if run.mapped else jax.device_put(apart, P("data"))
+        run.state = jax.vmap(tx.init)(apart) if run.mapped else tx.init(run.params)
+    sent = []
+    for step in range(3):
+        run.advance(targets(step))
+        sent.append(int(gx.distributed_stats(run.state).total_bytes_communicated))
+        assert_close(run.params, {k: np.stack([x.mean(0)] * N) for k, x in targets(step).items()})
+    assert sent[2] - sent[1] == sent[1] - sent[0] <= sent[0]
+
+
+def delayed(k, steps, every, phase, delay):
+    """`by_the_paper`, where a sync takes `delay` steps."""
+    agreed, velocity, outer_velocity, sent = np.float64(START[k]), 0, 0, {}
+    copies = np.stack([agreed] * N)
+    for step in range(steps):
+        velocity = 0.5 * velocity + copies - targets(step)[k]
+        copies = copies - 0.1 * velocity
+        if step - delay in sent:
+            gradient = (agreed - sent[step - delay]).mean(0)
+            outer_velocity = 0.9 * outer_velocity + gradient
+            agreed = agreed - 0.7 * (gradient + 0.9 * outer_velocity)
+            copies = agreed + copies - sent[step - delay]
+        if (step + 1) % every == phase:
+            sent[step] = copies
+        yield copies, agreed
+
+
+@pytest.mark.versions
+@pytest.mark.parametrize(
+    ("delay", "mode"), [(1, "jit"), (3, "checked"), (4, "vmap"), (2, "jit_auto")]
+)
+def test_a_delayed_sync_lands_later_and_keeps_what_was_learnt(delay, mode):
+    tx = gx.diloco(INNER, "data", sync_every=4, outer=OUTER, fragments=2, delay=delay)
+    check(Training(tx, mode), {k: delayed(k, 17, 4, at, delay) for k, at in (("a", 2), ("b", 0))})
+
+
+def test_a_sync_in_flight_survives_a_checkpoint_and_a_resize():
+    settings = {"sync_every": 3, "outer": OUTER, "codec": gx.Identity()}
+    run = Training(tx := gx.diloco(INNER, "data", delay=2, **settings))
+    prompt, weights = Training(gx.diloco(INNER, "data", **settings)), np.float32([1, 0, 5])
+    for step in range(3):
+        wanted = prompt.advance(targets(step), weights)
+        assert_same(run.advance(targets(step), weights), START)
+    run.advance(targets(3), weights)
+    saved = serialization.to_bytes((run.params, run.state))
+    assert_close(run.advance(targets(4), weights), wanted)
+    later = jax.device_get((run.params, run.state))
+    restored = serialization.from_bytes(later, saved)
+    run.params, run.state = jax.device_put(
+        restored, jax.tree.map(lambda x: x.sharding, (run.params, run.state))
+    )
+    run.advance(targets(4), weights)
+    assert_same((run.params, run.state), later)
+
+    state = gx.resize_state(restored[1], 2)
+    with jax.set_mesh(mesh_of(2)):
+        copies = gx.stack_replicas(gx.global_params(state), "data")
+        _, state = tx.update(copies, state, copies)
+        assert_close(gx.global_params(state), wanted)
+
+
+def test_split_leaves_sync_each_value_once_a_round_in_equal_parts():
+    run = Training(
+        gx.diloco(INNER, "data", sync_every=4, outer=OUTER, fragments=4, split_leaves=True)
+    )
+    history = [START, *(run.advance(targets(step)) for step in range(8))]
+    moved = [sum((a[k] != b[k]).sum() for k in a) for a, b in itertools.pairwise(history)]
+    assert sum(moved[:4]) == 69 and max(moved) <= 21 and moved[4:] == moved[:4]
+    for k in SHAPES:
+        for step in range(4):
+            synced = history[step][k] != history[step + 1][k]
+            *_, (copies, agreed) = by_the_paper(k, 8, 4, (step + 1) % 4, 0.7, 0.9)
+            assert_close(history[8][k][synced], agreed[synced])
+            assert_close(np.asarray(run.params[k])[:, synced], copies[:, synced])
+
+
+@each("change", [{"delay": 1}, {"fragments": 2}, {"split_leaves": True}])
+def test_a_state_of_other_settings_is_refused(change):
+    state = gx.diloco(INNER, None, sync_every=2).init(START)
+    with pytest.raises(ValueError, match="start afresh"):
+        gx.diloco(INNER, None, sync_every=2, **change).update(START, state, START)
 
 
 def test_without_an_axis_there_is_one_replica():

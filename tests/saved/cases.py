@@ -68,6 +68,29 @@ CASES = {
     ),
     "sharded": (gx.all_reduce("data", rule, min_size=8, param_specs=SPECS), True, (16, 64)),
     "sharded_low_bit": (gx.chunked(ADAM, state_bits=4, param_specs=SPECS), False, (64, 130)),
+    "compensated": (gx.chunked(gx.compensated(ADAM), state_bits=8), False, (64, 65)),
+    "whole_leaves": (gx.chunked(optax.lamb(0.1), None, state_bits=8), False, (64, 65)),
+    "narrow_residual": (
+        gx.all_reduce(
+            "data", gx.TopK(40), error_feedback=True, min_size=8, residual_dtype="bfloat16"
+        ),
+        True,
+        (16, 32),
+    ),
+    "diloco_streamed": (
+        gx.diloco(
+            ADAM,
+            "data",
+            sync_every=2,
+            fragments=2,
+            delay=2,
+            split_leaves=True,
+            codec=gx.TopK(9),
+            min_size=8,
+        ),
+        True,
+        (16, 32),
+    ),
 }
 
 
@@ -80,6 +103,7 @@ def mesh(name):
 def start_and_step(name):
     tx, stacked, shape = CASES[name]
     params = {"w": wave(shape, 0), "v": wave((6, 8), 1), "b": wave((3,), 2)}
+    params = optax.tree.cast(params, jnp.bfloat16) if name == "compensated" else params
     update, lead = jax.jit(tx.update), (N,) * stacked
     current = gx.stack_replicas(params, "data") if name.startswith("diloco") else params
 
@@ -95,6 +119,21 @@ def by_path(prefix, tree):
     return {prefix + jax.tree_util.keystr(path): np.asarray(x) for path, x in leaves}
 
 
+def load(name):
+    """A case's saved arrays. NumPy's files keep bfloat16 as pairs of bytes."""
+    with np.load(FOLDER / f"{name}.npz") as file:
+        return {key: x.view(jnp.bfloat16) if x.dtype == "V2" else x for key, x in file.items()}
+
+
+def flax_bytes():
+    """Each case's state in Flax's format. Cases that came later are in further files."""
+    return {
+        name: x.tobytes()
+        for path in FOLDER.glob("flax*.npz")
+        for name, x in load(path.stem).items()
+    }
+
+
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 2 * N)
     FOLDER.mkdir(exist_ok=True)
@@ -108,13 +147,13 @@ if __name__ == "__main__":
             np.savez_compressed(FOLDER / f"{name}.npz", **arrays)
 
     # Flax's format also has the fields that hold no array, and refuses any change to them.
-    if not (FOLDER / "flax.npz").exists():
-        encoded = {}
-        for name in CASES:
-            jax.set_mesh(mesh(name))
-            fresh = start_and_step(name)[0]
-            with np.load(FOLDER / f"{name}.npz") as file:
-                arrays = [file[key] for key in by_path("state", fresh)]
-            content = serialization.to_bytes(jax.tree.structure(fresh).unflatten(arrays))
-            encoded[name] = np.frombuffer(content, np.uint8)
-        np.savez_compressed(FOLDER / "flax.npz", **encoded)
+    encoded = {}
+    for name in sorted(CASES.keys() - flax_bytes().keys()):
+        jax.set_mesh(mesh(name))
+        fresh, file = start_and_step(name)[0], load(name)
+        arrays = [file[key] for key in by_path("state", fresh)]
+        content = serialization.to_bytes(jax.tree.structure(fresh).unflatten(arrays))
+        encoded[name] = np.frombuffer(content, np.uint8)
+    if encoded:
+        number = len(list(FOLDER.glob("flax*.npz"))) + 1
+        np.savez_compressed(FOLDER / f"flax_{number}.npz", **encoded)

@@ -22,8 +22,8 @@ ROUNDED = {
 @pytest.fixture(params=cases.CASES)
 def saved(request):
     """A case's name, its saved state, its fresh state, its step and its saved next output."""
-    name = request.param
-    with np.load(cases.FOLDER / f"{name}.npz") as file, jax.set_mesh(cases.mesh(name)):
+    name, file = request.param, cases.load(request.param)
+    with jax.set_mesh(cases.mesh(name)):
         fresh, step = cases.start_and_step(name)
         wanted = cases.by_path("state", fresh)
         stored = {key: file[key] for key in file if key.startswith("state")}
@@ -64,8 +64,7 @@ def test_a_saved_state_opens_and_goes_on(saved):
 
 def test_flax_and_orbax_restore_a_saved_state_into_a_fresh_one(saved, tmp_path):
     name, state, fresh, _, _ = saved
-    with np.load(cases.FOLDER / "flax.npz") as file:
-        assert_same(serialization.from_bytes(fresh, file[name].tobytes()), state)
+    assert_same(serialization.from_bytes(fresh, cases.flax_bytes()[name]), state)
     with ocp.StandardCheckpointer() as checkpointer:
         checkpointer.save(tmp_path / "state", {"state": state})
         checkpointer.wait_until_finished()

@@ -1,0 +1,98 @@
+"""Which values of a model `diloco` syncs together. Stored outer states depend on this plan."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import PartitionSpec as P
+
+from gradopt_jax.codecs import floats
+
+Shape = tuple[int, ...]
+# A cut may miss its place by this share of a fragment, to spare a leaf or one of its matrices.
+_SLACK = 0.05
+
+
+class Cut(NamedTuple):
+    """A range along one axis of a leaf. With no axis, it is the whole leaf."""
+
+    axis: int | None = None
+    start: int = 0
+    stop: int = 0
+
+    def of(self, x: jax.Array) -> jax.Array:
+        return x if self.axis is None else lax.slice_in_dim(x, self.start, self.stop, 1, self.axis)
+
+    def into(self, x: jax.Array, part: jax.Array) -> jax.Array:
+        if self.axis is None:
+            return part
+        return lax.dynamic_update_slice_in_dim(x, part, self.start, self.axis)
+
+
+@dataclasses.dataclass(frozen=True)
+class Fragment:
+    """For each leaf of the parameters, the fragment's `Cut`, or None if it has none."""
+
+    structure: Any
+    cuts: Sequence[Cut | None]
+
+    def of(self, tree: Any) -> Any:
+        """The fragment's part of a pytree like the parameters, with None for other leaves."""
+        pairs = zip(self.cuts, self.structure.flatten_up_to(tree), strict=True)
+        return self.structure.unflatten([None if cut is None else cut.of(x) for cut, x in pairs])
+
+    def into(self, tree: Any, part: Any) -> Any:
+        """`tree`, with another `part`."""
+        each = zip(self.cuts, *map(self.structure.flatten_up_to, (tree, part)), strict=True)
+        return self.structure.unflatten(
+            [x if cut is None else cut.into(x, new) for cut, x, new in each]
+        )
+
+
+def plan(params: Any, specs: Sequence[P], count: int, split_leaves: bool) -> list[Fragment]:
+    """`count` fragments of about equal size, which hold each floating-point value once."""
+    leaves, structure = jax.tree.flatten(params)
+    shapes = [jnp.shape(x) if floats.is_numeric(x) else (0,) for x in leaves]
+    cuts = _in_a_line(shapes, specs, count) if split_leaves else _whole_leaves(shapes, count)
+    return [Fragment(structure, [each.get(i) for each in cuts]) for i in range(count)]
+
+
+def _whole_leaves(shapes: Sequence[Shape], count: int) -> list[dict[int, Cut]]:
+    """Each leaf's cuts by fragment. The largest leaf goes first, to the emptiest fragment."""
+    sizes, filled = list(map(math.prod, shapes)), [0] * count
+    cuts: list[dict[int, Cut]] = [{} for _ in shapes]
+    for i in sorted(np.flatnonzero(sizes).tolist(), key=lambda i: -sizes[i]):
+        emptiest = filled.index(min(filled))
+        cuts[i][emptiest] = Cut()
+        filled[emptiest] += sizes[i]
+    return cuts
+
+
+def _in_a_line(shapes: Sequence[Shape], specs: Sequence[P], count: int) -> list[dict[int, Cut]]:
+    """The leaves are laid end to end and cut into equal lengths, so that few of them are cut."""
+    ends = np.cumsum([0, *map(math.prod, shapes)])
+    borders = np.linspace(0, ends[-1], count + 1)
+    return [
+        _cut_at(shape, spec, np.clip(borders - start, 0, end - start), _SLACK * borders[1])
+        for shape, spec, start, end in zip(shapes, specs, ends[:-1], ends[1:], strict=True)
+    ]
+
+
+def _cut_at(shape: Shape, spec: P, borders: np.ndarray, slack: float) -> dict[int, Cut]:
+    """Cuts a leaf along the first axis that comes close to `borders`, which count its values."""
+    if not (size := math.prod(shape)):
+        return {}
+    # To cut an axis that is sharded, devices would have to exchange their values.
+    lengths = {None: 1} | {axis: n for axis, n in enumerate(shape) if not spec[axis]}
+    places = {axis: np.round(borders * n / size).astype(int) for axis, n in lengths.items()}
+    misses = {
+        axis: np.abs(x * (size / lengths[axis]) - borders).max() for axis, x in places.items()
+    }
+    axis = min(misses, key=lambda axis: max(misses[axis], slack))
+    ranges = enumerate(zip(places[axis][:-1].tolist(), places[axis][1:].tolist(), strict=True))
+    return {i: Cut(axis, start, stop) for i, (start, stop) in ranges if stop > start}

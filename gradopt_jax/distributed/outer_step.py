@@ -1,0 +1,137 @@
+"""One sync of one of `diloco`'s fragments: from how far each copy moved, to agreed parameters."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax import lax
+
+from gradopt_jax.backend import ordering
+from gradopt_jax.codecs import floats, noise
+from gradopt_jax.distributed import reduction
+from gradopt_jax.distributed.reduction import AllReduceState, Settings
+from gradopt_jax.distributed.sharded import Sharded
+from gradopt_jax.mesh import axes
+from gradopt_jax.mesh.axes import Axis
+from gradopt_jax.sync.wire import Wire
+
+
+class Progress(NamedTuple):
+    """What one replica brings to a sync.
+
+    Attributes:
+        outer_gradient: The agreed parameters less its copy.
+        outer_weight: Its weight in the mean. With 0 it is left out.
+        had_fault: Something was not finite on this replica since the last sync.
+    """
+
+    outer_gradient: optax.Updates
+    outer_weight: jax.Array
+    had_fault: jax.Array
+
+
+class Agreed(NamedTuple):
+    """The part of the state that one fragment's sync changes."""
+
+    params: optax.Params
+    outer_state: optax.OptState
+    reduction: AllReduceState
+
+
+@dataclasses.dataclass(frozen=True)
+class OuterStep:
+    """Runs where the replica axis is bound. Other mesh axes are bound only while it sends.
+
+    Attributes:
+        may_differ: Nothing says that all replicas were handed the same `Agreed`.
+        is_weighted: The weights are the user's, and measure each replica's work.
+    """
+
+    outer: optax.GradientTransformation
+    axis: Axis
+    may_differ: bool
+    is_weighted: bool
+
+    def __call__(self, layout: Sharded, agreed: Agreed, progress: Progress) -> Agreed:
+        wire, (own, weight, had_fault) = Wire(self.axis), progress
+        digest = _digest(_shared(agreed)) if self.may_differ else 0
+        weights, faults, digests = wire.all_gather(jnp.float32([weight, had_fault, digest])).T
+        agreed = _counted(agreed, wire)
+        if self.may_differ:
+            agreed = ordering.only_if((digests != digests[0]).any(), self._averaged, agreed)
+
+        def reduce(settings: Settings, own: Any, state: AllReduceState, shared: Any) -> Any:
+            return reduction.reduce(settings, Wire(self.axis), own, state, *shared)
+
+        gradient, state = layout.update(reduce, own, agreed.reduction, (weights, faults.any()))
+        if self.is_weighted:
+            state = state._replace(distributed_totals=state.distributed_totals.with_work(weights))
+        old = widened(agreed.params)
+        change, outer_state = self.outer.update(gradient, agreed.outer_state, old)
+        params = _rounded_like(optax.apply_updates(old, change), agreed.params, state.step)
+        # The steps that do not sync return the state as it is, so no dtype may change.
+        new = params, optax.tree.cast_like(outer_state, agreed.outer_state)
+        stepped = (weights > 0).any() & is_finite(change)
+        return Agreed(*optax.tree.where(stepped, new, agreed[:2]), state)
+
+    def _averaged(self, agreed: Agreed) -> Agreed:
+        """Replicas that started apart send their states once, dense."""
+        wire = Wire(self.axis)
+
+        def mean(x: jax.Array) -> jax.Array:
+            return wire.all_reduce(widened(x) / self.axis.size).astype(x.dtype)
+
+        shared = _shared(agreed)
+        means = jax.tree.map(lambda x: mean(x) if floats.is_numeric(x) else x, shared)
+        params, outer_state, factors = axes.at_least_as_varying(
+            means, jax.eval_shape(lambda: shared)
+        )
+        return _counted(
+            Agreed(params, outer_state, agreed.reduction._replace(factors=factors)), wire
+        )
+
+
+def _shared(agreed: Agreed) -> tuple[Any, Any, Any]:
+    return agreed.params, agreed.outer_state, agreed.reduction.factors
+
+
+def _counted(agreed: Agreed, wire: Wire) -> Agreed:
+    totals = agreed.reduction.distributed_totals.with_traffic(wire.collectives, wire.sent_bytes())
+    return agreed._replace(reduction=agreed.reduction._replace(distributed_totals=totals))
+
+
+def _digest(tree: Any) -> jax.Array:
+    """A hash of the floating-point values, small enough to be exact as a float32."""
+    total = jnp.uint32(0)
+    for x in map(floats.widen, filter(floats.is_numeric, jax.tree.leaves(tree))):
+        words = lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32)
+        total = noise.mix(total + noise.mix(noise.mix(words) + noise.places(x)).sum(dtype="uint32"))
+    return total >> 8
+
+
+def _rounded_like(new: Any, old: Any, count: jax.Array) -> Any:
+    """`new` in the dtypes of `old`. Rounding is random, or a step under half a spacing is lost."""
+    leaves, structure = jax.tree.flatten(new)
+    seeds = noise.words(noise.fold_in(jnp.uint32(2), count), len(leaves))
+
+    def one(i: int, x: jax.Array, like: jax.Array) -> jax.Array:
+        if floats.is_narrow(like):
+            x = floats.clip_finite(x, float(jnp.finfo(like.dtype).max))
+            x = floats.rounded_at_random(x, like.dtype, noise.mix(noise.places(x) + seeds[i]))
+        return x.astype(like.dtype)
+
+    return structure.unflatten(map(one, range(len(leaves)), leaves, jax.tree.leaves(old)))
+
+
+def widened(tree: Any) -> Any:
+    """`tree` in at least 32 bits."""
+    return jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), tree)
+
+
+def is_finite(tree: Any) -> jax.Array:
+    """Whether all floating-point values are. A sum shows that too, and needs no array of flags."""
+    arrays = widened(list(filter(floats.is_numeric, jax.tree.leaves(tree))))
+    # XLA would add up all the leaves' sums again in each kernel that reads the answer.
+    return ordering.stored(jnp.isfinite(jnp.asarray([x.sum() for x in arrays])).all())

@@ -1,0 +1,241 @@
+"""`diloco`'s state, and its step as one replica runs it: the inner step, and the syncs due."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from jax.sharding import PartitionSpec as P
+
+from gradopt_jax.backend import ordering
+from gradopt_jax.distributed import fragments
+from gradopt_jax.distributed.fragments import Fragment
+from gradopt_jax.distributed.outer_step import Agreed, OuterStep, Progress, is_finite, widened
+from gradopt_jax.distributed.reduction import AllReduceState, Settings
+from gradopt_jax.distributed.sharded import Sharded
+from gradopt_jax.mesh import layout
+from gradopt_jax.mesh.axes import Axis, AxisName
+
+
+class Local(NamedTuple):
+    inner_state: optax.OptState
+    work: jax.Array
+    """For each fragment, the sum of `replica_weight` over the steps taken since its last sync.
+
+    Its sign bit is set if a step was skipped. A NaN leaves the replica out of the next sync.
+    """
+
+
+class DelayedLocal(NamedTuple):
+    """`Local`, and for each fragment what waits to be sent and the updates since.
+
+    With a delay of 1, no update lies in between, and `learnt` is empty.
+    """
+
+    inner_state: optax.OptState
+    work: jax.Array
+    in_flight: tuple[Progress, ...]
+    learnt: tuple[optax.Updates, ...]
+
+
+class ByFragment(NamedTuple):
+    """With `split_leaves`, the residual or the factors: one pytree for each fragment."""
+
+    parts: tuple[Any, ...]
+
+
+class DilocoState(NamedTuple):
+    step: jax.Array
+    global_params: optax.Params
+    per_replica_state: Any
+    outer_states: tuple[optax.OptState, ...]
+    outer_reduction: AllReduceState
+
+
+@dataclasses.dataclass(frozen=True)
+class Method:
+    """The arguments of `diloco`."""
+
+    inner: optax.GradientTransformationExtraArgs
+    outer: optax.GradientTransformation
+    settings: Settings
+    sync_every: int
+    fragments: int
+    delay: int
+    split_leaves: bool
+
+
+class Rounds:
+    """A `Method` for one pytree of parameters, which `specs` shard within each replica."""
+
+    def __init__(self, method: Method, params: Any, specs: Sequence[P]) -> None:
+        self.method, self.specs = method, jax.tree.structure(params).unflatten(specs)
+        self.fragments = fragments.plan(params, specs, method.fragments, method.split_leaves)
+        self.whole = params
+
+    def _layout(self, axis: Axis | None, tree: Any) -> Sharded:
+        """How `tree`, which has the parameters or a fragment of them, is reduced."""
+        settings = self.method.settings
+        return Sharded(settings.feedback.owner, settings, axis, tree, self.specs, 0, self.whole)
+
+    def init(self, axis: Axis | None, axis_name: AxisName, params: Any) -> DilocoState:
+        parts = [widened(fragment.of(params)) for fragment in self.fragments]
+        if self.method.split_leaves:
+            each = [self._layout(axis, part).init(axis_name) for part in parts]
+            reduction = each[0]._replace(
+                per_replica_residual=ByFragment(tuple(x.per_replica_residual for x in each)),
+                factors=ByFragment(tuple(x.factors for x in each)),
+            )
+        else:
+            reduction = self._layout(axis, params).init(axis_name)
+        return DilocoState(
+            step=jnp.zeros((), jnp.int32),
+            global_params=params,
+            per_replica_state=layout.init_per_replica(self._local, axis_name, params),
+            outer_states=tuple(map(self.method.outer.init, parts)),
+            outer_reduction=reduction,
+        )
+
+    def _local(self, params: Any) -> Local | DelayedLocal:
+        local = Local(self.method.inner.init(params), jnp.zeros(len(self.fragments), jnp.float32))
+        if not self.method.delay:
+            return local
+        zeros = [optax.tree.zeros_like(widened(x.of(params))) for x in self.fragments]
+        return DelayedLocal(
+            *local,
+            in_flight=tuple(Progress(x, jnp.float32(0), jnp.bool(False)) for x in zeros),
+            learnt=tuple(zeros) if self.method.delay > 1 else (),
+        )
+
+    def step(
+        self, sync: OuterStep, own: tuple[Any, Any, Any], state: DilocoState, extra: dict[str, Any]
+    ) -> tuple[optax.Updates, DilocoState]:
+        """`own` has this replica's gradients, its copy and its weight."""
+        axis, params = sync.axis, own[1]
+        local = layout.drop_replica_axis(state.per_replica_state)
+        updates, local = axis.varying(self._inner_step(*own, local, extra))
+        closes, applies, step = self._schedule(state.step)
+        for i, fragment in enumerate(self.fragments):
+            copy, agreed = fragment.of(params), self._agreed(state, i)
+            turn = _Turn(sync, self._layout(axis, copy), copy, local.work[i], closes[i], applies[i])
+            if self.method.delay:
+                agreed, change, local = turn.delayed(agreed, fragment.of(updates), local, i)
+            else:
+                agreed, change = turn.prompt(agreed, fragment.of(updates))
+            state, updates = self._with_agreed(state, i, agreed), fragment.into(updates, change)
+        local = local._replace(work=jnp.where(closes, 0, local.work))
+        local = axis.varying(layout.add_replica_axis(local))
+        return updates, state._replace(step=step, per_replica_state=local)
+
+    def _inner_step(
+        self, gradients: Any, params: Any, weight: Any, local: Any, extra: dict[str, Any]
+    ) -> tuple[optax.Updates, Any]:
+        extra = extra if weight is None else extra | {"replica_weight": weight}
+        updates, state = self.method.inner.update(gradients, local.inner_state, params, **extra)
+        # Updates are added, so parameters that became NaN could never be mended. A gradient that
+        # is not finite does no harm if `inner` kept it out of both the updates and its state.
+        taken = is_finite(updates) & (is_finite(gradients) | is_finite(state))
+        updates = jax.tree.map(lambda x, p: jnp.where(taken, x, 0).astype(p.dtype), updates, params)
+        more = 1 if weight is None else jnp.where(weight >= 0, weight, jnp.nan)
+        work = jnp.abs(local.work) + jnp.where(taken, more, 0)
+        return updates, local._replace(
+            inner_state=optax.tree.where(taken, state, local.inner_state),
+            work=jnp.where(taken & ~jnp.signbit(local.work), work, -work),
+        )
+
+    def _schedule(self, step: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """Which fragments end a round on this step, which are applied, and the next count."""
+        every, delay, count = self.method.sync_every, self.method.delay, len(self.fragments)
+
+        def wrapped(step: jax.Array) -> jax.Array:
+            """The count never returns to the first `delay` steps, when nothing is in flight."""
+            return jnp.where(step < delay, step, (step - delay) % every + delay)
+
+        # The last fragment's rounds end at the multiples of `sync_every`, the others' evenly between.
+        ends, step = np.arange(1, count + 1) * every // count, wrapped(step)
+        return step % every + 1 == ends, step + 1 == ends + delay, wrapped(step + 1)
+
+    def _agreed(self, state: DilocoState, i: int) -> Agreed:
+        fragment, whole = self.fragments[i], state.outer_reduction
+        stored = whole.per_replica_residual, whole.factors
+        residual, factors = (
+            x.parts[i] if self.method.split_leaves else fragment.of(x) for x in stored
+        )
+        reduction = whole._replace(per_replica_residual=residual, factors=factors)
+        return Agreed(fragment.of(state.global_params), state.outer_states[i], reduction)
+
+    def _with_agreed(self, state: DilocoState, i: int, agreed: Agreed) -> DilocoState:
+        def merged(old: Any, new: Any) -> Any:
+            if self.method.split_leaves:
+                return ByFragment(_with(old.parts, i, new))
+            return fragment.into(old, new)
+
+        fragment, old, new = self.fragments[i], state.outer_reduction, agreed.reduction
+        return state._replace(
+            global_params=fragment.into(state.global_params, agreed.params),
+            outer_states=_with(state.outer_states, i, agreed.outer_state),
+            outer_reduction=new._replace(
+                per_replica_residual=merged(old.per_replica_residual, new.per_replica_residual),
+                factors=merged(old.factors, new.factors),
+            ),
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class _Turn:
+    """One fragment on one step. Its methods take the inner step's `change`, and give the update.
+
+    Attributes:
+        copy: This replica's parameters before the step.
+        closes: The fragment's round ends on this step.
+        applies: Its sync is applied on this step.
+    """
+
+    sync: OuterStep
+    layout: Sharded
+    copy: optax.Params
+    work: jax.Array
+    closes: jax.Array
+    applies: jax.Array
+
+    def prompt(self, agreed: Agreed, change: optax.Updates) -> tuple[Agreed, optax.Updates]:
+        def run(agreed: Agreed) -> Agreed:
+            return self.sync(self.layout, agreed, self._progress(agreed, change))
+
+        agreed = ordering.only_if(self.applies, run, agreed)
+        return agreed, self._restart(agreed.params, change)
+
+    def delayed(
+        self, agreed: Agreed, change: optax.Updates, local: DelayedLocal, i: int
+    ) -> tuple[Agreed, optax.Updates, DelayedLocal]:
+        waiting = local.in_flight[i]
+        agreed = ordering.only_if(
+            self.applies, lambda x: self.sync(self.layout, x, waiting), agreed
+        )
+        since = optax.tree.add(local.learnt[i], change) if local.learnt else widened(change)
+        change = self._restart(optax.tree.add(agreed.params, since), change)
+        waiting = ordering.only_if(self.closes, lambda _: self._progress(agreed, change), waiting)
+        if local.learnt:
+            since = jax.tree.map(lambda x: jnp.where(self.closes, 0, x), since)
+            local = local._replace(learnt=_with(local.learnt, i, since))
+        return agreed, change, local._replace(in_flight=_with(local.in_flight, i, waiting))
+
+    def _restart(self, target: optax.Params, change: optax.Updates) -> optax.Updates:
+        """The update that takes the copy to `target` if the sync is applied, and else `change`."""
+        jumps = optax.tree.cast_like(optax.tree.sub(target, self.copy), change)
+        return optax.tree.where(self.applies, jumps, change)
+
+    def _progress(self, agreed: Agreed, change: optax.Updates) -> Progress:
+        moved = jax.tree.map(lambda a, p, u: a - p - u, widened(agreed.params), self.copy, change)
+        is_healthy = jnp.isfinite(self.work) & is_finite(self.copy)
+        # A replica that skipped some steps has moved less already, so it keeps its full weight.
+        weight = jnp.abs(self.work) if self.sync.is_weighted else jnp.float32(self.work != 0)
+        had_fault = jnp.signbit(self.work) | ~is_healthy
+        return self.sync.axis.varying(Progress(moved, jnp.where(is_healthy, weight, 0), had_fault))
+
+
+def _with(items: Sequence[Any], i: int, item: Any) -> tuple[Any, ...]:
+    return *items[:i], item, *items[i + 1 :]
