@@ -217,7 +217,9 @@ class Runner:
         if self.chunk_size:
             unsharded = [x for x, spec in zip(arguments[:n], specs, strict=False) if not any(spec)]
             # The backward pass reads the parameters, so the loops that overwrite them wait for it.
-            late = ordering.after(unsharded, step) if self.bits else step
+            # Waiting for a 16-bit gradient would store it twice: the loop takes it as integers.
+            awaited = [x for x in unsharded if not _is_narrow(x)]
+            late = ordering.after(awaited, step) if self.bits else step
             results = evaluate(graph, arguments, targets, Slicing(self.chunk_size, self.bits, late))
         else:
             sharing = [None] * n + owners + [None] * (len(targets) - len(specs))

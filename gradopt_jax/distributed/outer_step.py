@@ -74,7 +74,8 @@ class OuterStep:
         # The steps that do not sync return the state as it is, so no dtype may change.
         new = params, optax.tree.cast_like(outer_state, agreed.outer_state)
         stepped = (weights > 0).any() & is_finite(change)
-        return Agreed(*optax.tree.where(stepped, new, agreed[:2]), state)
+        params, outer_state = optax.tree.where(stepped, new, agreed[:2])
+        return Agreed(params, outer_state, state)
 
     def _averaged(self, agreed: Agreed) -> Agreed:
         """Replicas that started apart send their states once, dense."""

@@ -12,7 +12,6 @@ from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import ordering
 from gradopt_jax.distributed import fragments
-from gradopt_jax.distributed.fragments import Fragment
 from gradopt_jax.distributed.outer_step import Agreed, OuterStep, Progress, is_finite, widened
 from gradopt_jax.distributed.reduction import AllReduceState, Settings
 from gradopt_jax.distributed.sharded import Sharded
@@ -154,7 +153,7 @@ class Rounds:
             """The count never returns to the first `delay` steps, when nothing is in flight."""
             return jnp.where(step < delay, step, (step - delay) % every + delay)
 
-        # The last fragment's rounds end at the multiples of `sync_every`, the others' evenly between.
+        # The last fragment's rounds end at multiples of `sync_every`, the others' in between.
         ends, step = np.arange(1, count + 1) * every // count, wrapped(step)
         return step % every + 1 == ends, step + 1 == ends + delay, wrapped(step + 1)
 

@@ -148,7 +148,8 @@ def _mapped_on_auto_axes(mapped: Any, fn: Any, arrays: list[jax.Array], free: An
 
     Older versions of JAX gather each array along the Explicit axes that a `shard_map` leaves free.
     """
-    own, found = tuple(shards.only(_typed(x), free) for x in arrays), []
+    own = tuple(shards.only(_typed(x), free) for x in arrays)
+    found: list[P] = []
 
     def noting_specs(*arrays: jax.Array) -> Any:
         results = fn(*arrays)

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 from jax import lax
 
@@ -84,14 +83,14 @@ def _at_their_mean(x: jax.Array) -> jax.Array:
     x = x * (1 / unit)
     # This bounds the largest singular value, and far more tightly than the norm of x does.
     bound = dot(gram(x), gram(x)) ** 0.25
-    q, _ = lax.scan(step, x * floats.inverse_or_zero(bound), _gains().astype(unit.dtype))
+    q, _ = lax.scan(step, x * floats.inverse_or_zero(bound), jnp.asarray(_gains(), unit.dtype))
     return q * (dot(x, q) * floats.inverse_or_zero(dot(q, q))) * unit
 
 
-def _gains() -> np.ndarray:
+def _gains() -> list[float]:
     """What each step scales by first, so that both ends of the range that is left fare alike."""
     gains, low = [], _SMALLEST
     while low < 0.995:
         gains.append(gain := math.sqrt(3 / (low**2 + low * _MARGIN + _MARGIN**2)))
         low = 1.5 * gain * low - 0.5 * (gain * low) ** 3
-    return np.array(gains)
+    return gains
