@@ -43,7 +43,9 @@ def evaluate(
     run = jax.jit(functools.partial(_on_shards, slicing.chunk_size), static_argnums=0)
     last: dict[int, Any] = {}
     # The backward pass ends the last leaf's gradient first.
-    for number, group in enumerate(_groups(looped)[::-1]):
+    groups = _groups(looped)[::-1]
+    seeds = noise.fold_in(noise.fold_in(jnp.uint32(0), slicing.step), jnp.arange(len(groups)))
+    for group, seed in zip(groups, jnp.unstack(seeds), strict=True):
         homes = [each.replaces if _fits(each, known) else None for each in group.values()]
         program = Program(list(group.values()), homes, slicing.bits or 0)
         packed = {
@@ -56,7 +58,7 @@ def evaluate(
             packed.get(i) or jnp.asarray(known[x], x.type.dtype)
             for i, x in enumerate(program.sources)
         ]
-        results.update(zip(group, run(program, slicing.step, number, arrays), strict=True))
+        results.update(zip(group, run(program, slicing.step, seed, arrays), strict=True))
         last = {i: results[i] for i, each in group.items() if each.packed}
     known |= {each.value: results[i] for i, each in looped.items() if not each.packed}
     return [
@@ -119,7 +121,7 @@ def _fits(target: Target, known: dict[Value, Any]) -> bool:
 
 
 def _on_shards(
-    chunk_size: int, program: Program, step: jax.Array, number: Any, arrays: Any
+    chunk_size: int, program: Program, step: jax.Array, seed: jax.Array, arrays: Any
 ) -> list[Any]:
     shape = shards.local_shape(program.shape, program.spec)
 
@@ -137,9 +139,10 @@ def _on_shards(
             for x in walks.run(program, shape, chunk_size, step, seed, own)
         ]
 
-    seed = noise.fold_in(noise.fold_in(jnp.uint32(0), step), number)
     args = step, seed, *jax.tree.map(shards.on_ambient_mesh, arrays)
-    names, mesh = shards.names_in([program.spec]), jax.sharding.get_abstract_mesh()
+    mesh = jax.sharding.get_abstract_mesh()
+    # An Explicit axis that is left free gives each operation a constraint, which compiles slowly.
+    names = shards.names_in([program.spec, P(*mesh.explicit_axes)])
     if walks.kernel_view(program, shape) and not mesh.manual_axes:  # XLA cannot partition a kernel.
         names = mesh.axis_names
     if not names:
