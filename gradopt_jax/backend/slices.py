@@ -27,6 +27,15 @@ def take(x: jax.Array, start: Any, size: int, inside: bool = True) -> jax.Array:
     return jnp.take(x, start + jnp.arange(size), 0, mode="fill", fill_value=0)
 
 
+def _as_words(x: jax.Array) -> jax.Array:
+    """XLA would widen a whole bfloat16 array in front of the loop."""
+    return x.view(jnp.uint16) if x.dtype == jnp.bfloat16 else x
+
+
+def _from_words(x: jax.Array) -> jax.Array:
+    return x.view(jnp.bfloat16) if x.dtype == jnp.uint16 else x
+
+
 def _picked(load: Callable[[Any], Any], sources: Sequence[Any], number: Any, *where: Any) -> Any:
     """`load` of a slice of one of the sources."""
     one = jax.jit(lambda rows: load(jax.tree.map(lambda x: take(x, *where), rows)))
@@ -47,7 +56,7 @@ def read(
         starts = piece.part * np.arange(piece.parts)
         lengths = np.minimum(sum(piece.counts) - starts, piece.part)
         padded = 2 * lengths[-1] < piece.part
-        sources.append(piece.split(each, padded))
+        sources.append(jax.tree.map(_as_words, piece.split(each, padded)))
         runs.append((starts, np.maximum(lengths, piece.part * padded)))
     most = max(1, min(SLICE_VALUES // pieces[0].length, *(lengths[-1] for _, lengths in runs)))
     size = int(min(range(most, most // 2, -1), key=lambda n: sum(-x.part % n for x in pieces)))
@@ -66,7 +75,7 @@ def read(
 
     @jax.jit
     def one(entry: jax.Array) -> Any:
-        x = _picked(load, sources, entry[0], entry[1], size)
+        x = _picked(lambda x: load(jax.tree.map(_from_words, x)), sources, entry[0], entry[1], size)
         return fn(x, jax.tree.map(lambda side: take(side, entry[2], size), sides))
 
     def step(results: Any, entry: jax.Array) -> tuple[Any, None]:

@@ -332,7 +332,8 @@ def commit(
             error = jnp.where(merged.sent == 0, error, 0)
         pending = units.share * error
         if merged.owned:
-            pending = jnp.where(merged.owned[0] != 0, merged.owned[1], pending)
+            # Not `!= 0`: a GPU would store those zeros, as it does those that start a scan.
+            pending = jnp.where(merged.owned[0] > 0.5, merged.owned[1], pending)
         if kind.is_narrow:
             # Each replica carries an equal part of what rounding the output loses.
             wide = scaled(merged.result, terms.scales)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from gradopt_jax.backend import sums
+from gradopt_jax.backend import ordering, sums, tiles
 from gradopt_jax.codecs import floats
 from gradopt_jax.codecs.base import Route
 from gradopt_jax.compression import plan, step
@@ -60,6 +60,11 @@ def run(
     norms = shards.all_reduce(norms) if shards else norms
     valid = norms.finite if active is None else norms.finite & active
     residuals = step.commit(groups, inputs, merged, outputs, valid)
+    if tiles.is_gpu() and any(map(floats.is_narrow, jax.tree.leaves(residuals))):
+        # It would write these last of all, and hold the gradients until the optimizer has run.
+        residuals, results = ordering.stored((residuals, [each.result for each in merged]))
+        merged = [each._replace(result=x) for each, x in zip(merged, results, strict=True)]
+        outputs = step.finish(groups, inputs, merged, active)
     return Synced(
         outputs, residuals, step.next_factors(groups, inputs, merged, outputs, valid), norms
     )

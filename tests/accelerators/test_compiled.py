@@ -91,6 +91,31 @@ def test_rare_and_decoupled_syncs_send_what_their_statistics_say(mesh, counted):
     assert report.bytes_sent == pytest.approx(sum(counted), rel=0.02)
 
 
+def test_a_delayed_exchange_waits_for_no_gradient_and_idle_steps_copy_nothing(mesh):
+    tx = gx.diloco(ADAM, "data", sync_every=4, fragments=2, delay=1, codec=gx.Quantize(4))
+    shapes = {"a": (512, 512), "b": (512, 512)}
+    program = hlo.Program(compiled(mesh, tx, shapes, copies=True).as_text())
+
+    def sends(x):
+        inside = (y for name in x.callees for y in program.computations[name].values())
+        return x.operation.startswith("all-") or any(map(sends, inside))
+
+    late = {}  # For each instruction, whether it depends on a gradient.
+    for x in program.computations[program.entry].values():
+        is_gradient = x.operation == "parameter" and 'op_name="gradients' in x.rest
+        late[x] = is_gradient or any(late[y] for y in program.operands(program.entry, x))
+    exchanges = list(filter(sends, late))
+    assert len(exchanges) == 2 and any(late.values()) and not any(late[x] for x in exchanges)
+    if compilers.target() == "gpu":
+        copies = [
+            x
+            for each in program.computations.values()
+            for x in each.values()
+            if x.operation == "copy"
+        ]
+        assert max(hlo.type_bytes(x.type) for x in copies) < 512 * 512
+
+
 @pytest.mark.parametrize(
     "tx",
     [
