@@ -59,12 +59,21 @@ def evaluate(
             for i, x in enumerate(program.sources)
         ]
         results.update(zip(group, run(program, slicing.step, seed, arrays), strict=True))
-        last = {i: results[i] for i, each in group.items() if each.packed}
+        last = {i: results[i] for i in _finished_first(group)}
     known |= {each.value: results[i] for i, each in looped.items() if not each.packed}
     return [
         results[i] if target.packed else _compute(target.value, known)
         for i, target in enumerate(targets)
     ]
+
+
+def _finished_first(group: dict[int, Target]) -> list[int]:
+    """The targets that a GPU writes before it starts on the next leaf."""
+    packed = [i for i, each in group.items() if each.packed]
+    if any(each.is_state and not each.packed for each in group.values()):
+        return packed
+    # With no exact state to compute them from later, it would hold these as float32.
+    return packed + [i for i, x in group.items() if x.value.op and x.value.op.is_marked]
 
 
 def _looped(pending: dict[int, Target], known: dict[Value, Any]) -> dict[int, Target]:

@@ -216,7 +216,7 @@ class _Turn:
         )
         since = optax.tree.add(local.learnt[i], change) if local.learnt else widened(change)
         change = self._restart(optax.tree.add(agreed.params, since), change)
-        waiting = ordering.only_if(self.closes, lambda _: self._progress(agreed, change), waiting)
+        waiting = optax.tree.where(self.closes, self._progress(agreed, change), waiting)
         if local.learnt:
             since = jax.tree.map(lambda x: jnp.where(self.closes, 0, x), since)
             local = local._replace(learnt=_with(local.learnt, i, since))

@@ -1,5 +1,6 @@
 """Programs as XLA compiles them for four H100s or four TPU v5e chips: `make test-accelerators`."""
 
+import functools
 import math
 
 import compilers
@@ -91,7 +92,7 @@ def test_rare_and_decoupled_syncs_send_what_their_statistics_say(mesh, counted):
     assert report.bytes_sent == pytest.approx(sum(counted), rel=0.02)
 
 
-def test_a_delayed_exchange_waits_for_no_gradient_and_idle_steps_copy_nothing(mesh):
+def test_a_delayed_exchange_waits_for_no_gradient(mesh):
     tx = gx.diloco(ADAM, "data", sync_every=4, fragments=2, delay=1, codec=gx.Quantize(4))
     shapes = {"a": (512, 512), "b": (512, 512)}
     program = hlo.Program(compiled(mesh, tx, shapes, copies=True).as_text())
@@ -106,14 +107,28 @@ def test_a_delayed_exchange_waits_for_no_gradient_and_idle_steps_copy_nothing(me
         late[x] = is_gradient or any(late[y] for y in program.operands(program.entry, x))
     exchanges = list(filter(sends, late))
     assert len(exchanges) == 2 and any(late.values()) and not any(late[x] for x in exchanges)
-    if compilers.target() == "gpu":
-        copies = [
-            x
-            for each in program.computations.values()
-            for x in each.values()
-            if x.operation == "copy"
-        ]
-        assert max(hlo.type_bytes(x.type) for x in copies) < 512 * 512
+
+
+@pytest.mark.skipif(compilers.target() != "gpu", reason="The workarounds are for a GPU.")
+def test_a_gpu_copies_no_state_around_a_rare_sync(mesh):
+    tx = gx.diloco(ADAM, "data", sync_every=4, codec=gx.Quantize(4))
+    program = hlo.Program(compiled(mesh, tx, {"w": (512, 512)}, copies=True).as_text())
+    instructions = [x for each in program.computations.values() for x in each.values()]
+    assert not [x for x in instructions if x.operation == "copy" and hlo.type_bytes(x.type) > 2**18]
+
+
+@pytest.mark.skipif(compilers.target() != "gpu", reason="The workarounds are for a GPU.")
+@each("case", [(8, 8, 7.5), (0, 4, 5.6)])
+def test_a_whole_step_with_16_bit_parameters_holds_little(mesh, case):
+    def loss(params, x):
+        return jnp.square(functools.reduce(lambda x, w: jnp.tanh(x @ w), params, x)).mean()
+
+    bits, state_bits, limit = case
+    tx = gx.chunked(gx.compensated(ADAM, bits), state_bits=state_bits)
+    params = [jax.ShapeDtypeStruct((2048, 2048), jnp.bfloat16)] * 12
+    arguments = params, jax.eval_shape(tx.init, params), params[0].update(shape=(8, 2048))
+    step = jax.jit(scanned.Method(P(), jax.value_and_grad(loss), tx).step, donate_argnums=(0, 1))
+    assert gx.audit(step, *compilers.placed(mesh, arguments, P())).peak_bytes < limit * 12 * 2**22
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,21 @@ def test_weights_that_the_backward_pass_reads_are_not_copied():
     assert gx.audit(jax.jit(step, donate_argnums=(0, 1)), *arguments).peak_bytes < 10.6 * 3 * 2**22
 
 
+@pytest.mark.versions
+@each("case", [(8, 8, 7.5), (0, 4, 5.6)])
+def test_a_16_bit_gradient_is_stored_once(case):
+    bits, state_bits, limit = case
+    tx = gx.chunked(gx.compensated(optax.adamw(1e-3), bits), state_bits=state_bits)
+
+    def step(params, state):
+        updates, state = tx.update(jnp.sin(params), state, params)
+        return optax.apply_updates(params, updates), state
+
+    params = jax.ShapeDtypeStruct((8192, 4096), jnp.bfloat16)
+    report = gx.audit(jax.jit(step, donate_argnums=(0, 1)), params, jax.eval_shape(tx.init, params))
+    assert report.peak_bytes < limit * params.size
+
+
 def test_the_recommended_size_fits_and_an_impossible_budget_names_the_least():
     adam, params = optax.adam(1e-3), jax.ShapeDtypeStruct((500, 8001), jnp.float32)
     size = gx.recommend_chunk_size(adam, params, 42e6, state_bits=8)
