@@ -8,6 +8,7 @@ nav:
   - all-reduce.md
   - codecs.md
   - methods.md
+  - diloco.md
   - chunks.md
   - processing.md
   - statistics.md

@@ -21,8 +21,9 @@ METHOD = """\
 A step is the gradient of a stack of {width}-wide matrices at a batch of 4, AdamW and
 apply_updates, with parameters and state donated; chunk_size is {chunk_size}. Compiled: from
 gx.audit. The 7- and 5-byte rows have bfloat16 parameters, and also a model with no matrix product,
-for which a CPU needs no float32 copies. Resident: how far a fresh process's peak rises above its size after compiling.
-Times: AdamW and apply_updates alone, medians of calls timed in turn. {machine}.
+for which a CPU needs no float32 copies. Resident: how far a fresh process's peak rises above its
+size after compiling. Times: AdamW and apply_updates alone, medians of calls timed in turn.
+{machine}.
 """
 
 

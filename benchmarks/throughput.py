@@ -84,9 +84,7 @@ def main() -> None:
         for name, sizes in MODELS.items():
             rows = processes.run(__file__, "--model", *sizes)
             alone, diloco = (max(row[way] for row in rows) for way in ("alone", "diloco"))
-            print(
-                f"{name}: alone {alone:.1f} ms a step, diloco {diloco:.1f}: {alone / diloco:.0%} kept"
-            )
+            print(f"{name}: alone {alone:.1f} ms, diloco {diloco:.1f}, {alone / diloco:.0%} kept")
 
 
 if __name__ == "__main__":

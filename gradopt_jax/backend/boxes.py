@@ -53,6 +53,11 @@ def leaves_with_path(
     return found
 
 
+def names(path: Path) -> tuple[str, ...]:
+    """Each step of a path as a plain string, alike for a field, a key and an index."""
+    return tuple(jax.tree_util.keystr((entry,), simple=True) for entry in path)
+
+
 def as_record(kind: Any, node: Any) -> Any:
     """`node` as the NamedTuple `kind`, if it is one that `nnx.Optimizer` has made a mapping."""
     return kind(**node) if isinstance(node, Mapping) and set(node) == set(kind._fields) else node

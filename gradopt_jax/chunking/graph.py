@@ -11,7 +11,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.extend import core
+
+from gradopt_jax.backend import jaxprs
 
 WORTH_STORING = "gradopt_jax.stored"
 """The `checkpoint_name` of a narrow value that an update follows from."""
@@ -24,9 +25,7 @@ _ELEMENTWISE = frozenset(
     shift_right_logical sign sin sinh sqrt square sub tan tanh xor bitcast_convert_type""".split()  # noqa: SIM905
 )
 _UNCHANGING = frozenset({"copy", "name", "reshard", "sharding_constraint", "stop_gradient"})
-_CALLS = frozenset(
-    {"checkpoint", "closed_call", "custom_jvp_call", "custom_vjp_call", "jit", "pjit", "remat2"}
-)
+_CALLS = *jaxprs.CALLS, *jaxprs.CHECKPOINTS, *jaxprs.CUSTOM_DERIVATIVES
 
 
 @dataclasses.dataclass(eq=False)
@@ -116,20 +115,17 @@ class Graph:
         self.ops.append(op)
         return op
 
-    def _inline(self, traced: Any, inputs: Sequence[Value]) -> list[Value]:
-        jaxpr, constants = getattr(traced, "jaxpr", traced), getattr(traced, "consts", ())
-        values = dict(zip(jaxpr.invars, inputs, strict=True))
-        for var, array in zip(jaxpr.constvars, constants, strict=True):
-            values[var] = self._constant(var.aval, array)
+    def _inline(self, traced: Any, inputs: Sequence[Any]) -> list[Value]:
+        def values(atoms: Sequence[Any], found: Sequence[Any]) -> list[Value]:
+            pairs = zip(atoms, found, strict=True)
+            return [x if isinstance(x, Value) else self._constant(a.aval, x) for a, x in pairs]
 
-        def read(atom: Any) -> Value:
-            is_literal = isinstance(atom, core.Literal)
-            return self._constant(atom.aval, atom.val) if is_literal else values[atom]
-
-        for eqn in jaxpr.eqns:
-            outputs = self._equation(eqn, [read(atom) for atom in eqn.invars])
-            values.update(zip(eqn.outvars, outputs, strict=True))
-        return [read(atom) for atom in jaxpr.outvars]
+        jaxpr = jaxprs.opened(traced)
+        constants = values(jaxpr.constvars, getattr(traced, "consts", ()))
+        outputs = jaxprs.replay(
+            traced, inputs, lambda eqn, x: self._equation(eqn, values(eqn.invars, x)), constants
+        )
+        return values(jaxpr.outvars, outputs)
 
     def _equation(self, eqn: Any, inputs: list[Value]) -> list[Value]:
         name, avals = eqn.primitive.name, [var.aval for var in eqn.outvars]
@@ -137,7 +133,7 @@ class Graph:
         if name == "jit" and eqn.params["name"] == "places" and large:
             return self._add("places", functools.partial(_bind, eqn), inputs, avals, None).outputs
         if name in _CALLS and (large or name != "jit"):
-            return self._inline(eqn.params.get("jaxpr") or eqn.params["call_jaxpr"], inputs)
+            return self._inline(jaxprs.callee(eqn), inputs)
         if name == "cond" and large and not eqn.effects:
             cases = [self._inline(branch, inputs[1:]) for branch in eqn.params["branches"]]
             return [

@@ -66,10 +66,7 @@ class Runner:
         """Whether `inner` gets 16-bit parameters as float32. `compensated` must see their dtype."""
         if not self.bits or not any(map(_is_narrow, jax.tree.leaves(params))):
             return False
-        return not any(
-            "compensated_step" in x
-            for x in shapes.shapes_by_path(jax.eval_shape(self.inner.init, params))
-        )
+        return not _is_compensated(jax.eval_shape(self.inner.init, params))
 
     def _inner_init(self, params: optax.Params) -> optax.OptState:
         return self.inner.init(_widened(params) if self._widens(params) else params)
@@ -81,9 +78,7 @@ class Runner:
     def _trace(self, gradients: Any, state: Any, params: Any, extra: dict[str, Any]) -> Graph:
         """The graph from the leaves of the three, to those of the updates and the new state."""
         leaves, structure = jax.tree.flatten((gradients, state, params))
-        widens = bool(self.bits) and not any(
-            "compensated_step" in x for x in shapes.shapes_by_path(state)
-        )
+        widens = bool(self.bits) and not _is_compensated(state)
 
         def update(*leaves: jax.Array) -> tuple[optax.Updates, optax.OptState]:
             gradients, state, params = structure.unflatten(leaves)
@@ -164,7 +159,7 @@ class Runner:
         packed = [a and not b for a, b in zip(packed, exact, strict=True)]
         analysis = roles.analyse(update, n, packed)
         averages = [i for i in positions.averaging_parameters(update, n) if packed[i]]
-        if not self.chunk_size or any("compensated_step" in path for path in paths):
+        if not self.chunk_size or _is_compensated(state):
             packed = [x and i not in averages for i, x in enumerate(packed)]
         elif averages:
             warnings.warn(
@@ -266,6 +261,10 @@ class Runner:
 def _packable(value: Any) -> bool:
     is_real = value.large and jnp.issubdtype(value.type.dtype, jnp.floating)
     return is_real and value.type.size >= LEAST_PACKED
+
+
+def _is_compensated(state: Any) -> bool:
+    return any("compensated_step" in path for path in shapes.shapes_by_path(state))
 
 
 def _is_narrow(x: Any) -> bool:

@@ -64,9 +64,8 @@ def run(
         return shaped(at_once())
     if (view := kernel_view(program, shape)) is None:
         return sliced()
-    return tiles.where_usable(
-        sliced, lambda: _kernel(program, view, shape, seed, arrays), alone=True
-    )
+    alone = tiles.INTERPRET or jax.device_count() == 1
+    return tiles.where_usable(sliced, lambda: _kernel(program, view, shape, seed, arrays), alone)
 
 
 def _width(size: int, chunk_size: int, bits: int) -> int:

@@ -11,6 +11,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
+from gradopt_jax.backend import boxes
 from gradopt_jax.mesh import axes, shards
 from gradopt_jax.mesh.axes import Axis, AxisName
 
@@ -21,7 +22,7 @@ _FIELDS = (RESIDUAL, "per_replica_state")
 
 
 def is_per_replica(path: tuple[Any, ...], fields: Sequence[str] = _FIELDS) -> bool:
-    return any(jax.tree_util.keystr((entry,), simple=True) in fields for entry in path)
+    return any(name in fields for name in boxes.names(path))
 
 
 def add_replica_axis(tree: Any) -> Any:

@@ -32,11 +32,11 @@ def state_specs(state: Any, axis_name: AxisName, *, param_specs: Any = None) -> 
         over other mesh axes keeps those, and with `param_specs`, a parameter's state has its spec.
     """
     axes.check_axis_name("state_specs", axis_name)
-    given = {_names(path): spec for path, spec in shards.given_specs(param_specs)}
+    given = {boxes.names(path): spec for path, spec in shards.given_specs(param_specs)}
 
     def spec(path: boxes.Path, x: Any) -> P:
         lead = int(layout.is_per_replica(path))
-        found = _of_parameter(_names(path), jnp.shape(x)[lead:], given)
+        found = _of_parameter(boxes.names(path), jnp.shape(x)[lead:], given)
         if found is None:
             found = shards.without(shards.placement(x), axes.axis_names(axis_name))[lead:]
         entries = [axis_name] * lead + list(found)
@@ -45,10 +45,6 @@ def state_specs(state: Any, axis_name: AxisName, *, param_specs: Any = None) -> 
         return P(*entries)
 
     return jax.tree.structure(state).unflatten(spec(*x) for x in boxes.leaves_with_path(state))
-
-
-def _names(path: boxes.Path) -> Names:
-    return tuple(jax.tree_util.keystr((entry,), simple=True) for entry in path)
 
 
 def _of_parameter(names: Names, shape: Sequence[int], given: dict[Names, Any]) -> Any:
@@ -112,10 +108,10 @@ def placeable(
 def _edit(state: Any, params: Any, change: Callable[[boxes.Path, Any, Any], Any]) -> Any:
     """`change(path, box, the parameter's box)` for each box of `state` that holds arrays."""
     nodes = jax.tree.leaves_with_path(params, boxes.is_box)
-    owners = {_names(path): x for path, x in nodes if boxes.is_box(x)}
+    owners = {boxes.names(path): x for path, x in nodes if boxes.is_box(x)}
 
     def one(path: boxes.Path, node: Any) -> Any:
-        names = _names(path)
+        names = boxes.names(path)
         endings = [names[i:] for i in range(len(names) + 1) if names[i:] in owners]
         is_filled = endings and boxes.is_box(node) and jax.tree.leaves(node)
         return change(path, node, owners[endings[0]]) if is_filled else node
@@ -150,7 +146,9 @@ def _for_map_params(state: Any) -> Any:
     def one(path: boxes.Path, node: Any) -> Any:
         if is_placeholder(node) and layout.is_per_replica(path):
             raise map_params_refusal("what each replica keeps for itself")
-        is_summary = is_placeholder(node) and {"factors", *_SUMMARIES}.intersection(_names(path))
+        is_summary = is_placeholder(node) and {"factors", *_SUMMARIES}.intersection(
+            boxes.names(path)
+        )
         return 0 if is_summary else node
 
     return jax.tree.map_with_path(one, state, is_leaf=is_placeholder)

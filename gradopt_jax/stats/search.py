@@ -16,10 +16,6 @@ from gradopt_jax.backend import boxes
 Names = tuple[str, ...]
 
 
-def _names(path: boxes.Path) -> Names:
-    return tuple(jax.tree_util.keystr((entry,), simple=True) for entry in path)
-
-
 @dataclasses.dataclass(frozen=True)
 class Holder:
     """The part of a state that has a wanted field."""
@@ -41,14 +37,14 @@ class Holder:
         """One field as the pytree that it is."""
         wanted = (*self.names, field)
         nodes = jax.tree.leaves_with_path(
-            state, lambda path, _: _names(path) == wanted, is_leaf_takes_path=True
+            state, lambda path, _: boxes.names(path) == wanted, is_leaf_takes_path=True
         )
-        return next(node for path, node in nodes if _names(path) == wanted)
+        return next(node for path, node in nodes if boxes.names(path) == wanted)
 
 
 def holders(state: Any, field: str) -> list[Holder]:
     paths = boxes.leaves_with_path(state)
-    leaves = [(_names(path), x) for path, x in paths]
+    leaves = [(boxes.names(path), x) for path, x in paths]
     found = {
         names[: names.index(field)]: path[: names.index(field)]
         for (path, _), (names, _) in zip(paths, leaves, strict=True)
@@ -74,7 +70,7 @@ def only(state: Any, field: str, owner: str, what: str, kept_by: str) -> Holder:
 
 
 def edit(state: Any, change: Callable[[Names, Any], Any]) -> Any:
-    leaves = [change(_names(path), x) for path, x in boxes.leaves_with_path(state)]
+    leaves = [change(boxes.names(path), x) for path, x in boxes.leaves_with_path(state)]
     return jax.tree.structure(state).unflatten(leaves)
 
 
