@@ -20,9 +20,9 @@ The demo's transformer and clipped AdamW in two processes at {link}, a core each
 recipe of docs/methods.md. "alone" is the same optimizer on each copy, with no communication. Each
 takes {steps} steps in turn; medians of 5 rounds.
 """
-STEPS = 16
+STEPS = training.SYNC_EVERY
 MODELS = {
-    "0.27M parameters, 80 sequences": (96, 2, 80),
+    "0.27M parameters, 40 sequences": (96, 2, 40),
     "1.4M parameters, 16 sequences": (192, 3, 16),
 }
 
@@ -30,7 +30,7 @@ MODELS = {
 def work(width: int, layers: int, sequences: int) -> dict[str, float]:
     processes.join()
     adamw = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
-    diloco, _ = training.make_local_step(training.SYNC_EVERY, adamw)
+    diloco, _ = training.make_local_step(STEPS, adamw)
     grad_fn = gx.value_and_grad(model.loss, "data", stacked_params=True)
 
     def local(params: optax.Params, state: optax.OptState, batch: jax.Array) -> tuple:

@@ -115,7 +115,7 @@ class Rounds:
         """`own` has this replica's gradients, its copy and its weight."""
         axis, params = sync.axis, own[1]
         local = layout.drop_replica_axis(state.per_replica_state)
-        updates, local = axis.varying(self._inner_step(*own, local, extra))
+        updates, local, taken = axis.varying(self._inner_step(*own, local, extra))
         closes, applies, step = self._schedule(state.step)
         for i, fragment in enumerate(self.fragments):
             copy, agreed = fragment.of(params), self._agreed(state, i)
@@ -126,12 +126,16 @@ class Rounds:
                 agreed, change = turn.prompt(agreed, fragment.of(updates))
             state, updates = self._with_agreed(state, i, agreed), fragment.into(updates, change)
         local = local._replace(work=jnp.where(closes, 0, local.work))
-        local = axis.varying(layout.add_replica_axis(local))
+        local = layout.add_replica_axis(local)
+        # With the replica axis: after a reshape, the CPU does not work in place.
+        kept = optax.tree.where(taken, local.inner_state, state.per_replica_state.inner_state)
+        local = axis.varying(local._replace(inner_state=kept))
         return updates, state._replace(step=step, per_replica_state=local)
 
     def _inner_step(
         self, gradients: Any, params: Any, weight: Any, local: Any, extra: dict[str, Any]
-    ) -> tuple[optax.Updates, Any]:
+    ) -> tuple[optax.Updates, Any, jax.Array]:
+        """The updates, the state if the step is taken, and whether it is."""
         extra = extra if weight is None else extra | {"replica_weight": weight}
         updates, state = self.method.inner.update(gradients, local.inner_state, params, **extra)
         # Updates are added, so parameters that became NaN could never be mended. A gradient that
@@ -140,10 +144,8 @@ class Rounds:
         updates = jax.tree.map(lambda x, p: jnp.where(taken, x, 0).astype(p.dtype), updates, params)
         more = 1 if weight is None else jnp.where(weight >= 0, weight, jnp.nan)
         work = jnp.abs(local.work) + jnp.where(taken, more, 0)
-        return updates, local._replace(
-            inner_state=optax.tree.where(taken, state, local.inner_state),
-            work=jnp.where(taken & ~jnp.signbit(local.work), work, -work),
-        )
+        work = jnp.where(taken & ~jnp.signbit(local.work), work, -work)
+        return updates, local._replace(inner_state=state, work=work), taken
 
     def _schedule(self, step: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
         """Which fragments end a round on this step, which are applied, and the next count."""
