@@ -18,7 +18,7 @@ from gradopt_jax.mesh import axes, inputs, layout, shards
 from gradopt_jax.mesh.axes import Axis, AxisName
 from gradopt_jax.mesh.state_specs import placeable, state_specs
 
-# A pickled state names the module that its types were in.
+# Pickled states look for their types in this module.
 __all__ = ["DilocoState", "Local", "diloco"]
 
 
@@ -130,14 +130,11 @@ def diloco(
         weight = inputs.replica_weight(owner, axis, extra.pop("replica_weight", None))
         specs = shards.specs_of(owner, params, param_specs, lead=int(not axis.bound))
         # Under plain jit the agreed parameters are one array, of which no replica has its own.
-        may_differ = (
-            axis.bound and axis.size > 1 and not all(map(axis.is_shared, jax.tree.leaves(agreed)))
-        )
+        is_shared = not axis.bound or all(map(axis.is_shared, jax.tree.leaves(agreed)))
 
         def one(own: Any, state: DilocoState, extra: Any) -> tuple[Any, DilocoState]:
-            sync = OuterStep(
-                outer, axes.find_or_alone(axis_name, owner), may_differ, weight is not None
-            )
+            bound = axes.find_or_alone(axis_name, owner)
+            sync = OuterStep(outer, bound, bound.size > 1 and not is_shared, weight is not None)
             return Rounds(method, own[1], specs).step(sync, own, state, extra)
 
         return layout.place(one, axis, (gradients, params, weight), state, extra, own_output=True)

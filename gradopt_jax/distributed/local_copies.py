@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.codecs import floats
-from gradopt_jax.mesh import axes, layout
+from gradopt_jax.mesh import axes, layout, shards
 from gradopt_jax.mesh.axes import Axis, AxisName
 from gradopt_jax.stats import search
 
@@ -35,15 +35,18 @@ def stack_replicas(params: Any, axis_name: AxisName) -> Any:
 def is_stacked(params: Any, axis: Axis) -> bool:
     """Whether `params` is what `stack_replicas` returns, as far as shapes and placement tell."""
 
+    def is_over_replicas(spec: P) -> bool:
+        return any(shards.only(P(*spec[:1]), axis.names))
+
     def looks_stacked(x: Any) -> bool:
         if jnp.shape(x)[:1] != (axis.size,):
             return False
         if isinstance(x, jax.core.Tracer | jax.ShapeDtypeStruct):
             explicit = set(axis.names) <= set(jax.sharding.get_abstract_mesh().explicit_axes)
             typed = isinstance(x, jax.core.Tracer) and explicit
-            return not typed or jax.typeof(x).sharding.spec[0] is not None
+            return not typed or is_over_replicas(jax.typeof(x).sharding.spec)
         spec = getattr(getattr(x, "sharding", None), "spec", None)
-        return spec is not None and (axis.size == 1 or any(spec[:1]))
+        return spec is not None and (axis.size == 1 or is_over_replicas(spec))
 
     return not axis.bound and all(map(looks_stacked, jax.tree.leaves(params)))
 

@@ -125,8 +125,7 @@ class Rounds:
             else:
                 agreed, change = turn.prompt(agreed, fragment.of(updates))
             state, updates = self._with_agreed(state, i, agreed), fragment.into(updates, change)
-        local = local._replace(work=jnp.where(closes, 0, local.work))
-        local = layout.add_replica_axis(local)
+        local = layout.add_replica_axis(local._replace(work=jnp.where(closes, 0, local.work)))
         # With the replica axis: after a reshape, the CPU does not work in place.
         kept = optax.tree.where(taken, local.inner_state, state.per_replica_state.inner_state)
         local = axis.varying(local._replace(inner_state=kept))

@@ -23,15 +23,19 @@ def declared_specs(owner: str, axis: Axis | None, params: Any, param_specs: Any)
     _check_own_gradients(owner, axis, params, specs)
     shards.check_declared(owner, params, specs)
     unseen = [x for x in mesh.auto_axes if mesh.shape[x] > 1 and axis and x not in axis.names]
-    is_traced = any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(params))
-    if unseen and is_traced and param_specs is None:
+    if unseen and param_specs is None and not all(map(_is_placed, jax.tree.leaves(params))):
         warnings.warn(
-            f"{owner}: under jit it cannot see whether the parameters are sharded over the Auto "
-            f"axis {axes.quoted(unseen[0])}, and would gather them. Pass their PartitionSpecs as "
+            f"{owner}: it cannot see whether the parameters will be sharded over the Auto axis "
+            f"{axes.quoted(unseen[0])}, and would then gather them. Pass their PartitionSpecs as "
             "param_specs, or jax.P() if they are whole.",
             stacklevel=1,
         )
     return specs
+
+
+def _is_placed(x: Any) -> bool:
+    is_concrete = isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer)
+    return is_concrete and isinstance(x.sharding, jax.NamedSharding)
 
 
 def _check_own_gradients(owner: str, axis: Axis | None, tree: Any, specs: Sequence[P]) -> None:

@@ -103,6 +103,7 @@ def test_no_workaround_for_the_cpu_reaches_an_accelerator(platform):
 
 @pytest.mark.slow
 @pytest.mark.skipif("GRADOPT_DEFAULT_FLAGS" in os.environ, reason="This is that run.")
+@pytest.mark.long
 def test_these_and_the_chunked_loops_hold_with_default_flags():
     env = os.environ | {"GRADOPT_DEFAULT_FLAGS": "1", "XLA_FLAGS": ""}
     files = __file__, Path(__file__).parents[1] / "chunking/test_memory.py"

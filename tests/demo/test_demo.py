@@ -80,6 +80,7 @@ def children(parent):
         ("worker", signal.SIGKILL, "Worker 1 was ended by signal 9"),
     ],
 )
+@pytest.mark.long
 def test_no_worker_is_left_behind(tmp_path, victim, number, message):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     place = {"cwd": tmp_path, "env": os.environ | {"TMPDIR": str(tmp_path)}}

@@ -37,6 +37,7 @@ def in_namespace(*command):
         pytest.skip(str(error))
 
 
+@pytest.mark.long
 def test_a_host_dies_the_other_says_so_and_fewer_resume(tmp_path):
     hosts = in_namespace("sh", "-ec", TWO_HOSTS, "hosts")
     trial = subprocess.run(hosts, capture_output=True, text=True)
