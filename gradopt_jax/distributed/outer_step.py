@@ -105,11 +105,12 @@ def _counted(agreed: Agreed, wire: Wire) -> Agreed:
 
 def _digest(tree: Any) -> jax.Array:
     """A hash of the floating-point values, small enough to be exact as a float32."""
-    total = jnp.uint32(0)
+    sums = []
     for x in map(floats.widen, filter(floats.is_numeric, jax.tree.leaves(tree))):
         words = lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32)
-        total = noise.mix(total + noise.mix(noise.mix(words) + noise.places(x)).sum(dtype="uint32"))
-    return total >> 8
+        sums.append(noise.mix(noise.mix(words) + noise.places(x)).sum(dtype=jnp.uint32))
+    each = noise.fold_in(jnp.asarray(sums, jnp.uint32), jnp.arange(len(sums)))
+    return ordering.stored(each.sum(dtype=jnp.uint32) >> 8)
 
 
 def _rounded_like(new: Any, old: Any, count: jax.Array) -> Any:
