@@ -23,6 +23,7 @@ takes {steps} steps in turn; medians of 5 rounds.
 STEPS = training.SYNC_EVERY
 MODELS = {
     "0.27M parameters, 40 sequences": (96, 2, 40),
+    "0.27M parameters, 80 sequences": (96, 2, 80),
     "1.4M parameters, 16 sequences": (192, 3, 16),
 }
 

@@ -11,6 +11,7 @@ from jax import lax
 from gradopt_jax.backend import ordering
 from gradopt_jax.codecs import floats, noise
 from gradopt_jax.distributed import reduction
+from gradopt_jax.distributed.finite import is_finite
 from gradopt_jax.distributed.reduction import AllReduceState, Settings
 from gradopt_jax.distributed.sharded import Sharded
 from gradopt_jax.mesh import axes
@@ -68,12 +69,13 @@ class OuterStep:
         gradient, state = layout.update(reduce, own, agreed.reduction, (weights, faults.any()))
         if self.is_weighted:
             state = state._replace(distributed_totals=state.distributed_totals.with_work(weights))
-        old = widened(agreed.params)
+        # The CPU would decode the gradient again in each kernel of the outer optimizer.
+        gradient, old = ordering.stored_on_cpu(gradient), widened(agreed.params)
         change, outer_state = self.outer.update(gradient, agreed.outer_state, old)
         params = _rounded_like(optax.apply_updates(old, change), agreed.params, state.step)
         # The steps that do not sync return the state as it is, so no dtype may change.
         new = params, optax.tree.cast_like(outer_state, agreed.outer_state)
-        stepped = (weights > 0).any() & is_finite(change)
+        stepped = (weights > 0).any() & is_finite(change, layout.param_specs)
         params, outer_state = optax.tree.where(stepped, new, agreed[:2])
         return Agreed(params, outer_state, state)
 
@@ -130,10 +132,3 @@ def _rounded_like(new: Any, old: Any, count: jax.Array) -> Any:
 def widened(tree: Any) -> Any:
     """`tree` in at least 32 bits."""
     return jax.tree.map(lambda x: x.astype(jnp.promote_types(x.dtype, jnp.float32)), tree)
-
-
-def is_finite(tree: Any) -> jax.Array:
-    """Whether all floating-point values are. A sum shows that too, and needs no array of flags."""
-    arrays = widened(list(filter(floats.is_numeric, jax.tree.leaves(tree))))
-    # XLA would add up all the leaves' sums again in each kernel that reads the answer.
-    return ordering.stored(jnp.isfinite(jnp.asarray([x.sum() for x in arrays])).all())

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from gradopt_jax.backend import ordering
 from gradopt_jax.checks.arguments import check_count, check_static_count
 from gradopt_jax.checks.shapes import check_sizes
 from gradopt_jax.codecs import floats, trees
@@ -118,7 +119,9 @@ def reduce(
     if weights is not None:
         shares, active = relative(weights, settings.mean), jnp.any(weights != 0)
         room = jnp.where(active, shares.max(), 1)
-        scalars = scalars._replace(weight=shares[wire.axis.index()], room=room)
+        # XLA would work these out again in each leaf's kernel, which is slow to compile.
+        weight, room, active = ordering.stored((shares[wire.axis.index()], room, active))
+        scalars = scalars._replace(weight=weight, room=room)
     inputs = step.inputs(
         leaves, arrays, residuals, factors, settings.feedback, settings.seed, state.step
     )

@@ -1,6 +1,7 @@
 """`diloco`'s state, and its step as one replica runs it: the inner step, and the syncs due."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,8 @@ from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import ordering
 from gradopt_jax.distributed import fragments
-from gradopt_jax.distributed.outer_step import Agreed, OuterStep, Progress, is_finite, widened
+from gradopt_jax.distributed.finite import is_finite
+from gradopt_jax.distributed.outer_step import Agreed, OuterStep, Progress, widened
 from gradopt_jax.distributed.reduction import AllReduceState, Settings
 from gradopt_jax.distributed.sharded import Sharded
 from gradopt_jax.mesh import layout
@@ -117,6 +119,8 @@ class Rounds:
         local = layout.drop_replica_axis(state.per_replica_state)
         updates, local, taken = axis.varying(self._inner_step(*own, local, extra))
         closes, applies, step = self._schedule(state.step)
+        # XLA would work out the schedule again in each leaf's kernel, which is slow to compile.
+        closes, applies = ordering.stored((list(closes), list(applies)))
         for i, fragment in enumerate(self.fragments):
             copy, agreed = fragment.of(params), self._agreed(state, i)
             turn = _Turn(sync, self._layout(axis, copy), copy, local.work[i], closes[i], applies[i])
@@ -125,7 +129,9 @@ class Rounds:
             else:
                 agreed, change = turn.prompt(agreed, fragment.of(updates))
             state, updates = self._with_agreed(state, i, agreed), fragment.into(updates, change)
-        local = layout.add_replica_axis(local._replace(work=jnp.where(closes, 0, local.work)))
+        local = layout.add_replica_axis(
+            local._replace(work=jnp.where(jnp.stack(closes), 0, local.work))
+        )
         # With the replica axis: after a reshape, the CPU does not work in place.
         kept = optax.tree.where(taken, local.inner_state, state.per_replica_state.inner_state)
         local = axis.varying(local._replace(inner_state=kept))
@@ -139,7 +145,10 @@ class Rounds:
         updates, state = self.method.inner.update(gradients, local.inner_state, params, **extra)
         # Updates are added, so parameters that became NaN could never be mended. A gradient that
         # is not finite does no harm if `inner` kept it out of both the updates and its state.
-        taken = is_finite(updates) & (is_finite(gradients) | is_finite(state))
+        finite = functools.partial(is_finite, param_specs=self.specs)
+        taken = finite(updates) & (finite(gradients) | finite(state))
+        # If the CPU computed the updates while it adds them, it would have to copy the parameters.
+        updates = ordering.stored_on_cpu(updates)
         updates = jax.tree.map(lambda x, p: jnp.where(taken, x, 0).astype(p.dtype), updates, params)
         more = 1 if weight is None else jnp.where(weight >= 0, weight, jnp.nan)
         work = jnp.abs(local.work) + jnp.where(taken, more, 0)
@@ -225,12 +234,14 @@ class _Turn:
 
     def _restart(self, target: optax.Params, change: optax.Updates) -> optax.Updates:
         """The update that takes the copy to `target` if the sync is applied, and else `change`."""
-        jumps = optax.tree.cast_like(optax.tree.sub(target, self.copy), change)
-        return optax.tree.where(self.applies, jumps, change)
+        # The caller's parameters have the replica axis, and the CPU would copy them if reshaped.
+        target, copy, change = layout.add_replica_axis((target, self.copy, change))
+        jumps = optax.tree.cast_like(optax.tree.sub(target, copy), change)
+        return layout.drop_replica_axis(optax.tree.where(self.applies, jumps, change))
 
     def _progress(self, agreed: Agreed, change: optax.Updates) -> Progress:
         moved = jax.tree.map(lambda a, p, u: a - p - u, widened(agreed.params), self.copy, change)
-        is_healthy = jnp.isfinite(self.work) & is_finite(self.copy)
+        is_healthy = jnp.isfinite(self.work) & is_finite(self.copy, self.layout.param_specs)
         # A replica that skipped some steps has moved less already, so it keeps its full weight.
         weight = jnp.abs(self.work) if self.sync.is_weighted else jnp.float32(self.work != 0)
         had_fault = jnp.signbit(self.work) | ~is_healthy

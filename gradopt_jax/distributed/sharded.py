@@ -76,6 +76,7 @@ class Sharded:
         )
         self.specs = shards.specs_of(owner, tree, specs, lead)
         _check_own_gradients(owner, axis, tree, self.specs)
+        self.param_specs = self.structure.unflatten(self.specs)
         self.names = shards.names_in(self.specs)
         devices = math.prod(shards.grid(P(*self.names)))
         wholes, layouts, self.locals = {}, {}, []
@@ -136,6 +137,5 @@ class Sharded:
             updates, state = fn(self.settings, own[0], self._regrid(state, add=False), own[1])
             return updates, self._regrid(state, add=True)
 
-        specs = self.structure.unflatten(self.specs)
-        split = layout.Split((specs, P()), specs, self._state_specs(state))
+        split = layout.Split((self.param_specs, P()), self.param_specs, self._state_specs(state))
         return layout.place(one, self.axis, (gradients, weight), state, None, split=split)  # type: ignore[arg-type]

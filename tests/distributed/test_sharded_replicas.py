@@ -116,3 +116,12 @@ def test_a_layout_that_would_be_gathered_is_refused(tx):
             jax.eval_shape(tx.init, START)
     with mesh(AxisType.Explicit), pytest.raises(ValueError, match="replica axis itself"):
         tx.init(jax.device_put(jnp.ones((8, 8)), P("data")))
+
+
+def test_like_leaves_that_are_sharded_differently_are_not_exchanged_between_syncs():
+    specs = {"rows": P("fsdp"), "columns": P(None, "fsdp")}
+    tx = gx.diloco(optax.adam(0.1), "data", sync_every=2, param_specs=specs)
+    with mesh(AxisType.Auto):
+        params = jax.device_put(normal(dict.fromkeys(specs, (64, 64))), specs)
+        copies = gx.stack_replicas(params, "data")
+        assert gx.audit(tx.update, copies, tx.init(params), copies).bytes_sent < 256
