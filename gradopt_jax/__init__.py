@@ -49,6 +49,7 @@ from gradopt_jax.processing.scaling import (
 from gradopt_jax.processing.tracking import track_gradients
 from gradopt_jax.reports.audit import audit
 from gradopt_jax.reports.chunk_size import recommend_chunk_size
+from gradopt_jax.reports.faults import find_faults
 from gradopt_jax.stats.getters import (
     compression_stats,
     distributed_stats,
@@ -86,6 +87,7 @@ __all__ = [
     "dropout",
     "encode",
     "encoder",
+    "find_faults",
     "gather",
     "get_parameters",
     "get_strategy",

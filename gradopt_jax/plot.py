@@ -4,13 +4,14 @@ Each function draws on `ax`, or on a new figure, and returns the axes.
 """
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 
 from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.codecs import floats, trees
+from gradopt_jax.mesh import layout
 from gradopt_jax.stats.getters import last_norms
 
 if TYPE_CHECKING:
@@ -36,28 +37,54 @@ def _by_path(tree: Any) -> dict[str, Any]:
 def layer_norms(
     history: Sequence[Mapping[str, Any]], *, top: int = 6, ax: "Axes | None" = None
 ) -> "Axes":
-    """Each leaf's gradient norm against the step.
+    """Each leaf's gradient norm against the step, with a cross where it was not finite.
+
+    If there is a norm for each replica, it draws the largest, and names the replica of the fault.
 
     Args:
-        history: What `last_norms(state)` returned after each step.
-        top: How many leaves to colour and name: those that rose most above their own median.
+        history: What `last_norms` returned after each step.
+        top: How many leaves to colour and name: first those that were not finite, and then those
+            that rose most above their own median.
     """
     if not len(history):
         raise ValueError("layer_norms: history is empty. Append last_norms(state) on each step.")
-    ax, steps = _axes(ax), jax.device_get(list(history))
-    curves = {path: np.array([np.mean(step[path]) for step in steps]) for path in steps[0]}
-
-    def rise(path: str) -> float:
-        seen = curves[path][curves[path] > 0]
-        return float(seen.max() / np.median(seen)) if seen.size else 0
-
-    for rank, path in enumerate(sorted(curves, key=rise, reverse=True)):
-        named: dict[str, Any] = {"label": f"{path} (peak {rise(path):,.0f}× median)"}
-        grey: dict[str, Any] = {"color": "0.8"}
-        ax.plot(curves[path], linewidth=1, zorder=-rank, **named if rank < top else grey)
+    ax, steps = _axes(ax), jax.tree.map(layout.on_host, list(history))
+    curves = [_Curve.of(path, [step[path] for step in steps]) for path in steps[0]]
+    curves.sort(key=lambda curve: (min(curve.nonfinite_steps, default=np.inf), -curve.rise))
+    for rank, curve in enumerate(curves):
+        style: dict[str, Any] = {"label": curve.label} if rank < top else {"color": "0.8"}
+        (line,) = ax.plot(curve.norms, linewidth=1, zorder=-rank, **style)
+        if marks := curve.nonfinite_steps:
+            edge = {"transform": ax.get_xaxis_transform(), "clip_on": False}
+            ax.scatter(marks, [1] * len(marks), marker="x", color=line.get_color(), **edge)
     ax.set(xlabel="step", ylabel="gradient norm", yscale="log")
     ax.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))
     return ax
+
+
+class _Curve(NamedTuple):
+    """One leaf in `layer_norms`."""
+
+    norms: np.ndarray
+    nonfinite_steps: list[int]
+    rise: float
+    label: str
+
+    @classmethod
+    def of(cls, path: str, history: Sequence[np.ndarray]) -> "_Curve":
+        each = np.reshape(history, (len(history), -1))  # [steps, replicas]
+        is_finite, norms = np.isfinite(each), each.max(1)
+        seen = each[is_finite & (each > 0)]
+        rise = float(seen.max() / np.median(seen)) if seen.size else 0
+
+        def place(chosen: np.ndarray) -> str:
+            step, replica = np.unravel_index(chosen.argmax(), each.shape)
+            return f"at step {step}" + f" on replica {replica}" * (each.shape[1] > 1)
+
+        fault = f"peak {rise:,.0f}× median {place(np.where(is_finite, each, 0))}"
+        if not is_finite.all():
+            fault = f"NaN or inf {place(~is_finite)}"
+        return cls(norms, np.flatnonzero(~is_finite.all(1)).tolist(), rise, f"{path}\n{fault}")
 
 
 def compression_error(

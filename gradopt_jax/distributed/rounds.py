@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jax.sharding import PartitionSpec as P
 
-from gradopt_jax.backend import ordering
+from gradopt_jax.backend import boxes, ordering
 from gradopt_jax.distributed import fragments
 from gradopt_jax.distributed.finite import is_finite
 from gradopt_jax.distributed.outer_step import Agreed, OuterStep, Progress, widened
@@ -132,8 +132,8 @@ class Rounds:
         local = layout.add_replica_axis(
             local._replace(work=jnp.where(jnp.stack(closes), 0, local.work))
         )
-        # With the replica axis: after a reshape, the CPU does not work in place.
-        kept = optax.tree.where(taken, local.inner_state, state.per_replica_state.inner_state)
+        # Both states have the replica axis here: after a reshape, the CPU does not work in place.
+        kept = _rolled_back_unless(taken, local.inner_state, state.per_replica_state.inner_state)
         local = axis.varying(local._replace(inner_state=kept))
         return updates, state._replace(step=step, per_replica_state=local)
 
@@ -246,6 +246,15 @@ class _Turn:
         weight = jnp.abs(self.work) if self.sync.is_weighted else jnp.float32(self.work != 0)
         had_fault = jnp.signbit(self.work) | ~is_healthy
         return self.sync.axis.varying(Progress(moved, jnp.where(is_healthy, weight, 0), had_fault))
+
+
+def _rolled_back_unless(taken: jax.Array, new: optax.OptState, old: optax.OptState) -> Any:
+    """The inner state after a step. A tracker keeps what it saw, so that the fault can be found."""
+
+    def one(path: boxes.Path, new: jax.Array, old: jax.Array) -> jax.Array:
+        return new if "gradient_totals" in boxes.names(path) else jnp.where(taken, new, old)
+
+    return jax.tree.map_with_path(one, new, old)
 
 
 def _with(items: Sequence[Any], i: int, item: Any) -> tuple[Any, ...]:

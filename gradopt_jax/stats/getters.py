@@ -89,12 +89,41 @@ def gradient_stats(state: Any, path: str | None = None) -> records.GradientStats
     return _GRADIENTS.read(holder, rows[path].reshape(-1)[0])
 
 
-def last_norms(state: Any) -> dict[str, jax.Array]:
-    """Each leaf's latest finite gradient norm, by path. Works under `jit`."""
-    holder = _GRADIENTS.only(state, "last_norms")
-    rows, stored = holder.entries("gradient_rows"), holder.entries(_GRADIENTS.field)
-    last = jnp.where(counter.to_float(stored["updates"]) > 0, stored["last"], jnp.nan)
-    return {path: last[..., row.reshape(-1)[0]] for path, row in rows.items()}
+def last_norms(state: Any, before: Any = None) -> dict[str, jax.Array]:
+    """Each leaf's latest gradient norm, by path, for `layer_norms`. Works under `jit`.
+
+    A tracker inside `per_replica` or `diloco` gives one norm for each replica, and is read in
+    preference to others.
+
+    Args:
+        state: An optimizer state that includes `track_gradients` or a `processor`.
+        before: The state before the last update. With it, a gradient that had a NaN or an inf has
+            the norm NaN. Without it, the result is the latest norm that was finite.
+
+    Examples:
+        >>> tx = gx.track_gradients()
+        >>> _, before = tx.update({"w": jnp.array(2.0)}, tx.init({"w": jnp.zeros(())}))
+        >>> _, state = tx.update({"w": jnp.array(jnp.inf)}, before)
+        >>> float(gx.plot.last_norms(state, before)["w"]), float(gx.plot.last_norms(state)["w"])
+        (nan, 2.0)
+    """
+    rows, now = own_gradient_totals(state, "last_norms")
+    known = counter.to_float(now.updates) > 0
+    if before is not None:
+        _, earlier = own_gradient_totals(before, "last_norms")
+        known &= (now.nonfinite_updates == earlier.nonfinite_updates).all(-1)
+    last = jnp.where(known, now.last, jnp.nan)
+    if not rows:
+        return {}
+    each = jnp.take_along_axis(last, jnp.stack(list(rows.values()), -1), -1)
+    return dict(zip(rows, jnp.unstack(each, axis=-1), strict=True))
+
+
+def own_gradient_totals(state: Any, owner: str) -> tuple[dict[str, Any], totals.GradientTotals]:
+    """Each leaf's row, and the totals of the only tracker, or of the only one of each replica."""
+    own = [x for x in search.holders(state, _GRADIENTS.field) if "per_replica_state" in x.names]
+    holder = own[0] if len(own) == 1 else _GRADIENTS.only(state, owner)
+    return holder.entries("gradient_rows"), _GRADIENTS.totals(**holder.entries(_GRADIENTS.field))
 
 
 def metrics(state: Any) -> dict[str, jax.Array]:
