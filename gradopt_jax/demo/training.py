@@ -79,8 +79,9 @@ def make_sharded_step(optimizer: optax.GradientTransformation) -> Method:
 
 def method(name: str, steps: int) -> Method:
     """Clipped AdamW with a warm-up and a cosine decay, across replicas in the named way."""
-    schedule = optax.warmup_cosine_decay_schedule(0, 4e-3, steps // 15, steps, 2e-4)
-    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.99))
+    # With a shorter warm-up or more momentum, the order of the batches alone moves the loss by 5%.
+    schedule = optax.warmup_cosine_decay_schedule(0, 4e-3, steps // 4, steps, 2e-4)
+    optimizer = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, 0.8, 0.99))
     if name == "diloco":
         # Statistics in here would be each replica's own, and reading them would communicate.
         return make_local_step(min(SYNC_EVERY, steps), optimizer)
