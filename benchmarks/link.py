@@ -86,10 +86,7 @@ def jax_worker(names: list[str]) -> dict[str, Any]:
 
     grads = [own(rng.standard_normal(shape, np.float32)) for shape in shapes()]
     params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes()]
-    copy, least = jax.jit(lambda tree: jax.tree.map(jnp.copy, tree)), jax.jit(jnp.min)
-
-    def barrier(value: int = 0) -> int:
-        return int(least(own(np.int32(value))))
+    copy, barrier = jax.jit(lambda tree: jax.tree.map(jnp.copy, tree)), processes.barrier
 
     def plain(grads: Any) -> Any:
         return [jax.lax.pmean(x[0], "data") for x in grads]

@@ -28,14 +28,7 @@ link. MB is counted on the interface. Medians of 5 to 15 steps. {{machine}}.
 
 def jax_worker(names: list[str]) -> dict[str, Any]:
     processes.join()
-    mesh, rng = jax.sharding.get_mesh(), np.random.default_rng(0)
-    least = jax.jit(jax.numpy.min)
-
-    def placed(x: np.ndarray, spec: jax.P) -> jax.Array:
-        return jax.make_array_from_callback(x.shape, jax.NamedSharding(mesh, spec), x.__getitem__)
-
-    def barrier(value: int = 0) -> int:
-        return int(least(placed(np.full(2, value, np.int32), jax.P("data"))))
+    rng, placed = np.random.default_rng(0), processes.placed
 
     def timed(method: scanned.Method) -> dict[str, float]:
         shapes = scanned.shapes(LAYERS, WIDTH)
@@ -51,7 +44,7 @@ def jax_worker(names: list[str]) -> dict[str, Any]:
         def step(_: None) -> None:
             carry[:] = jax.block_until_ready(jitted(*carry, batch))[:2]
 
-        return link.measure(lambda: None, step, barrier)
+        return link.measure(lambda: None, step, processes.barrier)
 
     return {name: timed(scanned.METHODS[name]) for name in names}
 

@@ -10,6 +10,9 @@ import tempfile
 import time
 from typing import Any
 
+import jax
+import numpy as np
+
 from gradopt_jax.demo import launcher, worker
 
 _PLACE = "GRADOPT_PROCESS"
@@ -49,3 +52,14 @@ def join() -> None:
     address, count, number = place()
     worker.take_own_cores(number, count)
     worker.join(address, count, number)
+
+
+def placed(x: np.ndarray, spec: jax.P) -> jax.Array:
+    """An array of which every process has all values, on the mesh that `join` has set."""
+    sharding = jax.NamedSharding(jax.sharding.get_mesh(), spec)
+    return jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
+
+
+def barrier(value: int = 0) -> int:
+    """Waits for all processes, and returns the least of their values."""
+    return int(placed(np.full(jax.device_count(), value, np.int32), jax.P("data")).min())

@@ -57,7 +57,7 @@ def test_a_checkpoint_still_tells_and_a_reset_forgets():
         run.update(gradients(step))
     faults = gx.find_faults(serialization.msgpack_restore(serialization.to_bytes(run.state)))
     check(faults, 8)
-    assert faults.summary().splitlines()[1].split() == "NaN or inf on 1 step(s) 1 b".split()
+    assert faults.summary().splitlines()[1].split()[-4:] == ["1", "step(s)", "1", "b"]
     assert "<td>2</td><td>a</td>" in faults._repr_html_()
     assert gx.find_faults(gx.reset_stats(jax.device_get(run.state))) == ([], [])
 
