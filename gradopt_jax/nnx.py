@@ -85,13 +85,17 @@ def _is_object(x: Any) -> bool:
 
 
 def _is_differentiated(path: tuple[Any, ...], x: Any) -> bool:
+    """Whether a variable is a `Param` of the model, which is first in the list that is split."""
     return path[0] == 0 and isinstance(x, nnx.Param)
 
 
 def _on_modules(
     owner: str, fn: Callable[..., Any], has_aux: bool, run: Callable[..., Any]
 ) -> Callable[..., tuple[Any, Any]]:
-    """A function of modules, given `run(params, batch, shared)`, which differentiates `_pure`."""
+    """Wraps `run(params, batch, shared)`, which differentiates `_pure`, to take modules.
+
+    The wrapper splits the modules into pytrees, and writes back the state that `fn` changed.
+    """
 
     @functools.wraps(fn)
     def value_and_gradients(model: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
@@ -117,7 +121,11 @@ def _on_modules(
 
 
 def _pure(owner: str, fn: Any, has_aux: bool, params: Any, batch: Any, shared: Any) -> Any:
-    """The loss, its aux, and the variables that `fn` changed: new values, and growth of counts."""
+    """Rebuilds the modules, calls `fn`, and returns `loss, (aux, (values, growth))`.
+
+    Both are dicts by path of the variables that `fn` changed. `growth` has how much each integer
+    variable grew, so that the replicas can add that up, and `values` has the others' new values.
+    """
     graph, structure, state, plain = shared
     model, *objects = nnx.merge(graph, nnx.State({0: params}), state, copy=True)
     others = iter(objects)

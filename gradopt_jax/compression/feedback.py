@@ -45,11 +45,13 @@ class Feedback:
             )
 
     def beta(self, leaf: Leaf) -> float | jax.Array:
+        """Returns the share of a leaf's error that is carried into the next step."""
         if isinstance(self.setting, str):
             return leaf.codec.core.auto_feedback
         return self.setting if isinstance(self.setting, jax.Array) else float(self.setting)
 
     def residual_likes(self, leaves: Sequence[Leaf]) -> list[jax.ShapeDtypeStruct | None]:
+        """Returns the shape and dtype of each leaf's residual, or None where it has none."""
         # An array comes from `inject_hyperparams`, and may be 0 now but not later.
         wanted = isinstance(self.setting, jax.Array) or bool(self.setting)
         lossy = [wanted and leaf.codec.core.route is not Route.DENSE for leaf in leaves]

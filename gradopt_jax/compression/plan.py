@@ -53,6 +53,7 @@ class Kind:
 
     @property
     def of_one_row(self) -> "Kind":
+        """This kind with a single row, so that groups of any size can share a trace."""
         return dataclasses.replace(self, rows=Rows((Piece((self.row.shape,), self.row.shape),)))
 
     @property
@@ -61,7 +62,12 @@ class Kind:
 
 
 class Group(NamedTuple):
-    """Leaves, by number, whose rows have one payload. The `marked` need `zero_rows.marks`."""
+    """Leaves whose rows are encoded into one payload.
+
+    Attributes:
+        members: The leaves, by their index in the flattened pytree.
+        marked: The members that also send `zero_rows.marks`.
+    """
 
     kind: Kind
     members: tuple[int, ...]
@@ -80,7 +86,10 @@ def groups(
     kernels: bool = True,
     parts: bool = True,
 ) -> list[Group]:
-    """The large leaves, the last first as a backward pass ends them, and then the small ones.
+    """Sorts the leaves into groups, and returns the groups in the order that they travel.
+
+    The large leaves come first and in reverse, as a backward pass finishes their gradients. The
+    small leaves follow.
 
     Args:
         replicas: A leaf goes dense if its codec would not send less between this many. With None,
@@ -102,6 +111,7 @@ def groups(
         return leaves[i].codec.core.needs_marks(shape(i), rows[i], leaves[i].column_shards)
 
     def key(i: int) -> Hashable:
+        """Returns what leaves must have in common to share a group. An index is unique."""
         leaf, size = leaves[i], leaves[i].like.size
         if size >= (SMALL if rows[i] is None else _HUGE):
             return i
@@ -119,8 +129,8 @@ def groups(
         dtype = jnp.finfo(leaf.like.dtype).dtype
         tiled = kernels and route is Route.RECODE and codec.core.has_kernels
         tiled = tiled and not thrifty and dtype in (jnp.float32, jnp.bfloat16)
-        each = [tuple(shapes)] if leaf.like.size < SMALL else [(x,) for x in shapes]
-        pieces = tuple(Piece(x, row, count, tiled) for x in each)
+        piece_shapes = [tuple(shapes)] if leaf.like.size < SMALL else [(x,) for x in shapes]
+        pieces = tuple(Piece(x, row, count, tiled) for x in piece_shapes)
         kind = Kind(codec, identity(codec), route, dtype, Rows(pieces), thrifty)
         marked = tuple(filter(is_marked, members))
         marks = -(-sum(math.prod(shape(i)[:-1]) for i in marked) // 8)
@@ -156,7 +166,10 @@ def _limit(sizes: Iterable[int]) -> int:
 def _runs(
     items: Iterable[Item], key: Callable[[Item], Hashable], size: Callable[[Item], int], limit: int
 ) -> list[list[Item]]:
-    """Lists of items with one key, in the order of their first. A list closes at `limit`."""
+    """Sorts the items into lists that share a key, ordered by each list's first item.
+
+    Once the sizes in a list add up to `limit`, the next item with that key starts a new list.
+    """
     found: list[list[Item]] = []
     filling: dict[Hashable, tuple[list[Item], int]] = {}
     for item in items:
@@ -174,7 +187,7 @@ def _row(leaf: Leaf, replicas: int | None, min_size: int) -> Shape | None:
     row = leaf.codec.core.row_shape(floats.widened(leaf.like).shape)
     if row is None or replicas == 1 or leaf.like.size < min_size:
         return None
-    # Each replica is to have a block of its own to add up.
+    # Long blocks are shortened, so that each replica has a block of its own to add up.
     limit = max(1024, leaf.like.size // (replicas or 1))
     if replicas and leaf.codec.core.route is Route.RECODE and row[0] > limit:
         return (2 ** (limit.bit_length() - 1),)

@@ -22,7 +22,10 @@ per_kind = functools.partial(jax.jit, static_argnums=(0, 1))
 
 
 def per_row_kind(fn: Any) -> Any:
-    """The same for a function of rows, which does not depend on the leaves that they are from."""
+    """Jits `fn(kind, units, ...)` so that kinds which differ only in their leaves share a trace.
+
+    `fn` must work on rows, since it is handed `kind.of_one_row` in place of `kind`.
+    """
     traced = jax.jit(fn, static_argnums=(0, 1))
     return functools.wraps(fn)(lambda kind, *args, **named: traced(kind.of_one_row, *args, **named))
 
@@ -34,8 +37,9 @@ class Units(NamedTuple):
     the output's units, so that what is pending is their sum.
 
     Attributes:
-        rounds_own: A replica adds up its own payload with the others, and not its exact values. A
-            GPU waits for a collective as late as it can, and would hold the gradient until then.
+        rounds_own: A replica adds its own payload to the others' payloads, in place of its exact
+            values. A GPU waits for a collective as late as it can, so to use the exact values it
+            would have to hold the gradient until then.
     """
 
     replicas: int = 1
@@ -58,7 +62,14 @@ class Terms(NamedTuple):
 
 
 class Scalars(NamedTuple):
-    """What the gradient and the residual are multiplied by, and the largest replica's weight."""
+    """The numbers that apply to all leaves in one step.
+
+    Attributes:
+        weight: What this replica's gradient is multiplied by, or None.
+        decay: What the residual is multiplied by, or None.
+        room: An upper bound on the replicas' weights. Dense leaves whose dtype `has_short_range`
+            are sent divided by it, so that a weighted gradient does not overflow.
+    """
 
     weight: Any = None
     decay: Any = None
@@ -85,14 +96,15 @@ class Collected(NamedTuple):
 
 
 class Merged(NamedTuple):
-    """What a group's outputs and residuals follow from.
+    """The result of a group's exchange, from which `finish` and `commit` work.
 
     Attributes:
         sent: This replica's payload.
         result: The payload of the output, or what has been `Collected`.
-        owned: If this replica added up a part of the rows: which, and the error that it left.
-            With one peer, that peer's payload stands for the error, which is far larger.
-        used: By the number of each marked leaf, which of its rows any replica has used.
+        owned: If this replica added up a part of the rows, a pair: a column that is 1 for those
+            rows, and the error of encoding their sum. With two replicas the second entry is the
+            peer's payload, which is far smaller than the error, and `commit` derives the error.
+        used: For each marked leaf, by its index, the rows that are not all zeros on some replica.
     """
 
     sent: Payload
@@ -111,12 +123,13 @@ def corrected(kind: Kind, units: Units, terms: Terms, scalars: Scalars) -> jax.A
     if terms.residual is not None:
         carried = terms.residual.astype(x.dtype) * (1 / units.share)
         x = x + (carried if scalars.decay is None else scalars.decay * carried)
-        # If the sum overflows, the residual gives way. It would otherwise spoil every later step.
+        # If the sum overflows, the residual is dropped, or it would spoil every later step.
         x = jnp.where(jnp.abs(x) < jnp.inf, x, gradient)
     return x
 
 
 def has_short_range(dtype: Any) -> bool:
+    """Whether a dtype overflows sooner than float32, as float16 does and bfloat16 does not."""
     return jnp.finfo(dtype).maxexp < jnp.finfo(jnp.float32).maxexp
 
 
@@ -125,10 +138,12 @@ def row_info(kind: Kind, seed: jax.Array) -> RowInfo:
 
 
 def with_scales(kind: Kind, units: Units, terms: Terms, scalars: Scalars) -> tuple[jax.Array, Any]:
+    """Returns the `corrected` gradient, and the scales that `round_trip` divides it by."""
     return corrected(kind, units, terms, scalars), terms.scales
 
 
 def scaled(decoded: jax.Array, scales: Any) -> jax.Array:
+    """Multiplies `decoded` by the scales, if any. An overflow is clipped, but a fault is kept."""
     return decoded if scales is None else floats.saturated(decoded * scales) + 0 * decoded
 
 
@@ -144,12 +159,17 @@ def _norms(x: jax.Array) -> jax.Array:
 
 
 def _left_by_projection(size: jax.Array, coordinates: jax.Array) -> jax.Array:
-    """The norms of the error by Pythagoras: no decoding, and right to 1e-3 of the input."""
+    """Returns the norm of each row's error, given the row's norm and its `codec.coordinates`.
+
+    The error of an orthogonal projection follows from Pythagoras, so nothing is decoded. The result
+    is right to 1e-3 of the input's norm.
+    """
     kept = jnp.minimum(_norms(floats.saturated(coordinates)) / jnp.where(size == 0, 1, size), 1)
     return size * jnp.sqrt(1 - kept**2)
 
 
 def added_up(*norms: jax.Array) -> jax.Array:
+    """Returns the `sums.squares` of each array of row norms, stacked."""
     return sums.of_norms(jnp.stack([each.ravel() for each in norms]))
 
 
@@ -174,9 +194,15 @@ def start(
     scalars: Scalars,
     seed: jax.Array,
     summed_sketch: Any = None,
-    but: Any = None,
+    owned_part: Any = None,
 ) -> Started:
-    """Encodes and measures a group, `but` for the part that this replica adds up, if any."""
+    """Encodes a group, and measures its input and the encoding error.
+
+    Args:
+        summed_sketch: For `Route.FACTOR`, the sum of the replicas' `sketch`.
+        owned_part: The index of the part that this replica adds up, if any. Those rows enter the
+            sum exactly, so their error is not counted, and a sliced read skips them.
+    """
     codec: Any = kind.core
     load = functools.partial(corrected, kind, units, scalars=scalars)
     combine = functools.partial(with_scales, kind, units)
@@ -192,7 +218,8 @@ def start(
         size, values = slices.sweep(load, project, kind.rows.split(terms), None, basis)
         payload, size = {"basis": basis, "values": values}, _norms(size)
     elif kind.route is Route.ADD and kind.rows.total == 1:
-        # It picks a few values of a whole leaf, so x need not exist all at once.
+        # The codec picks a few values of a whole leaf. Taking the norm in blocks means that x need
+        # not exist all at once.
         blocks = Rows((Piece(kind.rows.pieces[0].shapes, (256,)),))
         size = _norms(
             blocks.read(
@@ -205,14 +232,14 @@ def start(
     else:
         encode = functools.partial(_encode, kind, units)
         payload, size, error = kind.rows.read(
-            combine, encode, terms, row_info(kind, seed), scalars, but=but
+            combine, encode, terms, row_info(kind, seed), scalars, but=owned_part
         )
     squares = (
         size,
         _left_by_projection(size, codec.coordinates(payload)) if error is None else error,
     )
-    if but is not None:
-        left_out = kind.rows.is_in(but)
+    if owned_part is not None:
+        left_out = kind.rows.is_in(owned_part)
         squares = (
             jnp.where(left_out & kind.rows.is_sliced(), 0, size),
             jnp.where(left_out, 0, squares[1]),
@@ -226,6 +253,7 @@ def start(
 
 @per_row_kind
 def _encode(kind: Kind, units: Units, rows: tuple[jax.Array, Any], info: RowInfo) -> Any:
+    """Returns the rows' payload, their norms, and their errors' norms or None for a projection."""
     payload, error = round_trip(kind, *rows, info)
     return (
         payload,
@@ -235,6 +263,7 @@ def _encode(kind: Kind, units: Units, rows: tuple[jax.Array, Any], info: RowInfo
 
 
 def _start_dense(kind: Kind, x: jax.Array, scalars: Scalars) -> Started:
+    """Starts a dense group, whose only error is that of rounding `x` to a narrow dtype."""
     size = sums.squares(x)
     if not kind.is_narrow:
         return Started({"values": x}, jnp.stack([size, jnp.zeros_like(size)]))
@@ -245,6 +274,7 @@ def _start_dense(kind: Kind, x: jax.Array, scalars: Scalars) -> Started:
 
 @per_row_kind
 def _decoded(kind: Kind, units: Units, result: Any) -> jax.Array:
+    """Decodes a `Merged.result` into rows. `Collected` payloads are averaged or summed."""
     if not isinstance(result, Collected):
         return kind.core.decode_rows(result, kind.row)
     payloads = jax.tree.map(lambda x: x.swapaxes(0, 1), result.payloads)
@@ -253,7 +283,10 @@ def _decoded(kind: Kind, units: Units, result: Any) -> jax.Array:
 
 
 def output(dtype: Any, units: Units, wide: jax.Array) -> jax.Array:
-    """A mean is in the dtype's range but for the codec's error. A sum that is not becomes inf."""
+    """Rounds `wide` to `dtype`, where a sum that is out of range becomes inf.
+
+    A mean is kept finite, since only the codec's error can take it out of range.
+    """
     if not units.mean and dtype != wide.dtype:
         info = jnp.finfo(dtype)
         halfway = float(info.max) + 2.0 ** (info.maxexp - info.nmant - 2)
@@ -275,7 +308,8 @@ def finish(
 
     active = None if active is None else active.astype(jnp.float32)
     outputs = kind.rows.write(functools.partial(_decoded, kind, units), one, scales, result, active)
-    # The residual takes what a narrow output lost, so both have to see one rounding of it.
+    # `commit` adds the output's rounding error to the residual. Unless the output is stored, XLA
+    # may compute it again for `commit`, and round it differently.
     return ordering.stored(outputs) if kind.is_narrow else outputs
 
 
@@ -301,14 +335,21 @@ def commit(
 ) -> list[jax.Array]:
     """The next residuals of a group's leaves, which are the old ones unless `valid`."""
     places = kind.core.positions(merged.sent, kind.row)
-    # A whole leaf that keeps a few values needs no dense copy of them.
+    # If the codec keeps a few values of a whole leaf, the residual is x with zeros scattered into
+    # their places, so the payload need not be decoded.
     scatters = places is not None and kind.rows.part == len(kind.rows.pieces) and not kind.is_narrow
-    scatters = scatters and not tiles.is_tpu()  # It would sort the places, and compile slowly.
+    # A TPU would sort the places of a scatter, which is slow to compile.
+    scatters = scatters and not tiles.is_tpu()
     is_exact = kind.route is Route.DENSE and not kind.is_narrow
 
     has_peer = merged.owned is not None and not isinstance(merged.owned[1], jax.Array)
 
     def expand(merged: Merged) -> Merged:
+        """Decodes the payloads in `merged` into rows.
+
+        With one peer, `sent` becomes the result less the peer's payload on the owned rows, so that
+        `x - sent` is the error of encoding their sum.
+        """
         sent: Any
         result: Any
         sent, result, owned, _ = merged
@@ -328,11 +369,13 @@ def commit(
         elif places is None:
             error = error - scaled(merged.sent, terms.scales)
         elif not scatters:
-            # Not a difference: this x may be rounded otherwise than the one that was encoded.
+            # `x - sent` might not be 0 where a value was kept, because XLA computes x again here
+            # and may round it differently.
             error = jnp.where(merged.sent == 0, error, 0)
         pending = units.share * error
         if merged.owned:
-            # Not `!= 0`: a GPU would store those zeros, as it does those that start a scan.
+            # The test is not `!= 0`, because a GPU would store the zeros that it compares with, as
+            # it stores those that start a scan.
             pending = jnp.where(merged.owned[0] > 0.5, merged.owned[1], pending)
         if kind.is_narrow:
             # Each replica carries an equal part of what rounding the output loses.
@@ -344,6 +387,7 @@ def commit(
         )
 
     def cleared(x: jax.Array, places: jax.Array) -> jax.Array:
+        """Returns `x` with zeros at the flat indices `places`, or unchanged unless `valid`."""
         first, *others = jnp.unravel_index(places, x.shape or (1,))
         at = jnp.where(valid, first, x.size), *others
         return (

@@ -61,22 +61,22 @@ def inputs(
         )
         return Terms(gradient, residual, scales)
 
-    each = list(map(terms, leaves, gradients, residuals, factors))
+    leaf_terms = list(map(terms, leaves, gradients, residuals, factors))
     start = noise.fold_in(jnp.uint32(0), seed % 2**32 if isinstance(seed, int) else seed)
-    return Inputs(leaves, each, residuals, factors, feedback, noise.fold_in(start, count))
+    return Inputs(leaves, leaf_terms, residuals, factors, feedback, noise.fold_in(start, count))
 
 
 def start(
     groups: Sequence[Group],
     inputs: Inputs,
     add_up: Callable[[Any], Any] = lambda sketches: sketches,
-    but: Any = None,
+    owned_part: Any = None,
 ) -> list[Started]:
     """Encodes the groups.
 
     Args:
         add_up: Sums a pytree over the replicas.
-        but: As for `stages.start`.
+        owned_part: As for `stages.start`.
     """
 
     def sketch(group: Group) -> jax.Array | None:
@@ -86,7 +86,9 @@ def start(
         return stages.sketch(*inputs.of(group), factors, inputs.seed_of(group))
 
     pairs = zip(groups, add_up(list(map(sketch, groups))), strict=True)
-    return [stages.start(*inputs.of(x), inputs.seed_of(x), summed, but) for x, summed in pairs]
+    return [
+        stages.start(*inputs.of(x), inputs.seed_of(x), summed, owned_part) for x, summed in pairs
+    ]
 
 
 def marks(groups: Sequence[Group], inputs: Inputs, parts: int = 1) -> bits.Packed:
@@ -102,7 +104,7 @@ def marks(groups: Sequence[Group], inputs: Inputs, parts: int = 1) -> bits.Packe
 def with_marks(
     groups: Sequence[Group], inputs: Inputs, merged: Sequence[Merged], agreed: bits.Packed
 ) -> list[Merged]:
-    """`merged`, given the union of all replicas' `marks`."""
+    """Returns `merged` with `used` filled in from `agreed`, the union of all replicas' `marks`."""
     shapes = [inputs.terms[i].gradient.shape for group in groups for i in group.marked]
     flags = iter(zero_rows.used(agreed, shapes))
     pairs = zip(groups, merged, strict=True)
@@ -114,10 +116,12 @@ def norms(groups: Sequence[Group], inputs: Inputs, squares: Sequence[jax.Array])
     if not groups:
         return StepNorms(*jnp.zeros((3, 2), jnp.float32))
     leaves = [inputs.leaves[group.members[0]] for group in groups]
-    each = jnp.stack(squares) / jnp.float32([leaf.copies for leaf in leaves])[:, None, None]
+    group_squares = (
+        jnp.stack(squares) / jnp.float32([leaf.copies for leaf in leaves])[:, None, None]
+    )
     kept = jnp.asarray([[inputs.feedback.beta(leaf) * inputs.units.share] for leaf in leaves])
-    size, error = each.sum(0)
-    return StepNorms(size, error, jnp.where(kept == 0, 0, kept**2 * each[:, 1]).sum(0))
+    size, error = group_squares.sum(0)
+    return StepNorms(size, error, jnp.where(kept == 0, 0, kept**2 * group_squares[:, 1]).sum(0))
 
 
 def finish(

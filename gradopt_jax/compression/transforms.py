@@ -71,6 +71,7 @@ def encoder(
 def _transformation(
     owner: str, codec: CodecOrRule, error_feedback: feedback.Setting, seed: int, decoded: bool
 ) -> optax.GradientTransformationExtraArgs:
+    """Builds `compress` if `decoded` is true, and else `encoder`."""
     rule = trees.as_rule(codec, owner)
     carry = feedback.Feedback(owner, error_feedback)
     check_count(owner, "seed", seed)
@@ -98,15 +99,18 @@ def _transformation(
         outputs = step.finish(groups, inputs, merged)
         residuals = step.commit(groups, inputs, merged, outputs, norms.finite)
 
-        def last(group: plan.Group, each: Merged) -> Merged:
-            """The output may take the gradient's buffer, once the residual has read it."""
+        def after_residuals(group: plan.Group, each: Merged) -> Merged:
+            """Returns `each` with a result that the CPU cannot decode before the residuals.
+
+            The residuals have then read the gradient, so the output can take its buffer.
+            """
             if group.kind.route is Route.DENSE or not decoded:
                 return each
             ready = ordering.after([residuals[i] for i in group.members], state.step) >= 0
             result = jax.tree.map(lambda x: jnp.where(ready, x, jnp.zeros_like(x)), each.result)
             return each._replace(result=result)
 
-        late = step.finish(groups, inputs, list(map(last, groups, merged)))
+        late = step.finish(groups, inputs, list(map(after_residuals, groups, merged)))
         outputs = [x if floats.is_narrow(x) else y for x, y in zip(outputs, late, strict=True)]
         factors = step.next_factors(groups, inputs, merged, outputs, norms.finite)
         payloads = list(outputs)

@@ -50,7 +50,7 @@ def combine(
     """
     paths, structure = jax.tree.flatten_with_path(aux)
     leaves = [jnp.asarray(x) for _, x in paths]
-    shapes, counts, fixed = _probe(wire.axis.size, leaves, fn, types, batch)
+    shapes, from_batch, constants = _probe(wire.axis.size, leaves, fn, types, batch)
     examples, axes, added, others = {}, [], {}, {}
     for i, (x, shape) in enumerate(zip(leaves, shapes, strict=True)):
         if shape != x.shape:
@@ -60,12 +60,12 @@ def combine(
             wide = x.astype(jnp.promote_types(x.dtype, jnp.float32))
             wide = wide if weight is None else jnp.where(weight == 0, 0, weight * wide)
             added[i] = wide / wire.axis.size
-        elif counts[i] and jnp.issubdtype(x.dtype, jnp.integer):
+        elif from_batch[i] and jnp.issubdtype(x.dtype, jnp.integer):
             added[i] = x
-        elif fixed[i] is None:
+        elif constants[i] is None:
             others[i] = x
         else:
-            leaves[i] = jnp.asarray(fixed[i], x.dtype)
+            leaves[i] = jnp.asarray(constants[i], x.dtype)
     for i, x in wire.all_reduce(added).items():
         leaves[i] = x.astype(leaves[i].dtype)
     for i, x in wire.all_gather(others).items():
@@ -76,7 +76,11 @@ def combine(
 def _probe(
     replicas: int, leaves: list[jax.Array], fn: Callable[[Any, Any], Any], types: Any, batch: Any
 ) -> tuple[list[Any], list[bool], list[Any]]:
-    """For the whole batch: each leaf's shape, if it depends on the batch, and else its value."""
+    """Traces `fn` on the whole batch's shapes, and returns three lists about the leaves of aux.
+
+    They hold each leaf's shape for the whole batch, whether it depends on the batch's values, and
+    its value if that follows from constants alone, or else None.
+    """
     shapes, unknown = [x.shape for x in leaves], [None] * len(leaves)
     if all(floats.is_float(x) and not x.ndim for x in leaves):
         return shapes, [True] * len(leaves), unknown
@@ -106,13 +110,14 @@ def _probe(
         return jaxprs.bind(eqn, inputs) if is_known else [None] * len(eqn.outvars)
 
     marked = [False] * len(jax.tree.leaves(types)) + [True] * len(arrays)
-    counts = jaxprs.dependent(traced, marked)
-    if all(count or floats.is_float(x) for count, x in zip(counts, leaves, strict=True)):
-        return shapes, counts, unknown
-    return shapes, counts, jaxprs.replay(traced, [None] * len(marked), if_known)
+    from_batch = jaxprs.dependent(traced, marked)
+    if all(count or floats.is_float(x) for count, x in zip(from_batch, leaves, strict=True)):
+        return shapes, from_batch, unknown
+    return shapes, from_batch, jaxprs.replay(traced, [None] * len(marked), if_known)
 
 
 def _batch_axis(owner: str, path: Any, own: Any, whole: Any, replicas: int) -> int:
+    """Returns the axis along which the shape `whole` is `replicas` times the shape `own`."""
     for axis, size in enumerate(own):
         if whole == (*own[:axis], replicas * size, *own[axis + 1 :]):
             return axis

@@ -68,16 +68,18 @@ def decoupled_momentum(
     codec, feedback = Cosines(k, tile), Feedback(owner, True)
     settings = reduction.Settings(lambda path, like: codec, feedback, None, mean=False, decay=decay)
 
-    def own(state: reduction.AllReduceState) -> DecoupledMomentumState:
+    def momentum_state(state: reduction.AllReduceState) -> DecoupledMomentumState:
         totals = state.compression_totals, state.distributed_totals
         return DecoupledMomentumState(state.per_replica_residual, *totals)
 
     def init(params: optax.Params) -> DecoupledMomentumState:
         axis = axes.look_up(axis_name)
         declared_specs(owner, axis, params, param_specs)
-        return own(Sharded(owner, settings, axis, params, param_specs, lead=0).init(axis_name))
+        return momentum_state(
+            Sharded(owner, settings, axis, params, param_specs, lead=0).init(axis_name)
+        )
 
-    def one(
+    def on_device(
         settings: reduction.Settings, gradients: Any, state: reduction.AllReduceState, _: None
     ) -> tuple[Any, reduction.AllReduceState]:
         wire = Wire(axes.find_or_alone(axis_name, owner))
@@ -93,7 +95,7 @@ def decoupled_momentum(
         no_factors = jax.tree.map(lambda _: None, gradients)
         whole = reduction.AllReduceState(jnp.int32(0), state[0], no_factors, *state[1:])
         sharded = Sharded(owner, settings, axis, gradients, param_specs, lead=int(not axis.bound))
-        direction, whole = sharded.update(one, gradients, whole, None)
-        return direction, own(whole)
+        direction, whole = sharded.update(on_device, gradients, whole, None)
+        return direction, momentum_state(whole)
 
     return optax.GradientTransformationExtraArgs(*placeable(init, jit_update(update), axis_name))

@@ -132,24 +132,29 @@ def diloco(
         # Under plain jit the agreed parameters are one array, of which no replica has its own.
         is_shared = not axis.bound or all(map(axis.is_shared, jax.tree.leaves(agreed)))
 
-        def one(own: Any, state: DilocoState, extra: Any) -> tuple[Any, DilocoState]:
+        def on_replica(own: Any, state: DilocoState, extra: Any) -> tuple[Any, DilocoState]:
             bound = axes.find_or_alone(axis_name, owner)
             sync = OuterStep(outer, bound, bound.size > 1 and not is_shared, weight is not None)
             return Rounds(method, own[1], specs).step(sync, own, state, extra)
 
-        return layout.place(one, axis, (gradients, params, weight), state, extra, own_output=True)
+        return layout.place(
+            on_replica, axis, (gradients, params, weight), state, extra, own_output=True
+        )
 
     return optax.GradientTransformationExtraArgs(*placeable(init, jit_update(update), axis_name))
 
 
 def _default_outer(sync_every: int) -> optax.GradientTransformation:
-    """Measured at 4, 15 and 30 steps. The outer gradient of a short interval is mostly noise."""
+    """Returns Nesterov SGD, with a rate and a momentum from measurements at 4, 15 and 30 steps.
+
+    Both are lower for a short interval, whose outer gradient is mostly noise.
+    """
     rate = min(max(sync_every**0.5 / 4, 0.5), 1.0)
     return optax.sgd(rate, momentum=0.3 + 0.3 * rate, nesterov=True)
 
 
 def _own_buffer(x: Any) -> jax.Array:
-    """A copy, since the parameters and the state are donated separately."""
+    """Copies a parameter, so that the parameters and the state can be donated separately."""
     if isinstance(x, jax.ShapeDtypeStruct):
         return jnp.zeros(x.shape, x.dtype)
     return jnp.array(x, jnp.result_type(x))
@@ -169,6 +174,7 @@ def _check_state(owner: str, method: Method, state: DilocoState) -> None:
 
 
 def _check_copies(owner: str, axis: Axis, gradients: Any, params: Any, agreed: Any) -> None:
+    """Refuses parameters that are not copies of `agreed`, and gradients that do not fit them."""
     if params is None and jax.tree.leaves(gradients):
         raise ValueError(f"{owner}: it needs the parameters. Call tx.update(grads, state, params).")
     shapes.entries_for(owner, params, agreed)

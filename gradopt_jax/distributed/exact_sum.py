@@ -36,10 +36,10 @@ def sum_all_reduce(xs: Any, axis_name: AxisName) -> Any:
     for path, x in () if axis.bound else jax.tree.leaves_with_path(xs):
         inputs.check_stacked(owner, f'"{path_name(path)}"', x.shape, axis)
 
-    def one(xs: Any, *_: None) -> tuple[Any, None]:
+    def on_replica(xs: Any, *_: None) -> tuple[Any, None]:
         return Wire(axes.find(axis_name, owner)).all_reduce(xs), None
 
-    return jit_arrays(lambda xs: layout.place(one, axis, xs, None, None)[0])(xs)
+    return jit_arrays(lambda xs: layout.place(on_replica, axis, xs, None, None)[0])(xs)
 
 
 def _wide_enough(x: jax.typing.ArrayLike) -> jax.Array:

@@ -39,7 +39,10 @@ class Place(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Exchange:
-    """Runs where the replica axis is bound. The lists have an entry for each `Place`."""
+    """Gathers sharded parameters and reduces their gradients, each with its own `Settings`.
+
+    Its methods run where the replica axis is bound, and their lists have an entry for each `Place`.
+    """
 
     axis_name: AxisName
     gradients: Settings
@@ -54,10 +57,11 @@ class Exchange:
         return tuple(size * count for size, count in zip(shape, self.grid(spec), strict=True))
 
     def sharded_over(self, spec: P) -> Names:
+        """Returns the replica axes that `spec` names."""
         return tuple(x for x in shards.names_in([spec]) if x in axes.axis_names(self.axis_name))
 
     def unmixed(self, spec: P) -> P:
-        """`spec`, where an axis that the replicas cut is not cut over other mesh axes too."""
+        """Returns `spec` less the other mesh axes in each entry that names a replica axis."""
         return P(*(self.sharded_over(P(entry)) or entry for entry in spec))
 
     def whole(self, places: Sequence[Place], arrays: Sequence[jax.Array]) -> list[jax.Array]:
@@ -107,6 +111,7 @@ class Exchange:
     def _scatter(
         self, names: Names, places: list[Place], arrays: list[Any], weight: Any, salt: Any
     ) -> list[jax.Array]:
+        """Reduce-scatters whole gradients over the axes `names`, to one shard a replica."""
         wire = Wire(self._axis(names))
         stacks = [shards.stacked(x, self.grid(p.spec)) for x, p in zip(arrays, places, strict=True)]
         firsts, n = [x[0] for x in stacks], wire.axis.size
@@ -127,10 +132,14 @@ class Exchange:
         wanted: Sequence[bool],
         *shared: Any,
     ) -> list[jax.Array]:
-        """`fn(replica axes that shard them, places, arrays, *shared)` once a device.
+        """Returns `arrays`, with the `wanted` ones replaced by the results of `fn`.
 
-        Arrays that lie over different axes get separate calls. Otherwise one that has copies on
-        several devices would take its seed from one that has not, and the copies would drift apart.
+        `fn(names, places, arrays, *shared)` runs once a device, where `names` are the replica axes
+        that shard those arrays.
+
+        Arrays that lie over different axes get separate calls. Otherwise an array with copies on
+        several devices would take its seed from one that differs between them, and the copies would
+        drift apart.
         """
         mesh, own = jax.sharding.get_abstract_mesh(), axes.axis_names(self.axis_name)
         bound = *mesh.manual_axes, *own, constraints.SPARE_AXIS
@@ -146,9 +155,14 @@ class Exchange:
             def run(*args: Any, names: Names = names, members: list[int] = members) -> Any:
                 return list(fn(names, [places[i] for i in members], *args))
 
-            args, each = ([arrays[i] for i in members], *shared), [specs[i] for i in members]
+            args, member_specs = (
+                ([arrays[i] for i in members], *shared),
+                [specs[i] for i in members],
+            )
             if others and (split or set(own) <= set(mesh.axis_names)):
-                found = layout.map_shards(run, others, args, (each, *[P()] * len(shared)), each)
+                found = layout.map_shards(
+                    run, others, args, (member_specs, *[P()] * len(shared)), member_specs
+                )
             else:
                 found = run(*args)
             for i, x in zip(members, found, strict=True):
@@ -164,6 +178,11 @@ def _plan(
     salt: Any = 0,
     of_shards: bool = False,
 ) -> tuple[list[plan.Group], step.Inputs]:
+    """Returns the groups and the inputs of an exchange with no residuals.
+
+    With `of_shards`, the arrays are shards, whose payloads travel whole.
+    """
+
     def leaf(place: Place, x: jax.Array) -> Leaf:
         like = jax.ShapeDtypeStruct(x.shape, x.dtype)
         codec = settings.rule(place.path, place.whole) if floats.is_float(x) else Identity()

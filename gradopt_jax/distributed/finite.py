@@ -13,7 +13,9 @@ from gradopt_jax.mesh.state_specs import state_specs
 
 
 def is_finite(tree: Any, param_specs: Any) -> jax.Array:
-    """Whether all floating-point values are. A sum shows that too, and needs no array of flags.
+    """Returns whether all floating-point values in `tree` are finite.
+
+    It tests their sum, which needs no array of flags. A sum that overflows counts as not finite.
 
     Args:
         tree: A pytree like the parameters or a part of them, or an optimizer's state.

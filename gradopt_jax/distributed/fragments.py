@@ -29,6 +29,7 @@ class Cut(NamedTuple):
         return x if self.axis is None else lax.slice_in_dim(x, self.start, self.stop, 1, self.axis)
 
     def into(self, x: jax.Array, part: jax.Array) -> jax.Array:
+        """Returns `x` with this range replaced by `part`."""
         if self.axis is None:
             return part
         return lax.dynamic_update_slice_in_dim(x, part, self.start, self.axis)
@@ -47,7 +48,7 @@ class Fragment:
         return self.structure.unflatten([None if cut is None else cut.of(x) for cut, x in pairs])
 
     def into(self, tree: Any, part: Any) -> Any:
-        """`tree`, with another `part`."""
+        """Returns `tree` with the fragment's values replaced by `part`. It undoes `of`."""
         each = zip(self.cuts, *map(self.structure.flatten_up_to, (tree, part)), strict=True)
         return self.structure.unflatten(
             [x if cut is None else cut.into(x, new) for cut, x, new in each]
@@ -74,7 +75,10 @@ def _whole_leaves(shapes: Sequence[Shape], count: int) -> list[dict[int, Cut]]:
 
 
 def _in_a_line(shapes: Sequence[Shape], specs: Sequence[P], count: int) -> list[dict[int, Cut]]:
-    """The leaves are laid end to end and cut into equal lengths, so that few of them are cut."""
+    """Returns each leaf's cuts by fragment, where a fragment may hold a part of a leaf.
+
+    The leaves are laid end to end and cut into equal lengths, so that few of them are cut.
+    """
     ends = np.cumsum([0, *map(math.prod, shapes)])
     borders = np.linspace(0, ends[-1], count + 1)
     return [

@@ -52,8 +52,9 @@ def value_and_grad(
     if axis_name is None:
         return jax.value_and_grad(fn, has_aux=has_aux)
 
-    def own(axis: Axis, params: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        # The gradient of shared parameters would be summed, densely, before anyone saw it.
+    def on_replica(axis: Axis, params: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        # The parameters are typed as varying. Otherwise JAX would sum their gradient over the
+        # replicas, densely, before it could be compressed.
         value, grads = jax.value_and_grad(fn, has_aux=has_aux)(
             axis.varying(params), *args, **kwargs
         )
@@ -67,10 +68,10 @@ def value_and_grad(
 
     @functools.wraps(fn)
     def value_and_gradients(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        mean, (each, aux, grads) = _place(
-            owner, own, axis_name, params, args, kwargs, stacked_params
+        mean, (own_loss, aux, grads) = _place(
+            owner, on_replica, axis_name, params, args, kwargs, stacked_params
         )
-        loss = each if stacked_params else mean
+        loss = own_loss if stacked_params else mean
         return (loss, aux) if has_aux else loss, grads
 
     return value_and_gradients
@@ -82,8 +83,8 @@ def with_state(owner: str, fn: Callable[..., Any], axis_name: AxisName) -> Calla
     Its keys and its state are treated as `synced_value_and_grad` treats keys and aux.
     """
 
-    def own(axis: Axis, params: Any, args: Any, _: Any) -> tuple[Any, Any]:
-        def agreed(params: Any, batch: Any) -> tuple[Any, Any]:
+    def on_replica(axis: Axis, params: Any, args: Any, _: Any) -> tuple[Any, Any]:
+        def loss_and_state(params: Any, batch: Any) -> tuple[Any, Any]:
             loss, (_, state) = fn(params, batch, *args[1:])
             return loss, state
 
@@ -92,12 +93,12 @@ def with_state(owner: str, fn: Callable[..., Any], axis_name: AxisName) -> Calla
         (loss, (aux, state)), grads = grad_fn(params, batch, *with_own_keys(axis, rest))
         types = jax.tree.map(jax.typeof, params)
         value, examples = auxiliary.combine(
-            owner, Wire(axis), (loss, state), None, agreed, types, batch
+            owner, Wire(axis), (loss, state), None, loss_and_state, types, batch
         )
         return value, (aux, grads, examples)
 
     def run(params: Any, *args: Any) -> tuple[Any, Any]:
-        value, (aux, grads, examples) = _place(owner, own, axis_name, params, args, {})
+        value, (aux, grads, examples) = _place(owner, on_replica, axis_name, params, args, {})
         if not axes.find(axis_name, owner).bound:
             examples = jax.tree.map(lambda x: lax.collapse(x, 0, 2), examples)
         loss, state = examples.into(value)
@@ -115,12 +116,16 @@ def _place(
     kwargs: Any,
     stacked: bool = False,
 ) -> tuple[Any, Any]:
-    """`shared, own = fn(axis, params, args, kwargs)` once a replica. `own` may get stacked."""
+    """Runs `shared, own = fn(axis, params, args, kwargs)` once a replica, and returns both.
+
+    Under plain `jit` it splits the batch `args[0]`, and `own` comes back stacked. With `stacked`,
+    the parameters have a leading replica axis too.
+    """
     axis = axes.find(axis_name, owner)
     if axis.bound:
         return fn(axis, params, args, kwargs)
 
-    def one(params: Any, batch: Any, rest: Any, kwargs: Any) -> tuple[Any, Any]:
+    def on_replica(params: Any, batch: Any, rest: Any, kwargs: Any) -> tuple[Any, Any]:
         params = layout.drop_replica_axis(params) if stacked else params
         shared, own = fn(axes.find(axis_name, owner), params, (batch, *rest), kwargs)
         return shared, layout.add_replica_axis(own)
@@ -128,13 +133,13 @@ def _place(
     check_batch(owner, axis, args)
     for path, shape in shapes_by_path(params).items() if stacked else ():
         inputs.check_stacked(owner, f'with stacked_params, "{path}"', shape, axis)
-    each, given = P(axis_name), (params, args[0], args[1:], kwargs)
-    specs = each if stacked else P(), each, P(), P()
-    return constraints.map_model(owner, one, axis, given, specs, (P(), each))
+    split, given = P(axis_name), (params, args[0], args[1:], kwargs)
+    specs = split if stacked else P(), split, P(), P()
+    return constraints.map_model(owner, on_replica, axis, given, specs, (P(), split))
 
 
 def checked_label(function: str, fn: object, axis_name: AxisName) -> str:
-    """How the errors of a gradient function start, if its first two arguments are right."""
+    """Checks a gradient function's `fn` and `axis_name`, and returns how its errors start."""
     if not callable(fn):
         raise TypeError(f"{function}: the first argument is the loss function, not {fn!r}.")
     axes.check_axis_name(function, axis_name)
@@ -160,13 +165,13 @@ def with_own_keys(axis: Axis, shared: Any) -> Any:
             stacklevel=1,
         )
 
-    def own(x: Any) -> Any:
+    def own_key(x: Any) -> Any:
         if not (isinstance(x, jax.Array) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)):
             return x
         fold = jax.vmap(jax.random.fold_in, (0, None))
         return fold(x.ravel(), axis.index()).reshape(x.shape)
 
-    return jax.tree.map(own, shared)
+    return jax.tree.map(own_key, shared)
 
 
 def check_batch(owner: str, axis: Axis, args: tuple[Any, ...]) -> None:

@@ -56,7 +56,11 @@ def on_shards(
     arrays: Sequence[jax.Array],
     weight: Any,
 ) -> Any:
-    """`fn(whole arrays)`. The gradient of an array with a place is its shard of the mean."""
+    """Returns what `fn` gives for the whole arrays, while it gathers them only where needed.
+
+    An array that has a place is this replica's shard, and its gradient is its shard of the
+    replicas' mean. The other arrays are passed as they are.
+    """
     if not any(places):
         return fn(list(arrays))
     traced, shapes = jax.make_jaxpr(fn, return_shape=True)(whole_types(exchange, places, arrays))
@@ -107,13 +111,18 @@ class _Run:
         return list(map(_array, values))
 
     def _mark(self, x: Any) -> Any:
-        """Leaves are marked one by one, and then travel together."""
+        """Queues a shard for `_gather_marked`, and returns a copy that will be filled in place.
+
+        `gather` marks one leaf at a time, so the queue is what lets a layer's leaves travel
+        together.
+        """
         if not _place(x):
             return x
         self.marked.append(dataclasses.replace(x))
         return self.marked[-1]
 
     def _gather_marked(self) -> None:
+        """Makes the queued shards whole, by a function whose derivative reduces their gradients."""
         marked, self.marked = self.marked, []
         if not marked:
             return
@@ -147,6 +156,7 @@ class _Run:
         return self._moved(eqn, inputs) or jaxprs.bind(eqn, self._used_whole(eqn, inputs))
 
     def _used_whole(self, eqn: jaxprs.Equation, inputs: list[Any]) -> list[Any]:
+        """Gathers the inputs of `eqn`, with a warning if one is a parameter with all its layers."""
         for x in inputs:
             place = _place(x)
             shape = place and self.exchange.whole_shape(x.array.shape, place.spec)
@@ -161,7 +171,10 @@ class _Run:
         return self.whole(inputs)
 
     def _moved(self, eqn: jaxprs.Equation, inputs: list[Any]) -> list[Any]:
-        """The outputs as shards, if the equation leaves the sharded axes alone. Else nothing."""
+        """Runs a transpose, slice, cast or the like on a shard, and returns its outputs as shards.
+
+        It returns an empty list for any other equation, and for one that changes a sharded axis.
+        """
         name, params, place = eqn.primitive.name, eqn.params, _place(inputs[0])
         if not place or any(map(_place, inputs[1:])):
             return []
@@ -199,6 +212,10 @@ class _Run:
         return list(map(_tagged, arrays, places))
 
     def _scan(self, eqn: jaxprs.Equation, inputs: list[Any]) -> list[Any]:
+        """Runs a scan whose constants, inputs and outputs stay shards.
+
+        The carry is gathered, as is an input that is sharded along the scanned axis.
+        """
         constants, carry, scanned = jaxprs.scan_parts(eqn, inputs)
         scanned = [
             self._used_whole(eqn, [x])[0]

@@ -43,7 +43,9 @@ class Agreed(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class OuterStep:
-    """Runs where the replica axis is bound. Other mesh axes are bound only while it sends.
+    """Averages the replicas' `Progress`, and steps the outer optimizer to the next `Agreed`.
+
+    It runs where the replica axis is bound. Other mesh axes are bound only while it sends.
 
     Attributes:
         may_differ: Nothing says that all replicas were handed the same `Agreed`.
@@ -80,7 +82,7 @@ class OuterStep:
         return Agreed(params, outer_state, state)
 
     def _averaged(self, agreed: Agreed) -> Agreed:
-        """Replicas that started apart send their states once, dense."""
+        """Averages `agreed` densely, which replicas that started apart have to do once."""
         wire = Wire(self.axis)
 
         def mean(x: jax.Array) -> jax.Array:
@@ -97,10 +99,12 @@ class OuterStep:
 
 
 def _shared(agreed: Agreed) -> tuple[Any, Any, Any]:
+    """Returns the parts of `agreed` that must be the same on all replicas."""
     return agreed.params, agreed.outer_state, agreed.reduction.factors
 
 
 def _counted(agreed: Agreed, wire: Wire) -> Agreed:
+    """Returns `agreed` with the wire's traffic added to its statistics."""
     totals = agreed.reduction.distributed_totals.with_traffic(wire.collectives, wire.sent_bytes())
     return agreed._replace(reduction=agreed.reduction._replace(distributed_totals=totals))
 
@@ -116,17 +120,20 @@ def _digest(tree: Any) -> jax.Array:
 
 
 def _rounded_like(new: Any, old: Any, count: jax.Array) -> Any:
-    """`new` in the dtypes of `old`. Rounding is random, or a step under half a spacing is lost."""
+    """Returns `new` in the dtypes of `old`, rounded at random with noise seeded from `count`.
+
+    Rounding to the nearest value would lose every step of under half a spacing.
+    """
     leaves, structure = jax.tree.flatten(new)
     seeds = noise.words(noise.fold_in(jnp.uint32(2), count), len(leaves))
 
-    def one(i: int, x: jax.Array, like: jax.Array) -> jax.Array:
+    def rounded(i: int, x: jax.Array, like: jax.Array) -> jax.Array:
         if floats.is_narrow(like):
             x = floats.clip_finite(x, float(jnp.finfo(like.dtype).max))
             x = floats.rounded_at_random(x, like.dtype, noise.mix(noise.places(x) + seeds[i]))
         return x.astype(like.dtype)
 
-    return structure.unflatten(map(one, range(len(leaves)), leaves, jax.tree.leaves(old)))
+    return structure.unflatten(map(rounded, range(len(leaves)), leaves, jax.tree.leaves(old)))
 
 
 def widened(tree: Any) -> Any:

@@ -45,7 +45,7 @@ def per_replica(
     def init(params: optax.Params) -> PerReplicaState:
         return PerReplicaState(layout.init_per_replica(inner.init, axis_name, params))
 
-    def one(own: Any, state: PerReplicaState, shared: Any) -> tuple[Any, PerReplicaState]:
+    def on_replica(own: Any, state: PerReplicaState, shared: Any) -> tuple[Any, PerReplicaState]:
         (gradients, weight), (params, extra) = own, shared
         extra = extra if weight is None else extra | {"replica_weight": weight}
         stored = layout.drop_replica_axis(state.per_replica_state)
@@ -62,7 +62,9 @@ def per_replica(
             layout.check_replica_count(state.per_replica_state, axis, owner)
         if not axis.bound:
             weight = inputs.replica_weight(owner, axis, extra.pop("replica_weight", None))
-        return layout.place(one, axis, (gradients, weight), state, (params, extra), own_output=True)
+        return layout.place(
+            on_replica, axis, (gradients, weight), state, (params, extra), own_output=True
+        )
 
     return optax.GradientTransformationExtraArgs(
         *placeable(init, update if axis_name is None else jit_update(update), axis_name)

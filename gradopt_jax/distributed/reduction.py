@@ -113,7 +113,8 @@ def reduce(
     residuals, factors = slots.read_state(
         settings.feedback, leaves, layout.drop_replica_axis(stored), state.factors
     )
-    # The residuals keep their replica axis: after a reshape, XLA does not work in place.
+    # `read_state` checked the residuals without their replica axis. The step takes them as they are
+    # stored, because XLA does not update a reshaped array in place.
     residuals = slots.slots_like(residuals, stored)
     scalars, active = Scalars(decay=settings.decay), None
     if weights is not None:
@@ -172,7 +173,10 @@ def warn_of_dense_leaves(
 
 
 def relative(weights: jax.Array, mean: bool) -> jax.Array:
-    """What each replica's gradient is multiplied by: NaN if any weight makes no sense."""
+    """Returns what each replica's gradient is multiplied by, given all replicas' weights.
+
+    For a mean the weights are scaled to average 1. If any is negative or not finite, all are NaN.
+    """
     shares = weights
     if mean:
         near_one = weights * (1 / floats.binade(weights.max()))

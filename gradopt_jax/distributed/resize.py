@@ -63,16 +63,16 @@ def resize_state(state: Any, num_replicas: int) -> Any:
             if packing.is_packed(node)
             else (Progress, _mean_progress)
         )
-        each = mean(boxes.as_record(kind, node))
+        averaged = mean(boxes.as_record(kind, node))
         return boxes.in_container_of(
-            node, jax.tree.map(lambda x: np.stack([x] * num_replicas), each)
+            node, jax.tree.map(lambda x: np.stack([x] * num_replicas), averaged)
         )
 
     return jax.tree.map_with_path(resize_unit, state, is_leaf=_is_unit)
 
 
 def _is_unit(node: Any) -> bool:
-    """Whether its arrays cannot be averaged one by one."""
+    """Whether a node is low-bit state or a `Progress`, whose arrays must be averaged together."""
     return packing.is_packed(node) or isinstance(boxes.as_record(Progress, node), Progress)
 
 
@@ -88,7 +88,7 @@ def _mean_progress(old: Progress) -> Progress:
 
 
 def _packed_mean(old: low_bit.Packed) -> low_bit.Packed:
-    """Codes mean nothing without their own scales, so it is the values that are averaged."""
+    """Unpacks the replicas' low-bit state, averages the values, and packs the mean."""
     (replicas, *grid, blocks), bits = old.scales.shape, 8 * old.codes.shape[-1] // low_bit.BLOCK
     # Any shape will do that gives each shard its own blocks.
     shape = (replicas, *grid[:-1], grid[-1] * blocks * low_bit.BLOCK)

@@ -114,7 +114,10 @@ class Rounds:
     def step(
         self, sync: OuterStep, own: tuple[Any, Any, Any], state: DilocoState, extra: dict[str, Any]
     ) -> tuple[optax.Updates, DilocoState]:
-        """`own` has this replica's gradients, its copy and its weight."""
+        """Takes the inner step and the syncs that are due, and returns the updates and the state.
+
+        `own` holds this replica's gradients, its copy of the parameters and its weight.
+        """
         axis, params = sync.axis, own[1]
         local = layout.drop_replica_axis(state.per_replica_state)
         updates, local, taken = axis.varying(self._inner_step(*own, local, extra))
@@ -132,7 +135,8 @@ class Rounds:
         local = layout.add_replica_axis(
             local._replace(work=jnp.where(jnp.stack(closes), 0, local.work))
         )
-        # Both states have the replica axis here: after a reshape, the CPU does not work in place.
+        # The replica axis is added before the rollback, because the CPU would not update the old
+        # state in place if it had to reshape it.
         kept = _rolled_back_unless(taken, local.inner_state, state.per_replica_state.inner_state)
         local = axis.varying(local._replace(inner_state=kept))
         return updates, state._replace(step=step, per_replica_state=local)
@@ -151,6 +155,7 @@ class Rounds:
         updates = ordering.stored_on_cpu(updates)
         updates = jax.tree.map(lambda x, p: jnp.where(taken, x, 0).astype(p.dtype), updates, params)
         more = 1 if weight is None else jnp.where(weight >= 0, weight, jnp.nan)
+        # The magnitude of `work` adds up the weights, and its sign records a skipped step.
         work = jnp.abs(local.work) + jnp.where(taken, more, 0)
         work = jnp.where(taken & ~jnp.signbit(local.work), work, -work)
         return updates, local._replace(inner_state=state, work=work), taken
@@ -160,7 +165,7 @@ class Rounds:
         every, delay, count = self.method.sync_every, self.method.delay, len(self.fragments)
 
         def wrapped(step: jax.Array) -> jax.Array:
-            """The count never returns to the first `delay` steps, when nothing is in flight."""
+            """Wraps the count so that the first `delay` steps, which apply no sync, run once."""
             return jnp.where(step < delay, step, (step - delay) % every + delay)
 
         # The last fragment's rounds end at multiples of `sync_every`, the others' in between.
@@ -168,6 +173,7 @@ class Rounds:
         return step % every + 1 == ends, step + 1 == ends + delay, wrapped(step + 1)
 
     def _agreed(self, state: DilocoState, i: int) -> Agreed:
+        """Returns fragment `i`'s part of the state. `_with_agreed` writes it back."""
         fragment, whole = self.fragments[i], state.outer_reduction
         stored = whole.per_replica_residual, whole.factors
         residual, factors = (
@@ -211,6 +217,8 @@ class _Turn:
     applies: jax.Array
 
     def prompt(self, agreed: Agreed, change: optax.Updates) -> tuple[Agreed, optax.Updates]:
+        """Syncs with no delay, if one is due, and returns the next `agreed` and the update."""
+
         def run(agreed: Agreed) -> Agreed:
             return self.sync(self.layout, agreed, self._progress(agreed, change))
 
@@ -220,6 +228,10 @@ class _Turn:
     def delayed(
         self, agreed: Agreed, change: optax.Updates, local: DelayedLocal, i: int
     ) -> tuple[Agreed, optax.Updates, DelayedLocal]:
+        """Applies fragment `i`'s waiting sync if it is due, and queues the next if a round ends.
+
+        It returns the next `agreed`, the update, and the next `local`.
+        """
         waiting = local.in_flight[i]
         agreed = ordering.only_if(
             self.applies, lambda x: self.sync(self.layout, x, waiting), agreed
@@ -240,6 +252,7 @@ class _Turn:
         return layout.drop_replica_axis(optax.tree.where(self.applies, jumps, change))
 
     def _progress(self, agreed: Agreed, change: optax.Updates) -> Progress:
+        """Returns what this replica would bring to a sync once `change` is added to its copy."""
         moved = jax.tree.map(lambda a, p, u: a - p - u, widened(agreed.params), self.copy, change)
         is_healthy = jnp.isfinite(self.work) & is_finite(self.copy, self.layout.param_specs)
         # A replica that skipped some steps has moved less already, so it keeps its full weight.
@@ -249,12 +262,15 @@ class _Turn:
 
 
 def _rolled_back_unless(taken: jax.Array, new: optax.OptState, old: optax.OptState) -> Any:
-    """The inner state after a step. A tracker keeps what it saw, so that the fault can be found."""
+    """Returns the inner state `new` if the step is `taken`, and else `old`.
 
-    def one(path: boxes.Path, new: jax.Array, old: jax.Array) -> jax.Array:
+    The totals of `track_gradients` are never rolled back, so that the fault can be found in them.
+    """
+
+    def select(path: boxes.Path, new: jax.Array, old: jax.Array) -> jax.Array:
         return new if "gradient_totals" in boxes.names(path) else jnp.where(taken, new, old)
 
-    return jax.tree.map_with_path(one, new, old)
+    return jax.tree.map_with_path(select, new, old)
 
 
 def _with(items: Sequence[Any], i: int, item: Any) -> tuple[Any, ...]:

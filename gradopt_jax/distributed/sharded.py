@@ -111,6 +111,8 @@ class Sharded:
         )
 
     def _regrid(self, state: AllReduceState, add: bool) -> AllReduceState:
+        """Adds or drops the leading axes of size 1 that place a shard's factor in the grid."""
+
         def change(spec: P, x: jax.Array) -> jax.Array:
             rank = len(spec) if any(spec) else 0
             return x.reshape((1,) * rank + x.shape if add else x.shape[rank:])
@@ -118,24 +120,24 @@ class Sharded:
         return state._replace(factors=self._each(change, state.factors)) if self.names else state
 
     def init(self, axis_name: Any) -> AllReduceState:
-        def one() -> AllReduceState:
+        def on_device() -> AllReduceState:
             params = self.structure.unflatten(self.locals)
             return self._regrid(initial_state(self.settings, params, axis_name), add=True)
 
         if not self.names:
-            return one()
-        specs = self._state_specs(jax.eval_shape(one))
+            return on_device()
+        specs = self._state_specs(jax.eval_shape(on_device))
         names = self.axis.names if self.axis and not self.axis.bound else ()
-        return jax.jit(lambda: layout.map_shards(one, (*names, *self.names), (), (), specs))()
+        return jax.jit(lambda: layout.map_shards(on_device, (*names, *self.names), (), (), specs))()
 
     def update(
         self, fn: Callable[..., Any], gradients: Any, state: AllReduceState, weight: Any
     ) -> Any:
         """`fn(settings, gradients, state, weight)` on each device, with all axes bound."""
 
-        def one(own: Any, state: AllReduceState, _: None) -> Any:
+        def on_device(own: Any, state: AllReduceState, _: None) -> Any:
             updates, state = fn(self.settings, own[0], self._regrid(state, add=False), own[1])
             return updates, self._regrid(state, add=True)
 
         split = layout.Split((self.param_specs, P()), self.param_specs, self._state_specs(state))
-        return layout.place(one, self.axis, (gradients, weight), state, None, split=split)  # type: ignore[arg-type]
+        return layout.place(on_device, self.axis, (gradients, weight), state, None, split=split)  # type: ignore[arg-type]

@@ -88,16 +88,21 @@ def synced_value_and_grad(
         axis, structure = axes.find(axis_name, owner), jax.tree.structure(params)
         arrays = [jnp.asarray(x) for x in jax.tree.leaves(params)]
         served = list(map(exchange.unmixed, specs.each))
-        own = functools.partial(step.run, structure, served)
+        on_replica = functools.partial(step.run, structure, served)
         gradients.check_batch(owner, axis, args)
         if axis.bound:
-            value, examples, grads = own(arrays, args[0], args[1:], kwargs)
+            value, examples, grads = on_replica(arrays, args[0], args[1:], kwargs)
         else:
             arrays = list(map(shards.placed, arrays, served))
-            each = [shards.only(spec, axis.names) for spec in specs.each]
+            replica_specs = [shards.only(spec, axis.names) for spec in specs.each]
             given, shared, split = (arrays, args[0], args[1:], kwargs), P(), P(axis_name)
             value, examples, grads = constraints.map_model(
-                owner, own, axis, given, (each, split, shared, shared), (shared, split, each)
+                owner,
+                on_replica,
+                axis,
+                given,
+                (replica_specs, split, shared, shared),
+                (shared, split, replica_specs),
             )
             grads = list(map(shards.placed, grads, specs.each))
         loss, aux = examples.into(value)
@@ -124,7 +129,10 @@ class _Specs:
 
 
 def _mesh_of(tree: Any, axis_name: AxisName) -> contextlib.AbstractContextManager[Any]:
-    """A trainer that gives `jit` its shardings need not have set a mesh. The arrays know it."""
+    """Returns a context that sets the mesh of the arrays in `tree`, if the caller has set none.
+
+    A trainer that gives `jit` its shardings need not have called `jax.set_mesh`.
+    """
     if jax.sharding.get_abstract_mesh().empty and axes.look_up(axis_name) is None:
         for x in jax.tree.leaves(tree):
             if isinstance(x, jax.Array) and not (mesh := jax.typeof(x).sharding.mesh).empty:
@@ -133,6 +141,10 @@ def _mesh_of(tree: Any, axis_name: AxisName) -> contextlib.AbstractContextManage
 
 
 def _settings(owner: str, role: str, codec: CodecOrRule, min_size: int) -> reduction.Settings:
+    """Returns the settings for the argument named `role`, which is "codec" or "weights".
+
+    They refuse codecs that need error feedback, and round gradients without bias.
+    """
     settings = reduction.Settings.checked(owner, codec, False, min_size, 0)
 
     def allowed(chosen: BaseCodec, what: str) -> BaseCodec:
@@ -176,8 +188,9 @@ class _Step:
             gradients.with_own_keys(wire.axis, (rest, kwargs)),
         )
 
-        def changed(change: Any, arrays: list[Any], *args: Any) -> list[Any]:
-            new = change([places[i] for i in at_once], [arrays[i] for i in at_once], *args)
+        def exchanged(method: Any, arrays: list[Any], *args: Any) -> list[Any]:
+            """Applies a method of `Exchange` to the arrays that do not go layer by layer."""
+            new = method([places[i] for i in at_once], [arrays[i] for i in at_once], *args)
             by_number = dict(zip(at_once, new, strict=True))
             return [by_number.get(i, x) for i, x in enumerate(arrays)]
 
@@ -197,9 +210,9 @@ class _Step:
                 if not (y or any(x.spec))
             },
         )
-        arrays = wire.axis.varying(changed(exchange.whole, arrays))
+        arrays = wire.axis.varying(exchanged(exchange.whole, arrays))
         found, grads = jax.value_and_grad(own_value, has_aux=True)(arrays)
-        grads = changed(exchange.reduce, grads, weight, stateless.fingerprint(found[0]))
+        grads = exchanged(exchange.reduce, grads, weight, stateless.fingerprint(found[0]))
         types, probed = (
             layers.whole_types(exchange, layered, arrays),
             functools.partial(value, shared=(rest, kwargs)),
@@ -209,15 +222,15 @@ class _Step:
     def _places(
         self, axis: axes.Axis, params: Any, specs: Sequence[P]
     ) -> tuple[list[Place], list[Any]]:
-        """Each leaf's place, and the same again for those that go layer by layer."""
+        """Returns each leaf's place, and a copy with None unless the leaf goes layer by layer."""
         places, layered = [], []
         for (path, x), spec in zip(boxes.leaves_with_path(params), specs, strict=True):
             whole = jax.ShapeDtypeStruct(self.exchange.whole_shape(x.shape, spec), x.dtype)
             place = Place(path_name(path), whole, spec)
             places.append(place)
             # A checked region cannot type a gradient that is agreed on inside the backward pass.
-            can = not axis.checked or len(self.exchange.sharded_over(spec)) == len(axis.names)
-            layered.append(place if can and x.size and self.per_layer(place.path) else None)
+            can_layer = not axis.checked or len(self.exchange.sharded_over(spec)) == len(axis.names)
+            layered.append(place if can_layer and x.size and self.per_layer(place.path) else None)
         return places, layered
 
     def _relative_weight(self, wire: Wire, batch: Any) -> jax.Array | None:

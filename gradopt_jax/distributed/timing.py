@@ -39,7 +39,11 @@ class Stopwatch:
     def start(
         self, axis: Axis, shard_axes: tuple[Any, ...], gradients: Any
     ) -> tuple[Any, jax.Array]:
-        """The gradients, which now wait for the lap, and the time since the last sync."""
+        """Returns the gradients and the milliseconds since the last sync.
+
+        The gradients keep their values but depend on the lap, so that the sync cannot start before
+        it.
+        """
         busy = self._lap_after(axis, shard_axes, gradients)
         return floats.nan_unless(~(busy < 0), gradients), busy
 

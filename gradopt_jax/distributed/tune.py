@@ -128,7 +128,10 @@ def _only(wanted: Any, tree: Any) -> Any:
 
 
 def choose(trials: Sequence[Trial]) -> Any:
-    """The gentlest codec that is nearly the fastest. Of equals, the one that drops fewest bytes."""
+    """Returns the codec that errs least among those within 10% of the fastest.
+
+    Of codecs with equal errors, it picks the one that sends the most bytes.
+    """
     limit = _MARGIN * min(trial.time_ms for trial in trials)
     quick = [trial for trial in trials if trial.time_ms <= limit]
     return min(quick, key=lambda trial: (trial.relative_error, -trial.bytes_sent)).codec
@@ -147,17 +150,20 @@ def _stacked(owner: str, params: Any, sample: Any, axis: Axis, param_specs: Any)
         bell = noise.uniform(seed, math.prod(shape)) - noise.uniform(~seed, math.prod(shape))
         return bell.reshape(shape).astype(x.dtype)
 
-    def one(given: Any) -> Any:
+    def on_device(given: Any) -> Any:
         seed = noise.seed_from(jax.random.key(axis.index()))
         pairs = zip(leaves, specs, strict=True)
         return layout.add_replica_axis(given or [random(x, spec, seed) for x, spec in pairs])
 
     given, outputs = jax.tree.leaves(sample), [P(axis.name, *spec) for spec in specs]
-    stack = jax.jit(lambda x: layout.map_shards(one, names, [x], [specs if x else []], outputs))
+    stack = jax.jit(
+        lambda x: layout.map_shards(on_device, names, [x], [specs if x else []], outputs)
+    )
     return structure.unflatten(stack(given))
 
 
 def _try(codec: Any, tx: Any, state: Any, params: Any, gradients: Any) -> Trial:
+    """Compiles and runs one `all_reduce`, and then times it `_REPEATS` times."""
     step = jax.jit(lambda gradients, state: tx.update(gradients, state, params), donate_argnums=1)
     output, state = step(gradients, state)
     error = float(_relative_error(output, gradients))

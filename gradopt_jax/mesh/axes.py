@@ -118,24 +118,24 @@ def find(axis_name: AxisName, owner: str) -> Axis:
 def zeros(likes: Any) -> Any:
     """Zeros of exactly the types that `jax.eval_shape` found, as a branch of a `cond` needs."""
 
-    def one(like: jax.ShapeDtypeStruct) -> jax.Array:
+    def zeros_like(like: jax.ShapeDtypeStruct) -> jax.Array:
         x = jnp.zeros(like.shape, like.dtype)
         if like.sharding is not None and any(like.sharding.spec):
             x = jax.sharding.reshard(x, like.sharding.spec)
         return x
 
-    return at_least_as_varying(jax.tree.map(one, likes), likes)
+    return at_least_as_varying(jax.tree.map(zeros_like, likes), likes)
 
 
 def at_least_as_varying(tree: Any, likes: Any) -> Any:
     """`tree`, typed as varying over the manual axes over which `likes` varies."""
 
-    def one(x: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
+    def cast(x: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
         wanted = like.manual_axis_type.varying if like.manual_axis_type else frozenset()
         missing = tuple(wanted - jax.typeof(x).mat.varying)
         return lax.pcast(x, missing, to="varying") if missing else x
 
-    return jax.tree.map(one, tree, likes)
+    return jax.tree.map(cast, tree, likes)
 
 
 def find_or_alone(axis_name: AxisName, owner: str) -> Axis:

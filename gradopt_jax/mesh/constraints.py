@@ -28,7 +28,11 @@ _NESTING = (*jaxprs.CALLS, *jaxprs.CHECKPOINTS, "scan", "while", "cond")
 def map_model(
     owner: str, fn: Callable[..., Any], axis: Axis, args: Any, in_specs: Any, out_specs: Any
 ) -> Any:
-    """`layout.map_shards` over the replica axis, for `fn(params, batch, ...)` with constraints."""
+    """Runs `fn(params, batch, ...)` once a replica, as `layout.map_shards` does.
+
+    It first traces `fn` with the axis bound. If JAX refuses that with an error about the axis, it
+    traces `fn` outside, and replays that trace without the axis in its shardings.
+    """
     unpinned = _Unpinning(owner, (*axis.names, SPARE_AXIS)).equation
 
     def checked(*args: Any) -> Any:
@@ -43,6 +47,7 @@ def map_model(
     try:
         return layout.map_shards(checked, axis.names, args, in_specs, out_specs)
     except Exception as error:
+        # The refusal is recognised by its text. "anual" matches both "Manual" and "manual".
         signs = "anual", *(x for name in axis.names for x in (repr(name), f"`{name}`", f"V:{name}"))
         if str(error).startswith(owner) or not any(sign in str(error) for sign in signs):
             raise
@@ -104,7 +109,8 @@ def _trace_outside(
 
     if not set(axis.names) & set(mesh.explicit_axes):
         return trace(mesh)
-    # Explicit types must divide evenly, and one replica's batch may not. Over a size of 1, all do.
+    # An Explicit axis must divide an array evenly, and may not divide one replica's batch. If the
+    # trace fails, it is repeated on a mesh whose replica axes have size 1.
     with contextlib.suppress(Exception):
         return trace(mesh)
     sizes = [1 if name in axis.names else size for name, size in mesh.shape.items()]
@@ -133,7 +139,8 @@ class _Unpinning:
 
     def equation(self, eqn: jaxprs.Equation, inputs: list[Any]) -> Sequence[Any]:
         name = eqn.primitive.name
-        if name in jaxprs.CUSTOM_DERIVATIVES:  # The derivative has been taken.
+        # The trace is already differentiated, so a custom derivative's rule is no longer needed.
+        if name in jaxprs.CUSTOM_DERIVATIVES:
             return jaxprs.replay(jaxprs.callee(eqn), inputs, self.equation)
         if name == _PIN and not jax.sharding.get_abstract_mesh().auto_axes:
             return inputs
@@ -165,6 +172,10 @@ class _Unpinning:
         )
 
     def _parameter(self, x: Any, nesting: bool = False) -> Any:
+        """Returns an equation's parameter for the current mesh, without the dropped axes.
+
+        With `nesting`, a jaxpr in the parameter is traced again in the same way.
+        """
         mesh = jax.sharding.get_abstract_mesh()
         if isinstance(x, NamedSharding):
             return NamedSharding(mesh, shards.without(x.spec, self.dropped))

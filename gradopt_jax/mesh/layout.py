@@ -37,14 +37,16 @@ def init_per_replica(make: Callable[..., Any], axis_name: AxisName, *args: Any) 
     """`make(*args)` once a replica, each copy on its own device. Without an axis, one copy."""
     axis = axes.look_up(axis_name)
 
-    def one(*args: Any) -> Any:
+    def on_replica(*args: Any) -> Any:
         return add_replica_axis(make(*args))
 
     if axis is None:
-        return one(*args)
+        return on_replica(*args)
     if axis.bound:
-        return axis.varying(one(*args))
-    return jax.jit(lambda x: map_shards(one, axis.names, x, [P()] * len(x), P(axis.name)))(args)
+        return axis.varying(on_replica(*args))
+    return jax.jit(lambda x: map_shards(on_replica, axis.names, x, [P()] * len(x), P(axis.name)))(
+        args
+    )
 
 
 def check_replica_count(tree: Any, axis: Axis, owner: str) -> None:
@@ -98,19 +100,23 @@ def place(
     if not names:
         return fn(own, state, shared)
 
-    def one(own: Any, state: Any, shared: Any) -> tuple[Any, Any]:
+    def on_device(own: Any, state: Any, shared: Any) -> tuple[Any, Any]:
         output, state = fn(drop_replica_axis(own) if lead else own, state, shared)
         return add_replica_axis(output) if lead and own_output else output, state
 
     def stacked(specs: Any) -> Any:
         return jax.tree.map(lambda spec: P(*lead, *spec), specs)
 
-    kept = split.state or jax.tree.map_with_path(
+    state_specs = split.state or jax.tree.map_with_path(
         lambda path, _: P(*lead) if is_per_replica(path) else P(), state
     )
     outputs = stacked(split.output) if own_output else split.output
     return map_shards(
-        one, names, (own, state, shared), (stacked(split.own), kept, P()), (outputs, kept)
+        on_device,
+        names,
+        (own, state, shared),
+        (stacked(split.own), state_specs, P()),
+        (outputs, state_specs),
     )
 
 
@@ -186,7 +192,7 @@ def _moved(x: jax.Array, spec: P, names: Sequence[Any]) -> jax.Array:
 
 
 def on_host(x: Any) -> np.ndarray:
-    """All of an array. If it spans processes, call this in all."""
+    """Returns a whole array in NumPy. If it spans processes, every process must call this."""
     if isinstance(x, jax.Array) and not (x.is_fully_addressable or x.is_fully_replicated):
         with jax.set_mesh(None):
             return multihost_utils.process_allgather(x, tiled=True)

@@ -27,7 +27,7 @@ def without(spec: P, names: Sequence[Hashable], ndim: int = 0) -> P:
 
 
 def only(spec: P, names: Sequence[Hashable]) -> P:
-    """`spec` less all mesh axes but some."""
+    """Returns `spec` with only the mesh axes in `names`."""
     return without(spec, [name for name in names_in([spec]) if name not in names])
 
 
@@ -72,7 +72,10 @@ def placement(x: Any) -> P:
 
 
 def on_ambient_mesh(x: jax.Array) -> jax.Array:
-    """An array from the host has no mesh in its type, and some operations want theirs equal."""
+    """Returns `x`, replicated over a mesh with Explicit axes if its type has no mesh.
+
+    An array from the host has no mesh in its type, and some operations need equal meshes.
+    """
     lacks_it = jax.typeof(x).sharding.mesh.empty and jax.sharding.get_abstract_mesh().explicit_axes
     return jax.sharding.reshard(x, P()) if lacks_it else x
 

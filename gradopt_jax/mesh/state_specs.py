@@ -48,14 +48,19 @@ def state_specs(state: Any, axis_name: AxisName, *, param_specs: Any = None) -> 
 
 
 def _of_parameter(names: Names, shape: Sequence[int], given: dict[Names, Any]) -> Any:
-    """The spec of the parameter whose path lies within `names`, if this array follows it."""
+    """Returns the spec of a state's array, from the parameter whose path lies within `names`.
+
+    It is None if `given` has no spec for such a parameter, and `P()` if the array is a count or a
+    summary, or if the spec does not fit its shape.
+    """
     starts = [
         (i, stop)
         for i in range(len(names))
         for stop in range(i, len(names) + 1)
         if names[i:stop] in given
     ]
-    # A chain numbers its states as a list does its parameters, so there the last match counts.
+    # The states of a chain and the parameters in a list both have digits for names. So if every
+    # match starts with a digit, the one that ends last counts.
     by_name = [x for x in starts if not names[x[0]].isdigit()]
     start, stop = by_name[0] if by_name else max(starts, key=lambda x: x[1], default=(0, 0))
     spec = given.get(names[start:stop])
@@ -110,13 +115,13 @@ def _edit(state: Any, params: Any, change: Callable[[boxes.Path, Any, Any], Any]
     nodes = jax.tree.leaves_with_path(params, boxes.is_box)
     owners = {boxes.names(path): x for path, x in nodes if boxes.is_box(x)}
 
-    def one(path: boxes.Path, node: Any) -> Any:
+    def edited(path: boxes.Path, node: Any) -> Any:
         names = boxes.names(path)
         endings = [names[i:] for i in range(len(names) + 1) if names[i:] in owners]
         is_filled = endings and boxes.is_box(node) and jax.tree.leaves(node)
         return change(path, node, owners[endings[0]]) if is_filled else node
 
-    return jax.tree.map_with_path(one, state, is_leaf=boxes.is_box) if owners else state
+    return jax.tree.map_with_path(edited, state, is_leaf=boxes.is_box) if owners else state
 
 
 def _fitting_names(box: Any, own: Any, lead: int) -> tuple[Any, ...]:
@@ -143,7 +148,13 @@ def map_params_refusal(what: str) -> ValueError:
 
 
 def _for_map_params(state: Any) -> Any:
-    def one(path: boxes.Path, node: Any) -> Any:
+    """Adapts the state that `init` made from the placeholder of `optax.tree_map_params`.
+
+    Optax treats each placeholder as a pytree like the parameters. So factors and summaries become
+    plain leaves, and per-replica state is refused.
+    """
+
+    def adapted(path: boxes.Path, node: Any) -> Any:
         if is_placeholder(node) and layout.is_per_replica(path):
             raise map_params_refusal("what each replica keeps for itself")
         is_summary = is_placeholder(node) and {"factors", *_SUMMARIES}.intersection(
@@ -151,4 +162,4 @@ def _for_map_params(state: Any) -> Any:
         )
         return 0 if is_summary else node
 
-    return jax.tree.map_with_path(one, state, is_leaf=is_placeholder)
+    return jax.tree.map_with_path(adapted, state, is_leaf=is_placeholder)

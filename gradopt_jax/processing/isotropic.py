@@ -53,6 +53,8 @@ def isotropic(*, stacked: int = 0) -> optax.GradientTransformationExtraArgs:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _evened(x: jax.Array, stacked: int) -> jax.Array:
+    """Applies `_at_their_mean` to each matrix of a leaf, in at least float32."""
+
     def run(x: jax.Array) -> jax.Array:
         matrices = x.reshape(*x.shape[:stacked], -1, x.shape[-1])
         wide = _at_their_mean(matrices.astype(jnp.promote_types(x.dtype, jnp.float32)))
@@ -67,6 +69,11 @@ def _evened(x: jax.Array, stacked: int) -> jax.Array:
 
 
 def _at_their_mean(x: jax.Array) -> jax.Array:
+    """Returns the matrices on the last two axes, with each one's singular values at their mean.
+
+    Newton-Schulz steps take the singular values to 1. The result is then scaled to fit `x` by least
+    squares, and that scale is the mean.
+    """
     is_wide = x.shape[-2] <= x.shape[-1]
 
     def gram(q: jax.Array) -> jax.Array:
@@ -88,7 +95,11 @@ def _at_their_mean(x: jax.Array) -> jax.Array:
 
 
 def _gains() -> list[float]:
-    """What each step scales by first, so that both ends of the range that is left fare alike."""
+    """Returns the factor that each Newton-Schulz step first multiplies the matrix by.
+
+    The singular values lie between `low` and `_MARGIN`. Each factor is chosen so that the step maps
+    both ends of that range to the same value, which is the next `low`.
+    """
     gains, low = [], _SMALLEST
     while low < 0.995:
         gains.append(gain := math.sqrt(3 / (low**2 + low * _MARGIN + _MARGIN**2)))

@@ -19,13 +19,16 @@ class ProcessorState(NamedTuple):
     switchable: jax.Array | None
     parameters: dict[str, jax.Array]
     arguments: dict[str, jax.Array]
-    """What the factory was last given. If that changes, as under a schedule, it wins."""
+    """The factory's last arguments. One that changes, as under a schedule, sets its parameter."""
     buffers: dict[str, optax.OptState]
     tracked: tracking.TrackState
 
 
 def _suggesting(factory: Any) -> Any:
-    """Answers a misspelt keyword with near matches. `inject_hyperparams` needs the signature."""
+    """Wraps a factory so that the error for a misspelt keyword suggests near matches.
+
+    The wrapper keeps the factory's signature, which `optax.inject_hyperparams` reads.
+    """
     known = inspect.signature(factory).parameters
 
     @functools.wraps(factory)

@@ -92,14 +92,16 @@ def scale_by_mean_norm(pull: Scalar = 0.9) -> optax.GradientTransformationExtraA
 def _clip_spike(
     x: jax.Array, memory: jax.Array, z_score: jax.Array, decay: jax.Array, warmup_steps: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
+    """Clips one leaf, and updates its memory: the step count, and its norm's mean and deviation."""
     steps, mean, deviation = memory
     norm = norms.of(x)
     # Without a floor under the deviation, a leaf whose norm was constant could never grow.
     spread = jnp.maximum(deviation, 0.01 * mean)
     spread = jnp.where(steps >= jnp.maximum(warmup_steps, 1), spread, jnp.inf)
     limit, weight = mean + z_score * spread, jnp.maximum(1 - decay, 1 / (steps + 1))
-    # A lasting rise has to make the statistics grow. With a long memory the deviation does, if it
-    # learns from 2 deviations up or more. With a short one, the mean has to.
+    # `reach` caps how far above the mean a norm counts in the statistics, and must still let them
+    # follow a lasting rise. With a long memory the deviation grows if the cap is 2 deviations or
+    # more. With a short memory the mean has to grow, so the cap is also a multiple of the mean.
     reach = jnp.where(z_score < 2, 3, z_score) * spread
     reach = jnp.maximum(reach, mean * jnp.expm1(4 * (1 - decay) ** 2))
     change = jnp.minimum(norm - mean, reach)

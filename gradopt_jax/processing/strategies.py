@@ -22,7 +22,7 @@ FACTORIES: dict[str, Callable[[Mapping[str, Any]], optax.GradientTransformation]
 }
 NAMES = list(FACTORIES)
 REMEMBER_GRADIENTS = ("adaptive_scaling", "smoothing", "accumulation")
-"""Their states are clean when all zeros. That of dropout is seeds, which go on."""
+"""The strategies whose state is reset by zeroing it. Dropout's state is seeds, which are kept."""
 _ALIASES = {"adaptive": "adaptive_scaling"}
 
 

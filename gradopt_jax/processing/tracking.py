@@ -42,6 +42,8 @@ def track_gradients() -> optax.GradientTransformationExtraArgs:
 
 
 def tracker(owner: str) -> optax.GradientTransformationExtraArgs:
+    """Builds `track_gradients`, with errors that name `owner`."""
+
     def init(params: optax.Params) -> TrackState:
         leaves, structure = jax.tree.flatten(params)
         rows = [jnp.asarray(np.int32(row)) for row in range(1, len(leaves) + 1)]
@@ -60,6 +62,7 @@ def tracker(owner: str) -> optax.GradientTransformationExtraArgs:
 
 @jax.jit
 def _observe(totals: GradientTotals, leaves: Sequence[jax.Array | None]) -> GradientTotals:
+    """Adds one step's norms and sparsities to `totals`, in which row 0 is the whole tree."""
     reals = [jnp.zeros(0, jnp.float32) if x is None else floats.widen(x) for x in leaves]
     each = _measure_all(reals)
     rows = jnp.concatenate([each.sum(0, keepdims=True), each])

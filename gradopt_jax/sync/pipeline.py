@@ -61,7 +61,8 @@ def run(
     valid = norms.finite if active is None else norms.finite & active
     residuals = step.commit(groups, inputs, merged, outputs, valid)
     if tiles.is_gpu() and any(map(floats.is_narrow, jax.tree.leaves(residuals))):
-        # It would write these last of all, and hold the gradients until the optimizer has run.
+        # A GPU would write narrow residuals last of all, and so hold the gradients until the
+        # optimizer has run. Decoding the outputs behind the same barrier puts the residuals first.
         residuals, results = ordering.stored((residuals, [each.result for each in merged]))
         merged = [each._replace(result=x) for each, x in zip(merged, results, strict=True)]
         outputs = step.finish(groups, inputs, merged, active)
@@ -73,7 +74,10 @@ def run(
 def _overflow(
     groups: Sequence[Group], inputs: Inputs, merged: Sequence[Any], outputs: list[Any]
 ) -> jax.Array | float:
-    """NaN if an output is not finite, and else 0. An encoded mean cannot overflow."""
+    """Returns NaN if adding up the replicas gave a value that is not finite, and else 0.
+
+    For a mean only the dense groups are checked, since an encoded mean cannot overflow.
+    """
     if inputs.units.mean:
         pairs = zip(groups, merged, strict=True)
         outputs = [

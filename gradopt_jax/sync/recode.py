@@ -61,6 +61,10 @@ def _add_up(
     arrived: Payload,
     me: jax.Array,
 ) -> Part:
+    """Adds the payloads that `arrived` to this replica's part of a group, and encodes the sum.
+
+    `me` is this replica's index, which is also that of its part.
+    """
     peers, part = (me + jnp.arange(1, units.replicas)) % units.replicas, kind.rows.part
     if units.rounds_own:
         peers, terms = jnp.arange(units.replicas), jax.tree.map(jnp.zeros_like, terms)
@@ -80,7 +84,8 @@ def _add_up(
     payload, error, size, left = kind.rows.read(
         combine, add, terms, (info, others), scalars, only=me
     )
-    # Unless it was a loop, `start` has measured the owned rows too.
+    # `stages.start` skips the owned rows only in a sliced read. Otherwise it has counted their
+    # norms already.
     size = size if kind.rows.is_sliced() else jnp.zeros_like(size)
     if terms[0].residual is not None:  # The error is held until the step is known to be finite.
         error = stages.as_residual(error, terms[0].residual.dtype, seed)
@@ -92,6 +97,7 @@ def _add_up(
 def _add_rows(
     kind: Kind, units: Units, rows: tuple[jax.Array, Any], sides: tuple[RowInfo, Any]
 ) -> Any:
+    """Returns the payload of the rows' sum, its error, and the norms of the own rows and error."""
     (own, scales), (info, others) = rows, sides
     if isinstance(others, list):
         others = sum(units.share * kind.core.decode_rows(x, kind.row) for x in others)

@@ -27,7 +27,11 @@ class Exchanged(NamedTuple):
 
 
 def start(wire: Wire, bucket: Bucket, inputs: Inputs) -> list[Started]:
-    """This replica's payloads. Those that add up share their seeds, and the others must not."""
+    """Encodes a bucket on this replica.
+
+    On the `ADDING` routes all replicas use one seed, so that their payloads can be added. On the
+    others, each replica folds its index into the seed.
+    """
     route = bucket[0].kind.route
     if route not in ADDING:
         inputs = inputs._replace(seed=noise.fold_in(inputs.seed, wire.axis.index()))
@@ -36,6 +40,7 @@ def start(wire: Wire, bucket: Bucket, inputs: Inputs) -> list[Started]:
 
 
 def exchange(wire: Wire, bucket: Bucket, inputs: Inputs, started: Sequence[Started]) -> Exchanged:
+    """Runs the collectives of a bucket's route on the payloads that `start` returned."""
     route, squares = bucket[0].kind.route, [each.squares for each in started]
     if route in ADDING:
         return Exchanged(add(wire, bucket, inputs, started)[0], squares)
@@ -62,10 +67,13 @@ def exchange(wire: Wire, bucket: Bucket, inputs: Inputs, started: Sequence[Start
 def add(
     wire: Wire, bucket: Bucket, inputs: Inputs, started: Sequence[Started], rider: Any = None
 ) -> tuple[list[Merged], Any]:
-    """The results of an `ADDING` route, and the sum of a pytree that travels with them."""
+    """All-reduces a bucket of an `ADDING` route, and returns its results and the summed `rider`.
+
+    `rider` is any pytree. It shares the bucket's all-reduce, so it needs none of its own.
+    """
     share, values = inputs.units.share, [each.payload["values"] for each in started]
     if bucket[0].kind.route is not Route.DENSE:
-        # Divided first, a mean cannot overflow.
+        # The values are divided before they are added, so that a mean cannot overflow.
         totals, rider = wire.all_reduce(([share * x for x in values], rider))
         pairs = zip(started, totals, strict=True)
         merged = [Merged(x.payload, x.payload | {"values": total}) for x, total in pairs]
@@ -90,9 +98,11 @@ def add(
 def _add_in_float32(
     wire: Wire, arrays: dict[int, jax.Array], inputs: Inputs
 ) -> dict[int, jax.Array]:
-    """An all-reduce of float16 or float8 would overflow, and making room would cost small values.
+    """Returns the replicas' mean or sum of float16 or float8 arrays, as float32.
 
-    So each replica adds up a part in float32, which sends the same bytes.
+    An all-reduce in those dtypes could overflow, and scaling the values down first would lose the
+    small ones. So each replica adds up a part in float32, between an all-to-all and an all-gather,
+    which send the same bytes.
     """
     n, factor = wire.axis.size, inputs.units.share * inputs.scalars.room
 

@@ -67,12 +67,16 @@ def scatter(
 
 def fingerprint(x: jax.Array) -> jax.Array:
     """A uint32 that changes with the sum of any row of a real array."""
-    # The CPU would store the bits of all values before it added them up.
+    # The rows are summed before the bitcast. The other way round, the CPU would store the bits of
+    # all values before it added them up.
     sums = lax.reduce_sum(x, range(x.ndim)[-1:]).astype(jnp.float32)
     return lax.bitcast_convert_type(sums, jnp.uint32).sum(dtype=jnp.uint32)
 
 
 def _seeded(bucket: Bucket, inputs: Inputs) -> Inputs:
-    """Noise that stayed the same from step to step would be a bias."""
+    """Returns `inputs` with a seed that depends on the values of the bucket's gradients.
+
+    There is no step count here, and noise that stayed the same from step to step would be a bias.
+    """
     prints = [fingerprint(inputs.terms[i].gradient) for group in bucket for i in group.members]
     return inputs._replace(seed=noise.fold_in(inputs.seed, sum(prints, jnp.uint32(0))))

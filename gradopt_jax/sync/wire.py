@@ -69,7 +69,8 @@ class Wire:
     def _run(self, kind: str, collective: Callable[[jax.Array], jax.Array], tree: Any) -> Any:
         """`collective` of each array. Small ones of one dtype share a buffer."""
         arrays, structure = jax.tree.flatten(tree)
-        # The axes that number the replicas, before and after.
+        # `before` counts the leading axes of an operand that number the replicas, and `after` is
+        # the shape of those axes in a result.
         before, after = int(kind == "all-to-all"), (self.axis.size,) * (kind != "all-reduce")
         results = [
             jnp.zeros((*after, *x.shape[before:]), x.dtype) if not x.size else x for x in arrays
