@@ -67,11 +67,16 @@ def unpack(packed: Packed, bits: int, length: int) -> jax.Array:
 
 
 def read_back(codes: jax.Array, packed: Packed, bits: int) -> jax.Array:
-    """The codes that were just packed. A GPU would store what it computes from them unpacked."""
+    """Returns `codes`, given the `packed` form that was just made of them.
+
+    On a GPU they are read from `packed` again. Otherwise XLA would store what is computed from
+    `codes` in unpacked form.
+    """
     return lax.platform_dependent(
         cuda=lambda: unpack(packed, bits, codes.shape[1]), default=lambda: codes
     )
 
 
 def _places(width: int) -> jax.Array:
+    """The shift of each `width`-bit field within a uint32, along the last of three axes."""
     return width * lax.broadcasted_iota(jnp.uint32, (1, 1, 32 // width), 2)

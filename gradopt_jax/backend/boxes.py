@@ -9,11 +9,15 @@ Path = tuple[Any, ...]
 
 
 def is_variable(node: Any) -> bool:
-    """Whether it is NNX's. `nnx.Optimizer` hands these to `init`, and bare arrays to `update`."""
+    """Whether `node` is a Flax NNX `Variable`.
+
+    `nnx.Optimizer` hands Variables to `init`, but bare arrays to `update`.
+    """
     return hasattr(type(node), "get_metadata") and hasattr(type(node), "get_raw_value")
 
 
 def is_box(node: Any) -> bool:
+    """Whether `node` is an NNX `Variable` or a Linen box such as `nn.Partitioned`."""
     return is_variable(node) or hasattr(type(node), "replace_boxed")
 
 
@@ -31,6 +35,7 @@ def renamed(box: Any, names: tuple[Any, ...]) -> Any:
 
 
 def content(box: Any) -> Any:
+    """The array or pytree that `box` holds."""
     return jax.tree.leaves(box, lambda x: x is not box)[0]
 
 
@@ -42,7 +47,10 @@ def holding(box: Any, value: Any) -> Any:
 def leaves_with_path(
     tree: Any, skipped: Any = is_box, is_leaf: Any = None
 ) -> list[tuple[Path, Any]]:
-    """`jax.tree.leaves_with_path`, where the step into a box is no part of a path."""
+    """`jax.tree.leaves_with_path`, where the step into a box is no part of a path.
+
+    So a boxed array has the same path as a bare one. `skipped` says which nodes count as boxes.
+    """
     found = []
     stops = skipped if is_leaf is None else lambda x: skipped(x) or is_leaf(x)
     for path, node in jax.tree.leaves_with_path(tree, stops):
@@ -59,11 +67,15 @@ def names(path: Path) -> tuple[str, ...]:
 
 
 def as_record(kind: Any, node: Any) -> Any:
-    """`node` as the NamedTuple `kind`, if it is one that `nnx.Optimizer` has made a mapping."""
+    """Returns `node` as the NamedTuple `kind` if it is a mapping with exactly those fields.
+
+    `nnx.Optimizer` turns the NamedTuples of a state into such mappings. Any other node is returned
+    as it is.
+    """
     return kind(**node) if isinstance(node, Mapping) and set(node) == set(kind._fields) else node
 
 
 def in_container_of(old: Any, new: Any) -> Any:
-    """Undoes `as_record`, so that the state keeps its structure."""
+    """Undoes `as_record`: the NamedTuple `new`, as a mapping of `old`'s type if `old` is one."""
     kind: Any = type(old)
     return kind(new._asdict()) if isinstance(old, Mapping) else new

@@ -28,7 +28,11 @@ def travels_alone(x: jax.Array) -> bool:
 
 
 def padded(gather: Collective, x: jax.Array) -> jax.Array:
-    """`gather(x)`. A TPU turns it into an all-reduce unless it is a multiple of 512 bytes."""
+    """Returns `gather(x)`, where `gather` stacks the replicas' arrays along a new first axis.
+
+    A TPU turns an all-gather into an all-reduce unless the operand is a multiple of 512 bytes. So
+    there, `x` is padded to such a size, and the padding is cut off the result.
+    """
     padding = -x.size % (_TPU_GRAIN // x.dtype.itemsize)
     if not padding or not tiles.is_tpu():
         return gather(x)
@@ -37,10 +41,11 @@ def padded(gather: Collective, x: jax.Array) -> jax.Array:
 
 
 def by_columns(move: Collective, tree: Any) -> Any:
-    """`move(tree)`, which may add an axis in front.
+    """Returns `move(tree)`, where `move` is a collective that may add an axis in front.
 
-    A TPU stores a tall, narrow matrix by its columns, and takes minutes to compile the reshape that
-    would put it into a buffer by its rows, or by ragged columns.
+    On a TPU, tall and narrow matrices travel transposed, with their columns padded to a multiple of
+    128. A TPU stores such a matrix by its columns, and takes minutes to compile the reshape that
+    would put it into a buffer by its rows, or by unpadded columns.
     """
 
     def is_tall(x: jax.Array) -> bool:

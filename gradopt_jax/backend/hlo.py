@@ -43,8 +43,10 @@ class Program:
                 current, self.computations[header[2]] = header[2], {}
                 self.entry = current if header[1] else self.entry
             elif found := _INSTRUCTION.match(line):
-                each = self.computations[current][found[2]] = Instruction(*found.groups()[1:])
-                self.roots |= {current: each} if found[1] else {}
+                instruction = self.computations[current][found[2]] = Instruction(
+                    *found.groups()[1:]
+                )
+                self.roots |= {current: instruction} if found[1] else {}
             elif re.match(r"\s+(ROOT )?%\S+ = ", line):
                 raise ValueError(f"audit: it cannot read this line of the program: {line[:200]}")
         if self.entry not in self.roots:
@@ -65,7 +67,7 @@ class Program:
             return None
         starts, nexts = self._sources(computation, carried), self._sources(body, self.roots[body])
 
-        def fixed(x: Instruction) -> int | None:
+        def constant(x: Instruction) -> int | None:
             """The value of a constant, which the loop may carry unchanged."""
             place = x.attribute("index")
             if place and nexts[int(place)].attribute("index") == place:
@@ -78,7 +80,7 @@ class Program:
         if not place or nexts[int(place)].operation != "add":
             return None
         old, increment = self._sources(body, nexts[int(place)])
-        start, stop, step = map(fixed, (starts[int(place)], bound, increment))
+        start, stop, step = map(constant, (starts[int(place)], bound, increment))
         if old.attribute("index") != place or start is None or stop is None or not step:
             return None
         return max(0, -((start - stop) // step))

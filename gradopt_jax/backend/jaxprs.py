@@ -18,10 +18,12 @@ CUSTOM_DERIVATIVES = "custom_jvp_call", "custom_vjp_call"
 
 
 def opened(traced: Traced) -> Any:
+    """The bare jaxpr of `traced`, without its constants."""
     return getattr(traced, "jaxpr", traced)
 
 
 def callee(eqn: Equation) -> Traced:
+    """The jaxpr that a call, a checkpoint, a custom derivative or a scan runs."""
     return eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
 
 
@@ -76,6 +78,8 @@ def scan_parts(eqn: Equation, inputs: Sequence[Any]) -> tuple[list[Any], list[An
     """A scan's inputs, as its constants, its carry and what it scans over."""
     body = opened(eqn.params["jaxpr"])
 
+    # Constants and the carry have the same rank outside and inside the body. What is scanned over,
+    # or stacked as an output, has one more axis outside.
     def unstacked(outer: Sequence[Any], inner: Sequence[Any]) -> int:
         return sum(x.aval.ndim == y.aval.ndim for x, y in zip(outer, inner, strict=True))
 
@@ -93,6 +97,8 @@ def dependent(traced: Traced, marked: Sequence[bool]) -> list[bool]:
         if any(flags) and name in (*CALLS, *CHECKPOINTS, *CUSTOM_DERIVATIVES):
             found = dependent(callee(eqn), flags)
         elif any(flags) and name == "scan":
+            # A mark can pass from one carried value to another in each iteration, so repeat until
+            # no further one is marked.
             (constants, grown, scanned), carry = scan_parts(eqn, flags), None
             while grown != carry:
                 carry, found = grown, dependent(callee(eqn), constants + grown + scanned)

@@ -20,8 +20,10 @@ Tree = TypeVar("Tree")
 
 @jax.jit
 def _barriers(tree: Tree) -> Tree:
+    """Passes the arrays of `tree` through optimization barriers, and keeps their types."""
     arrays, structure = jax.tree.flatten(tree)
-    # A barrier types all its arrays as varying between replicas if one is.
+    # If one array of a barrier varies between replicas, JAX types them all as varying. So only
+    # arrays that vary over the same mesh axes share a barrier.
     kinds = [jax.typeof(x).mat for x in arrays]
     for kind in dict.fromkeys(kinds):
         alike = {i: x for i, x in enumerate(arrays) if kinds[i] == kind}
@@ -47,12 +49,19 @@ def stored(tree: Tree) -> Tree:
 
 
 def stored_on_cpu(tree: Tree) -> Tree:
-    """`stored`, where the CPU would compute `tree` again inside a reader, without vectorising."""
+    """`stored(tree)` on the CPU, and `tree` elsewhere.
+
+    Use it where the CPU would compute `tree` again inside a reader, without vectorising.
+    """
     return lax.platform_dependent(cpu=lambda: stored(tree), default=lambda: tree)
 
 
 def stored_on_tpu(tree: Tree) -> Tree:
-    """`stored`, where a TPU would move a reshape in front of `tree`, and store each operand."""
+    """`stored(tree)` on a TPU, and `tree` elsewhere.
+
+    Use it before a reshape. A TPU would otherwise reshape the operands that `tree` is computed
+    from, and store each of them.
+    """
     return lax.platform_dependent(tpu=lambda: stored(tree), default=lambda: tree)
 
 
@@ -68,10 +77,11 @@ def only_if(wanted: jax.Array, change: Callable[[Tree], Tree], tree: Tree) -> Tr
 
 
 def cut(tree: Tree, sizes: Sequence[int], axis: int = 0) -> list[Tree]:
-    """Consecutive slices of each array, at offsets that the CPU compiler cannot see.
+    """Cuts each array of `tree` into consecutive slices, and returns a pytree for each of `sizes`.
 
-    It compiles identical kernels once. Constant offsets would make each slice's kernels unique,
-    and the compile time would follow the number of leaves, not the number of shapes.
+    With three slices or more, the offsets are hidden from the CPU compiler, which compiles
+    identical kernels only once. Constant offsets would make each slice's kernels unique, and the
+    compile time would follow the number of leaves, not the number of shapes.
     """
     starts: Any = np.cumsum([0, *sizes[:-1]], dtype=np.int32)
     if len(sizes) < 3 or not jax.tree.leaves(tree):
@@ -82,7 +92,8 @@ def cut(tree: Tree, sizes: Sequence[int], axis: int = 0) -> list[Tree]:
         ]
 
     def hidden() -> list[jax.Array]:
-        # XLA would work out the result of a call that takes only constants.
+        # XLA would work out the result of a call that takes only constants, so one value of `tree`
+        # passes through the call too.
         return stored((known, jax.tree.leaves(tree)[0].ravel()[:1]))[0]
 
     known = list(starts)
@@ -103,10 +114,11 @@ def touch(tree: Any) -> jax.Array:
 
 
 def after(first: Any, count: jax.Array) -> jax.Array:
-    """`count`, which is not negative, but on the CPU not before the arrays in `first` exist.
+    """Returns `count`, which on the CPU is not available before the arrays in `first` exist.
 
     The CPU runs operations that do not depend on each other in any order, so it copies a buffer
-    that one of them reads and another overwrites.
+    that one of them reads and another overwrites. A writer that uses the result runs after whatever
+    made `first`, and needs no copy. `count` must not be negative.
     """
 
     def wait() -> jax.Array:
@@ -118,10 +130,14 @@ def after(first: Any, count: jax.Array) -> jax.Array:
 
 
 def unfused(compute: Callable[[], Tree], blank: Callable[[], Tree], count: jax.Array) -> Tree:
-    """`compute()`, which the CPU stores before a loop writes it into the buffers that it carries.
+    """Returns `compute()`, which the CPU stores before a loop writes it into its carried buffers.
 
     Otherwise XLA fuses the read of one buffer into the write of another, and copies the whole
-    buffer on each iteration. `count` is not negative, so `blank` only has to give the right types.
+    buffer on each iteration. A conditional prevents that fusion.
+
+    Args:
+        blank: The branch that is never taken. It only has to give the types of `compute()`.
+        count: A traced integer that is not negative, which XLA cannot know.
     """
     return lax.platform_dependent(cpu=lambda: lax.cond(count >= 0, compute, blank), default=compute)
 
@@ -129,10 +145,12 @@ def unfused(compute: Callable[[], Tree], blank: Callable[[], Tree], count: jax.A
 def in_place(
     write: Callable[[Tree, Any], Tree], buffers: Tree, start: int, count: jax.Array
 ) -> Tree:
-    """`write(buffers, start)`, which changes a part of each buffer. `count` is not negative.
+    """Returns `write(buffers, start)`, which changes a part of each buffer, without a copy.
 
-    Outside a loop the CPU would copy the buffers, so there it gets a loop whose length XLA cannot
-    know. A GPU would wait for the host at each test of such a loop.
+    Outside a loop the CPU would copy the buffers. So there, the write is a loop of one iteration,
+    whose length XLA cannot know because it comes from `count`, a traced integer that is not
+    negative. Other platforms write directly: a GPU would wait for the host at each test of such a
+    loop.
     """
     return lax.platform_dependent(
         cpu=lambda: lax.fori_loop(

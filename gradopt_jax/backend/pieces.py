@@ -19,13 +19,14 @@ _WASTE = 0.01
 
 @dataclasses.dataclass(frozen=True)
 class Piece:
-    """The values of one array, or of several small ones, each from the start of a row.
+    """One array, or several small ones, cut into rows. Each array starts a new row.
 
     Attributes:
-        shapes: Of the arrays.
+        shapes: The shapes of the arrays.
         row: The shape of one row. Zeros fill an array's last row.
-        parts: Zero rows are added, so that there are this many equal parts.
-        kernels: A TPU may run kernels on it, which can take the values in another order.
+        parts: Zero rows are added, so that the rows divide into this many equal parts.
+        kernels: Whether a TPU may run kernels on the piece. They can cut the values into rows in
+            another order.
     """
 
     shapes: tuple[Shape, ...]
@@ -39,11 +40,12 @@ class Piece:
 
     @functools.cached_property
     def counts(self) -> list[int]:
-        """The rows of each array."""
+        """The number of rows that each array fills."""
         return [-(-math.prod(shape) // self.length) for shape in self.shapes]
 
     @property
     def _least(self) -> int:
+        """The number of rows in each part, before it is rounded up to whole tiles of a kernel."""
         return -(-sum(self.counts) // self.parts)
 
     @functools.cached_property
@@ -54,7 +56,7 @@ class Piece:
 
     @property
     def part(self) -> int:
-        """The rows in each part."""
+        """The number of rows in each part."""
         return self._least + (-self._least % self.view.rows if self.view else 0)
 
     def lengths(self) -> np.ndarray:
@@ -64,7 +66,10 @@ class Piece:
         return lengths
 
     def split(self, terms: Sequence[Any], padded: bool = True) -> Any:
-        """From a pytree for each array, to a pytree of rows. Unless `padded`, without zero rows."""
+        """Turns `terms`, which has a pytree for each array, into one pytree of rows.
+
+        If `padded`, zero rows are added to fill all the parts.
+        """
 
         def rows(*arrays: jax.Array) -> jax.Array:
             flat = [_pad(x.reshape(-1), -x.size % self.length) for x in arrays]
@@ -74,7 +79,7 @@ class Piece:
         return jax.tree.map(rows, *terms)
 
     def cut(self, rows: Any) -> list[Any]:
-        """Each array's rows of a pytree."""
+        """Divides a pytree of the piece's rows into a pytree of rows for each array."""
         return ordering.cut(rows, self.counts)
 
     def join(self, rows: Any) -> list[Any]:
@@ -83,8 +88,9 @@ class Piece:
         def shaped(x: jax.Array, shape: Shape) -> jax.Array:
             return x.reshape(-1)[: math.prod(shape)].reshape(shape)
 
-        # Or XLA compiles all that made the rows again for each array. A TPU would move the reshape
-        # past other operations, store each of their operands, and take minutes to compile that.
+        # Unless the rows are stored, XLA compiles everything that made them again for each array.
+        # On a TPU the reshape is a copy: XLA would move it past other operations, store each of
+        # their operands, and take minutes to compile that.
         is_copy = len(self.row) == 1 and tiles.is_tpu()
         rows = (
             ordering.stored(rows)

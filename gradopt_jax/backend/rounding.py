@@ -17,7 +17,8 @@ def rounded(x: jax.Array, dtype: Any) -> jax.Array:
     """
     source, target = jnp.finfo(x.dtype), jnp.finfo(dtype)
     if target.minexp == source.minexp and tiles.is_tpu():
-        return x.astype(dtype)  # Its kernels have no `reduce_precision`, and store what they cast.
+        # A TPU's kernels have no `reduce_precision`. They need none, as they store what they cast.
+        return x.astype(dtype)
     normal = lax.reduce_precision(x, source.nexp, target.nmant)
     if target.minexp == source.minexp:
         return normal.astype(dtype)

@@ -3,8 +3,9 @@
 `read` goes from the arrays to results for each row, and `write` goes back. Both are written in
 plain `jax.numpy` first. The CPU reads in slices, and a TPU runs the same functions as kernels.
 
-Their arguments are `terms`, with a pytree of arrays for each of the arrays; `sides`, a pytree with
-an entry for each row; and `scalars`.
+Both take three kinds of data. `terms` has a pytree for each array, whose leaves have that array's
+shape, such as a gradient and its residual. `sides` is a pytree whose leaves have an entry for each
+row, such as seeds or a payload. `scalars` is a pytree of numbers that all rows share.
 """
 
 import dataclasses
@@ -30,7 +31,7 @@ class Rows:
 
     @property
     def part(self) -> int:
-        """The rows in each part."""
+        """The number of rows in each part."""
         return sum(piece.part for piece in self.pieces)
 
     @property
@@ -44,7 +45,8 @@ class Rows:
 
     def is_in(self, part: jax.Array) -> jax.Array:
         """A column that says which rows are in a part."""
-        # Not a repeat: a TPU takes seconds to compile the reshape of its flags.
+        # Repeating a flag for each part would be simpler, but a TPU takes seconds to compile the
+        # reshape of those flags.
         row = lax.broadcasted_iota(jnp.int32, (self.total, 1), 0) - part * self.part
         return (row >= 0) & (row < self.part)
 
@@ -55,6 +57,7 @@ class Rows:
         return self.together([piece.lengths() for piece in self.pieces])
 
     def by_piece(self, each_array: Sequence[Any]) -> list[Sequence[Any]]:
+        """Divides a list with an entry for each array into such a list for each piece."""
         ends = itertools.accumulate((len(piece.shapes) for piece in self.pieces), initial=0)
         return [each_array[start:stop] for start, stop in itertools.pairwise(ends)]
 
@@ -79,7 +82,7 @@ class Rows:
         return list(map(Piece.split, self.pieces, self.by_piece(terms)))
 
     def cut(self, rows: Any) -> list[Any]:
-        """Each array's rows of a pytree."""
+        """Divides a pytree of all the rows into a pytree of rows for each array."""
         return [
             x for pair in zip(self.pieces, self.apart(rows), strict=True) for x in Piece.cut(*pair)
         ]
@@ -102,7 +105,7 @@ class Rows:
             but: The number of a part whose results may be left out if this `is_sliced`.
         """
 
-        def both(rows: Any, sides: Any, scalars: Any) -> Any:
+        def combined_fn(rows: Any, sides: Any, scalars: Any) -> Any:
             return fn(combine(rows, scalars), sides)
 
         def plain(piece: Piece, terms: Sequence[Any], sides: Any) -> Any:
@@ -111,11 +114,11 @@ class Rows:
                 inside = sum(piece.counts) == piece.parts * piece.part
                 take = functools.partial(slices.take, start=only * piece.part, size=piece.part)
                 rows = jax.tree.map(lambda x: take(x, inside=inside), rows)
-            return ordering.stored(both(rows, sides, scalars))
+            return ordering.stored(combined_fn(rows, sides, scalars))
 
         def kernel(piece: Piece, terms: Sequence[Any], sides: Any) -> Any:
             first = 0 if only is None else only * piece.part
-            return tiles.read(both, piece.view, first, piece.matrices(terms), sides, scalars)
+            return tiles.read(combined_fn, piece.view, first, piece.matrices(terms), sides, scalars)
 
         def by_pieces() -> Any:
             return self.together(self._each(plain, kernel, terms, sides))
@@ -124,8 +127,10 @@ class Rows:
             parts = self.pieces[0].parts
             wanted = jnp.arange(parts) if but is None else (but + jnp.arange(1, parts)) % parts
             wanted = wanted if only is None else jnp.full(1, only)
-            each = self.by_piece(terms)
-            return slices.read(lambda x: combine(x, scalars), fn, self.pieces, each, sides, wanted)
+            terms_by_piece = self.by_piece(terms)
+            return slices.read(
+                lambda x: combine(x, scalars), fn, self.pieces, terms_by_piece, sides, wanted
+            )
 
         if self.is_sliced():
             return lax.platform_dependent(cpu=sliced, default=by_pieces)
@@ -171,7 +176,10 @@ class Rows:
         return [x for arrays in self._each(plain, kernel, terms, sides) for x in arrays]
 
     def _each(self, plain: Any, kernel: Any, terms: Sequence[Any], sides: Any) -> list[Any]:
-        """The result of one of two equal functions for each piece. Like pieces are traced once."""
+        """For each piece, `kernel(piece, terms, sides)` where it can run, and else `plain` of them.
+
+        The two functions compute the same thing. Pieces of the same shapes are traced once.
+        """
 
         @functools.partial(jax.jit, static_argnums=0)
         def one(piece: Piece, *args: Any) -> Any:

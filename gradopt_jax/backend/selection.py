@@ -59,23 +59,27 @@ def prefers_ascending(length: int, k: int) -> bool:
 def largest_ascending(rows: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     """`largest` of float32 rows, in the order of the positions, by loops of fixed length."""
 
-    def one(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def search_row(x: jax.Array) -> tuple[jax.Array, jax.Array]:
         def with_bit(i: jax.Array, least: jax.Array) -> jax.Array:
             higher = least | 2**30 >> i
             return jnp.where((_keys(x) >= higher).sum() >= k, higher, least)
 
+        # Build the key of the kth largest magnitude bit by bit, from the highest bit down.
         least = lax.fori_loop(0, 31, with_bit, _keys(x[0]) & 0)
         above = _keys(x) > least
         equals = jnp.minimum(_counts_so_far(_keys(x) == least), k - above.sum())
         positions = jnp.searchsorted(_counts_so_far(above) + equals, jnp.arange(k), side="right")
         return positions, x[positions]
 
-    found = lax.map(one, ordering.stored(lax.collapse(rows, 0, -1)))
+    found = lax.map(search_row, ordering.stored(lax.collapse(rows, 0, -1)))
     return jax.tree.map(lambda x: x.reshape(*rows.shape[:-1], k), found)
 
 
 def _counts_so_far(mask: jax.Array) -> jax.Array:
-    """`jnp.cumsum(mask)`, which a TPU would take 10 seconds to compile."""
+    """Computes `jnp.cumsum(mask)` in a form that spares a TPU 10 seconds of compiling.
+
+    A triangular matrix sums within runs of 128, and a loop of doubling shifts sums the runs.
+    """
     runs = jnp.pad(mask.astype(jnp.float32), (0, -mask.size % 128)).reshape(-1, 128)
     within = (runs @ jnp.tri(128, dtype=jnp.float32).T).astype(jnp.int32)
 
@@ -91,13 +95,17 @@ def _with_values(rows: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.
 
 
 def _sizes(rows: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """What is compared, and each value's position."""
+    """The magnitudes to compare, with inf for a NaN, and each value's position in its row."""
     columns = lax.broadcasted_iota(jnp.int32, rows.shape, rows.ndim - 1)
     return jnp.where(jnp.isnan(rows), jnp.inf, jnp.abs(rows)), columns
 
 
 def _in_a_loop(rows: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
-    """A TPU takes seconds to compile each scan, and gathers one value at a time."""
+    """`largest` for a TPU: a loop in which each iteration finds the next largest magnitude.
+
+    A TPU would take seconds to compile each unrolled scan of `_by_scanning`. It also gathers one
+    value at a time, so the values are picked by a masked sum.
+    """
 
     def step(last: tuple[jax.Array, jax.Array], _: None) -> Any:
         sizes, columns = _sizes(rows)
@@ -118,6 +126,7 @@ def _keys(x: jax.Array) -> jax.Array:
 
 
 def _by_scanning(rows: jax.Array, k: int, first_largest: Callable[..., jax.Array]) -> jax.Array:
+    """The positions of the `k` largest magnitudes, found by `k` calls of `first_largest`."""
     (sizes, columns), found = _sizes(rows), []
     for _ in range(k):
         found.append(first_largest(sizes, columns)[..., None])
@@ -130,13 +139,20 @@ def _by_argmax(sizes: jax.Array, columns: jax.Array) -> jax.Array:
 
 
 def _in_two_steps(sizes: jax.Array, columns: jax.Array) -> jax.Array:
-    """Only a GPU vectorises an argmax. The others do the maximum and the minimum of floats."""
+    """The position of each row's first maximum: the least position that holds the largest value.
+
+    Only a GPU vectorises an argmax, so other platforms take a maximum and then a minimum of floats.
+    """
     best = jnp.where(sizes == sizes.max(-1, keepdims=True), columns, sizes.shape[-1])
     return best.astype(jnp.float32).min(-1).astype(jnp.int32)
 
 
 def by_bisection(x: jax.Array, k: int) -> jax.Array:
-    """Narrows down a band that holds the kth largest, keeps all above it, and sorts only it."""
+    """The positions of the `k` largest magnitudes of the float32 vector `x`.
+
+    A bisection narrows down a band of magnitudes that holds the kth largest. All values above the
+    band are kept, and only those inside it are sorted.
+    """
     room = -(-k // 8)
 
     def is_wide(band: _Band) -> jax.Array:
@@ -175,6 +191,7 @@ def _first_true(mask: jax.Array, count: int) -> jax.Array:
     words = jnp.sum(flags << jnp.arange(32, dtype=jnp.uint32)[None], 1, jnp.uint32)
     sizes = lax.population_count(words).astype(jnp.int32)
     before = jnp.cumsum(sizes) - sizes
+    # Find the 32-bit word that holds each wanted entry, and then bisect for its bit in that word.
     word = jnp.cumsum(jnp.zeros(count, jnp.int32).at[before].add(1, mode="drop")) - 1
     rank, bit, own = jnp.arange(count, dtype=jnp.int32) - before[word], jnp.int32(0), words[word]
     for width in (16, 8, 4, 2, 1):

@@ -21,14 +21,17 @@ SLICE_VALUES = 2**17
 
 
 def take(x: jax.Array, start: Any, size: int, inside: bool = True) -> jax.Array:
-    """`size` rows from `start` on. Unless they lie `inside`, zeros follow the last."""
+    """Returns `size` rows of `x` from `start` on.
+
+    Pass `inside=False` if they may reach past the end of `x`. The missing rows are then zeros.
+    """
     if inside:
         return lax.dynamic_slice_in_dim(x, start, size, allow_negative_indices=False)
     return jnp.take(x, start + jnp.arange(size), 0, mode="fill", fill_value=0)
 
 
 def _as_words(x: jax.Array) -> jax.Array:
-    """XLA would widen a whole bfloat16 array in front of the loop."""
+    """Views bfloat16 as uint16. Otherwise XLA would widen the whole array in front of the loop."""
     return x.view(jnp.uint16) if x.dtype == jnp.bfloat16 else x
 
 
@@ -37,7 +40,7 @@ def _from_words(x: jax.Array) -> jax.Array:
 
 
 def _picked(load: Callable[[Any], Any], sources: Sequence[Any], number: Any, *where: Any) -> Any:
-    """`load` of a slice of one of the sources."""
+    """`load` of a slice of `sources[number]`. `where` is the slice's first row and its size."""
     one = jax.jit(lambda rows: load(jax.tree.map(lambda x: take(x, *where), rows)))
     return lax.switch(number, [functools.partial(one, rows) for rows in sources])
 
@@ -50,15 +53,22 @@ def read(
     sides: Any,
     parts: jax.Array,
 ) -> Any:
-    """`Rows.read` for some parts. The results of other parts and of zero rows are zeros."""
+    """Does the work of `Rows.read` in one loop, which computes `fn(load(slice), sides)` each time.
+
+    Args:
+        terms: For each piece, the terms of its arrays.
+        parts: The numbers of the parts to read. The results of other parts, and of zero rows that
+            the loop skips, are zeros.
+    """
     sources, runs = [], []
-    for piece, each in zip(pieces, terms, strict=True):
+    for piece, piece_terms in zip(pieces, terms, strict=True):
         starts = piece.part * np.arange(piece.parts)
         lengths = np.minimum(sum(piece.counts) - starts, piece.part)
         padded = 2 * lengths[-1] < piece.part
-        sources.append(jax.tree.map(_as_words, piece.split(each, padded)))
+        sources.append(jax.tree.map(_as_words, piece.split(piece_terms, padded)))
         runs.append((starts, np.maximum(lengths, piece.part * padded)))
     most = max(1, min(SLICE_VALUES // pieces[0].length, *(lengths[-1] for _, lengths in runs)))
+    # Among the heights above half the largest, take the one that repeats the fewest rows.
     size = int(min(range(most, most // 2, -1), key=lambda n: sum(-x.part % n for x in pieces)))
 
     # For each part, the steps (piece, row there, row in the part). A last slice moves back to fit.
@@ -119,7 +129,7 @@ def sweep(
         results = [fn(load(stack), *each) for stack, each in zip(stacks, sides, strict=True)]
         return jax.tree.map(lambda *parts: jnp.concatenate(parts), *results)
 
-    def one(number: jax.Array, matrix: jax.Array, row: jax.Array) -> tuple[Any, Any]:
+    def on_slice(number: jax.Array, matrix: jax.Array, row: jax.Array) -> tuple[Any, Any]:
         # The last slice moves back to fit, and the rows that it repeats count as zeros.
         start = jnp.minimum(row, rows - size)
         flat = jax.tree.map(lambda x: lax.collapse(x, 0, 2), list(stacks))
@@ -137,7 +147,7 @@ def sweep(
     def sliced() -> tuple[Any, Any]:
         numbers = np.repeat(np.arange(len(stacks)), np.diff(starts))
         steps = [(n, i, row) for i, n in enumerate(numbers) for row in range(0, rows, size)]
-        parts, terms = lax.map(lambda entry: one(*entry), tuple(np.array(steps, np.int32).T))
+        parts, terms = lax.map(lambda entry: on_slice(*entry), tuple(np.array(steps, np.int32).T))
         added = jax.tree.map(lambda x: x.reshape(starts[-1], -1, *x.shape[2:]).sum(1), terms)
         return jax.tree.map(joined, parts), added
 

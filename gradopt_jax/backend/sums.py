@@ -19,23 +19,27 @@ _RUN = 16
 
 
 def _scaled_squares(x: jax.Array, scale: jax.typing.ArrayLike) -> jax.Array:
+    """`(x * scale) ** 2`, with NaN wherever `x` is not finite."""
     scaled = x * scale
     if x.shape[-1] == 1 or jnp.ndim(scale):
-        # Or XLA turns (x · c)² into x² · c².
+        # Without this select, XLA turns (x · c)² into x² · c², which defeats the scaling.
         scaled = jnp.where(x == 0, 0, scaled)
     # 0 · inf is NaN, which tells an inf among the values from a sum that overflowed.
     return scaled * scaled + 0 * x
 
 
 def root(large: jax.Array, small: jax.Array) -> jax.Array:
-    """The norm for `squares`. It is NaN after a fault, and else at most the largest float."""
+    """The norm, given the two sums that `squares` returns.
+
+    It is NaN if a value was not finite, and otherwise at most the largest float.
+    """
     norm = jnp.where(small < jnp.inf, jnp.sqrt(small) / _SCALES[1], jnp.sqrt(large) / _SCALES[0])
     return jnp.minimum(norm, jnp.finfo(norm.dtype).max)
 
 
 @jax.jit
 def row_norms(x: jax.Array) -> jax.Array:
-    """The `root` for each row of a real array, with a last axis of 1.
+    """The Euclidean norm of each row of a real array, as `root` gives it, with a last axis of 1.
 
     The CPU makes a slow pass for each scale, so there, values that are in range are not scaled.
     """
@@ -82,9 +86,10 @@ def count(test: Callable[[jax.Array], jax.Array], x: jax.Array, dtype: type) -> 
 
 
 def row_maxima(tree: Any) -> Any:
-    """The largest value in each row of like matrices, as columns.
+    """The largest value in each row of a pytree of matrices of one shape, as columns.
 
-    Given several reductions, a GPU would store what their operands share.
+    A GPU gets one reduction for all of them. Given several, it would store the intermediate arrays
+    that their operands share.
     """
     if not tiles.is_gpu() or not jax.tree.leaves(tree):
         return jax.tree.map(lambda x: x.max(1, keepdims=True), tree)
@@ -99,7 +104,10 @@ def fault(x: jax.Array) -> jax.Array:
 
 
 def row_faults(x: jax.Array, peaks: jax.Array) -> jax.Array:
-    """The `fault` of each row, given its largest magnitude. The CPU's may pass over a NaN."""
+    """For each row of `x`, 0 if it is finite and else NaN. `peaks` has its largest magnitude.
+
+    The CPU's maximum may pass over a NaN, so there a sum of squares is checked as well.
+    """
 
     def by_squares() -> jax.Array:
         return 0 * peaks + 0 * jnp.minimum(jnp.sum(x * x, -1, keepdims=True), 1)

@@ -30,11 +30,12 @@ def run(
     )
 
     def laid_out(x: jax.Array) -> jax.Array:
-        """A column would be padded to 128 lanes in memory, so each tile's lies there as a row."""
+        """Lays a column out as one row for each tile, since a TPU would pad it to 128 lanes."""
         if x.shape[1] > 1:
             return x
         return jnp.pad(x[:, 0], (0, steps * view.rows - count)).reshape(steps, 1, view.rows)
 
+    # Below, `wide` stands for the matrices, and `narrow` for the arrays beside their rows.
     def specs(wide: Any, narrow: Any) -> list[Any]:
         def spec(x: Any, height: int) -> Any:
             block = (None, *x.shape[1:]) if x.ndim == 3 else (height, x.shape[1])
@@ -96,7 +97,7 @@ def run(
 
 
 def _in_32_bits(x: jax.Array) -> jax.Array:
-    """The chip keeps scalars, and reshapes tiles, only in 32-bit types."""
+    """`x` in a 32-bit type. A TPU keeps scalars, and reshapes tiles, only in such types."""
     if x.dtype.itemsize == 4:
         return x
     return x.astype(jnp.float32 if jnp.issubdtype(x.dtype, jnp.floating) else jnp.int32)

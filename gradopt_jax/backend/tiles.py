@@ -16,17 +16,21 @@ INTERPRET = False
 """Run the kernels on any platform, in Pallas's interpreter, as the tests do."""
 LEAST_VALUES = 2**18
 _LANES, _SUBLANES = 128, 8
-# A tile has up to the first number of values, or if 8 rows of the matrix have more, the second.
-# Each operand needs two tiles in the chip's own memory, and compile time grows with their size.
+# A tile preferably has up to _TILE_VALUES values. It needs at least 8 rows of the matrix, which may
+# have up to _MOST_TILE_VALUES. Each operand needs two tiles in the chip's own memory, and compile
+# time grows with their size.
 _TILE_VALUES, _MOST_TILE_VALUES = 2**16, 2**18
 
 
 class View(NamedTuple):
-    """The matrix that a kernel reads: an array's own, its transpose, or the `joined` rows.
+    """The matrix that a kernel reads: an array's own, its transpose, or the arrays' joined rows.
 
     Attributes:
+        shape: The shape of that matrix.
         height: How many of the matrix's rows are in a tile.
-        length: Of the rows that the function sees.
+        length: The length of the rows that a tile is cut into for the row-wise function.
+        transposed: Whether the matrix is the array's transpose.
+        joined: Whether the arrays are cut into rows of `length` and concatenated beforehand.
     """
 
     shape: tuple[int, int]
@@ -76,9 +80,11 @@ def views(shapes: Sequence[tuple[int, ...]], length: int) -> list[View]:
 
 
 def device_kind() -> str:
-    """That of the ambient mesh, or else the default devices': "cpu", "tpu v5 lite" and so on.
+    """The kind of device that the code is traced for: "cpu", "tpu v5 lite" and so on.
 
-    `lax.platform_dependent` would need equal types on all platforms, and trace all branches.
+    It is that of the ambient mesh, or else the default backend. Callers branch on it in Python
+    where `lax.platform_dependent` will not do, as that needs equal types on all platforms and
+    traces all branches.
     """
     device = jax.sharding.get_abstract_mesh().abstract_device
     return "tpu" if INTERPRET else (device.device_kind if device else jax.default_backend()).lower()
@@ -93,10 +99,13 @@ def is_gpu() -> bool:
 
 
 def where_usable(plain: Callable[[], Any], kernel: Callable[[], Any], alone: bool = False) -> Any:
-    """XLA cannot partition a kernel, so the code must run once a device, on all mesh axes.
+    """Returns `kernel()` where a TPU kernel can run, and otherwise `plain()`.
+
+    XLA cannot partition a kernel, so the code must already run once a device, with all mesh axes
+    bound. JAX's 64-bit mode must be off.
 
     Args:
-        alone: The caller knows that without a mesh there is only one device.
+        alone: Whether the caller knows that without a mesh there is only one device.
     """
     mesh = jax.sharding.get_abstract_mesh()
     is_manual = mesh.are_all_axes_manual or alone and mesh.empty
@@ -108,14 +117,22 @@ def where_usable(plain: Callable[[], Any], kernel: Callable[[], Any], alone: boo
 def read(
     fn: Callable[..., Any], view: Any, first: Any, matrices: Any, sides: Any, scalars: Any
 ) -> Any:
-    """`fn(rows, sides, scalars)` for the sides' rows from row `first` on. Zeros follow the last."""
+    """Runs `fn(rows, sides, scalars)` as a kernel, and returns its results for each row.
+
+    The rows are those of `matrices` from row `first` on, as many as `sides` has entries. Rows past
+    the end of the matrices are zeros.
+    """
     count = len(jax.tree.leaves(sides)[0]) // view.rows
     results = _call(fn, view, first // view.rows, count, (matrices, sides, scalars))
     return jax.tree.map(lambda y: y.reshape(count * view.rows, -1), results)
 
 
 def write(fn: Callable[..., Any], view: View, over: Any, *args: Any) -> jax.Array:
-    """The matrix whose rows `fn` returns, in the buffer of `over(matrices)` if there is `over`."""
+    """Runs `fn(rows, sides, scalars)` as a kernel, and returns its rows as the view's matrix.
+
+    `args` are the matrices, the sides and the scalars. If `over` is given, the result takes the
+    buffer of `over(matrices)`.
+    """
     return _call(
         fn, view, 0, -(-view.shape[0] // view.height), args, over(args[0]) if over else view
     )

@@ -24,7 +24,7 @@ def jit_arrays(fn: Callable[..., Result]) -> Callable[..., Result]:
         leaves, structure = jax.tree.flatten(args)
         kinds = jax.Array | np.ndarray | np.generic | float
         arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, kinds)}
-        # With its type, since 1 == True.
+        # A static leaf is paired with its type, or `jit` would take 1 and True for the same value.
         others = tuple((None, None) if i in arrays else (x, type(x)) for i, x in enumerate(leaves))
         is_traced = any(isinstance(x, jax.core.Tracer) for x in arrays.values())
         try:

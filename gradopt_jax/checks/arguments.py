@@ -10,6 +10,11 @@ import numpy as np
 
 
 def check_integer(owner: str, name: str, value: object, low: int, high: float = math.inf) -> None:
+    """Raises unless `value` is an integer from `low` to `high`. A bool does not count as one.
+
+    As in all these checks, `owner` is the public function or class that the message names, and
+    `name` is its argument.
+    """
     allowed = f"from {low} to {high}" if high < math.inf else f"of at least {low}"
     message = f"{owner}: {name} must be an integer {allowed}, but it is {value!r}."
     if isinstance(value, bool) or not isinstance(value, numbers.Integral):
@@ -21,6 +26,7 @@ def check_integer(owner: str, name: str, value: object, low: int, high: float = 
 def check_real(
     owner: str, name: str, value: object, allowed: str, accepts: Callable[[float], bool]
 ) -> None:
+    """Raises unless `value` is a real number that `accepts`. `allowed` says which, in words."""
     message = f"{owner}: {name} must be a number {allowed}, but it is {value!r}."
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(message)
@@ -88,8 +94,8 @@ def check_transformation(owner: str, name: str, value: object) -> None:
 def unknown(owner: str, kind: str, name: object, known: Iterable[str]) -> ValueError:
     """The error for a name that is not among `known`, with the ones that were likely meant."""
     names = list(known)
-    holding = [each for each in names if str(name) in each]
-    near = list(dict.fromkeys(difflib.get_close_matches(str(name), names) + holding))[:5]
+    containing = [each for each in names if str(name) in each]
+    near = list(dict.fromkeys(difflib.get_close_matches(str(name), names) + containing))[:5]
     listed = ", ".join(f'"{each}"' for each in near or names[:10])
     more = ", ..." if len(names) > 10 else "."
     hint = f"Did you mean {listed}?" if near else f"There are {listed}{more}"

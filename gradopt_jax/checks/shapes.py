@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-# Padding to whole blocks needs some room.
+# Positions must fit in an int32, even after a leaf is padded to whole blocks.
 _MOST_VALUES = 2**31 - 2**26
 
 
@@ -20,6 +20,7 @@ def shapes_by_path(tree: Any) -> dict[str, tuple[int, ...]]:
 
 
 def check_shape(owner: str, path: str, found: tuple[int, ...], wanted: tuple[int, ...]) -> None:
+    """Raises unless a gradient's shape, `found`, is that of its parameter, `wanted`."""
     if found == wanted:
         return
     fix = "Pass the gradients of the parameters that `init` was given."
@@ -48,7 +49,10 @@ def check_sizes(owner: str, tree: Any) -> None:
 
 
 def check_against_params(owner: str, gradients: Any, params: Any) -> None:
-    """Compares the leaves that both have; frameworks keep leaves without gradients in `params`."""
+    """Raises if a gradient's shape differs from that of the parameter with the same path.
+
+    Leaves that only one side has are ignored: frameworks keep some without gradients in `params`.
+    """
     wanted = shapes_by_path(params)
     for path, shape in shapes_by_path(gradients).items():
         check_shape(owner, path, shape, wanted.get(path, shape))

@@ -124,7 +124,11 @@ def _check_corrections(params: optax.Params, corrections: list[Any], bits: int) 
 
 
 def _layout(dtype: Any, bits: int) -> tuple[int, int, int]:
-    """A position's bits behind the point, those that are not kept, and its offset in a float32."""
+    """Describes the positions of the 16-bit `dtype`, for corrections of `bits` bits.
+
+    Returns how many bits a position has behind the point, how many of those a correction drops, and
+    what to add to a position to get the bits of the same magnitude as a normal float32.
+    """
     info = jnp.finfo(dtype)
     fraction = 23 - info.nmant
     return fraction, max(fraction - bits, 0), (info.minexp + 126) << 23
@@ -149,7 +153,10 @@ def _sum(x: jax.Array, correction: jax.Array | None, bits: int) -> jax.Array:
 
 @jax.jit(static_argnums=(2, 3))
 def _split(x: jax.Array, seed: jax.Array, dtype: Any, bits: int) -> tuple[jax.Array, Any]:
-    """Undoes `_sum`. What does not fit is rounded at random, so that no step is too small."""
+    """Undoes `_sum`: returns `x` as a parameter of `dtype` and a correction, or None with 0 bits.
+
+    What fits in neither is rounded at random, so that even the smallest step counts on average.
+    """
     (fraction, dropped, offset), info = _layout(dtype, bits), jnp.finfo(dtype)
     x = x.astype(jnp.float32)
     position = lax.bitcast_convert_type(jnp.abs(x), jnp.int32) - offset

@@ -20,6 +20,8 @@ from gradopt_jax.mesh import layout, shards
 
 @dataclasses.dataclass(frozen=True)
 class Slicing:
+    """The settings of `chunked`, and the step count, which seeds the random rounding."""
+
     chunk_size: int
     bits: int | None
     step: jax.Array
@@ -41,7 +43,7 @@ def evaluate(
     results = {i: known[target.value] for i, target in enumerate(targets) if is_ready(target)}
     looped = _looped({i: x for i, x in enumerate(targets) if i not in results}, known)
     run = jax.jit(functools.partial(_on_shards, slicing.chunk_size), static_argnums=0)
-    last: dict[int, Any] = {}
+    previous: dict[int, Any] = {}
     # The backward pass ends the last leaf's gradient first.
     groups = _groups(looped)[::-1]
     seeds = noise.fold_in(noise.fold_in(jnp.uint32(0), slicing.step), jnp.arange(len(groups)))
@@ -51,15 +53,17 @@ def evaluate(
         packed = {
             i: known[x] for i, x in enumerate(program.sources) if isinstance(known[x], Packed)
         }
-        if tiles.is_gpu():  # It would merge like leaves' kernels, and hold all their temporaries.
-            packed, last = ordering.stored((packed, last))
-            results |= last
+        # A GPU would merge the kernels of like leaves, and hold all their temporaries at once. So a
+        # leaf's packed state passes one barrier with the previous leaf's results.
+        if tiles.is_gpu():
+            packed, previous = ordering.stored((packed, previous))
+            results |= previous
         arrays = [
             packed.get(i) or jnp.asarray(known[x], x.type.dtype)
             for i, x in enumerate(program.sources)
         ]
         results.update(zip(group, run(program, slicing.step, seed, arrays), strict=True))
-        last = {i: results[i] for i in _finished_first(group)}
+        previous = {i: results[i] for i in _finished_first(group)}
     known |= {each.value: results[i] for i, each in looped.items() if not each.packed}
     return [
         results[i] if target.packed else _compute(target.value, known)
@@ -72,19 +76,27 @@ def _finished_first(group: dict[int, Target]) -> list[int]:
     packed = [i for i, each in group.items() if each.packed]
     if any(each.is_state and not each.packed for each in group.values()):
         return packed
-    # With no exact state to compute them from later, it would hold these as float32.
+    # There is no exact state from which to compute the marked values later, so a GPU would hold
+    # them as float32 until they are used.
     return packed + [i for i, x in group.items() if x.value.op and x.value.op.is_marked]
 
 
 def _looped(pending: dict[int, Target], known: dict[Value, Any]) -> dict[int, Target]:
-    """What the programs compute: the state, and what an update needs of the old state."""
+    """Picks the targets that the programs compute, by their number among the outputs.
+
+    These are the new state, and each update that needs an array which is packed or overwritten. If
+    an update needs such arrays only through one marked value, that value takes its place.
+    """
     looped = {i: each for i, each in pending.items() if each.is_state or each.packed}
     exact = {each.value for each in looped.values() if not each.packed}
     gone = {each.replaces for each in looped.values()}
 
     @functools.cache
     def missing(value: Value) -> frozenset[Value | None]:
-        """The marked values that it needs from a program. With None, it needs others too."""
+        """The marked values that a program must supply before `value` can be computed outside.
+
+        The set holds None if `value` also needs a packed or overwritten input directly.
+        """
         if not value.large or value in exact:
             return frozenset()
         if value.op is None:
@@ -101,6 +113,7 @@ def _looped(pending: dict[int, Target], known: dict[Value, Any]) -> dict[int, Ta
 
 
 def _compute(value: Value, known: dict[Value, Any]) -> Any:
+    """Computes `value` from whole arrays, and adds it and the steps on the way to `known`."""
     if value not in known and value.op:
         inputs = [_compute(each, known) for each in value.op.inputs]
         known.update(zip(value.op.outputs, value.op.function(*inputs), strict=True))
@@ -121,6 +134,7 @@ def _groups(targets: dict[int, Target]) -> list[dict[int, Target]]:
 
 
 def _fits(target: Target, known: dict[Value, Any]) -> bool:
+    """Whether `target` can take the buffer of the input that it replaces."""
     old, new = target.replaces, target.value.type
     return (
         old is not None
@@ -132,8 +146,11 @@ def _fits(target: Target, known: dict[Value, Any]) -> bool:
 def _on_shards(
     chunk_size: int, program: Program, step: jax.Array, seed: jax.Array, arrays: Any
 ) -> list[Any]:
+    """Runs `program` on each device's shard of `arrays`, its sources, and returns its targets."""
     shape = shards.local_shape(program.shape, program.spec)
 
+    # A `Packed` has leading axes that number the shards. Within one shard they have length 1, and
+    # `walks.run` works without them.
     def one(step: jax.Array, seed: jax.Array, *arrays: Any) -> list[Any]:
         own = [
             Packed(*(part.reshape(part.shape[len(shape) :]) for part in x))

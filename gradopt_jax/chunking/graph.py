@@ -39,6 +39,8 @@ class Value:
 
 @dataclasses.dataclass(eq=False)
 class Op:
+    """An operation in the graph. `name` is its primitive's, and `function` runs it on arrays."""
+
     name: str
     function: Callable[..., Sequence[Any]]
     inputs: list[Value]
@@ -48,6 +50,7 @@ class Op:
 
     @property
     def is_marked(self) -> bool:
+        """Whether this operation tags its result as `WORTH_STORING`."""
         return self.name == "name" and self.params["name"] == WORTH_STORING
 
     @property
@@ -116,6 +119,8 @@ class Graph:
         return op
 
     def _inline(self, traced: Any, inputs: Sequence[Any]) -> list[Value]:
+        """Adds the equations of `traced` to the graph, and returns the values of its outputs."""
+
         def values(atoms: Sequence[Any], found: Sequence[Any]) -> list[Value]:
             pairs = zip(atoms, found, strict=True)
             return [x if isinstance(x, Value) else self._constant(a.aval, x) for a, x in pairs]
@@ -128,6 +133,12 @@ class Graph:
         return values(jaxpr.outvars, outputs)
 
     def _equation(self, eqn: Any, inputs: list[Value]) -> list[Value]:
+        """Adds one equation to the graph, and returns the values of its outputs.
+
+        A call is replaced by its body, unless it is a `jit` of small arrays. A `cond` on large
+        arrays becomes all its branches and a select. `noise.places` stays one operation, so that a
+        slice can be given its own places.
+        """
         name, avals = eqn.primitive.name, [var.aval for var in eqn.outvars]
         large = any(value.large for value in (*inputs, *map(self._value, avals)))
         if name == "jit" and eqn.params["name"] == "places" and large:
@@ -145,6 +156,7 @@ class Graph:
         return op.outputs
 
     def _prune(self) -> None:
+        """Drops the operations that have no effects and that no output needs."""
         needed, kept = set(self.outputs), []
         for op in reversed(self.ops):
             if op.has_effects or needed.intersection(op.outputs):
@@ -154,6 +166,7 @@ class Graph:
 
 
 def _bind(eqn: Any, *inputs: Any, flat: bool = False) -> Sequence[Any]:
+    """Runs an equation. `flat` says that the inputs are slices, which its sharding does not fit."""
     params = eqn.primitive.get_bind_params(eqn.params)
     if flat and "sharding" in params:
         params = params | {"sharding": None}

@@ -25,6 +25,7 @@ def check(graph: Graph, paths: dict[Value, str]) -> None:
         return
     value = next(each for each in (*op.inputs, *op.outputs) if each.large)
     shape = value.type.shape
+    # Follow the array back to an input, so that the message can name a leaf.
     while value not in paths and value.op and any(each.large for each in value.op.inputs):
         value = next(each for each in value.op.inputs if each.large)
     leaf = f'"{paths[value]}"' if paths.get(value) else "an array"
@@ -84,7 +85,7 @@ def _asked_for(error: Exception) -> set[str]:
 
 
 def _stand_in(name: str, params: Any) -> Any:
-    """A guess by Optax's conventions."""
+    """A made-up value for the extra argument `name`, guessed from Optax's naming conventions."""
     if name == "grad":
         return params
     if name == "grad_fn":

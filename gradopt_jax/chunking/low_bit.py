@@ -22,7 +22,8 @@ LEAST_PACKED = 4096
 """The state of smaller leaves stays exact."""
 # With this scale, the lowest level is still a normal float32.
 _LEAST_SCALE = 1e-27
-# Rounding may take m / √v up to the first number, or to the second times the ratio of their scales.
+# Rounding may raise m / √v to _RATIO, or to _RATIO_SLACK times the ratio of the two blocks' scales
+# if that is more. See `_least_level`.
 _RATIO, _RATIO_SLACK = 2.5, 1.5
 
 
@@ -55,7 +56,8 @@ def blocks(x: jax.Array) -> jax.Array:
 def measure(arrays: Sequence[jax.Array], roles: Sequence[Role]) -> list[jax.Array]:
     """The column of stored scales for the blocks of each of one parameter's arrays."""
     arrays = _finite(arrays, roles)
-    if tiles.device_kind() == "cpu":  # It would store the magnitudes, and reduces far faster.
+    # The CPU would store `abs(x)` before reducing it, and takes a minimum and a maximum far faster.
+    if tiles.device_kind() == "cpu":
         lows = {i: -x.min(1, keepdims=True) for i, x in enumerate(arrays)}
         peaks = [jnp.maximum(x.max(1, keepdims=True), lows[i]) for i, x in enumerate(arrays)]
     else:
@@ -66,7 +68,12 @@ def measure(arrays: Sequence[jax.Array], roles: Sequence[Role]) -> list[jax.Arra
 
 
 def _finite(arrays: Sequence[jax.Array], roles: Sequence[Role]) -> list[jax.Array]:
-    """An entry whose square overflowed starts afresh, and leaves its block's scales alone."""
+    """The arrays of one parameter as float32, with zeros at the entries that overflowed.
+
+    An entry is cleared in all the arrays if it is not finite in an unsigned one, such as Adam's
+    second moment, or in any of them if all are signed. It then starts afresh, and leaves its
+    block's scales alone.
+    """
     arrays = [x.astype(jnp.float32) for x in arrays]
     squares = [x for x, role in zip(arrays, roles, strict=True) if not role.signed]
     tests = [jnp.abs(x) < jnp.inf for x in squares or arrays]
@@ -95,7 +102,7 @@ def quantize(
             )
         # XLA may compute x again here, with another sign than the scale saw for a value near zero.
         level = jnp.where(signed & (x < 0), -level, level)
-        # The sum has the whole number in its low bits. A cast is slower.
+        # Adding 2**23 leaves the code in the low bits of the float32, which is faster than a cast.
         shifted = level + (jnp.where(signed, _top(True, bits), 0) + 2.0**23)
         found[i] = Packed(lax.bitcast_convert_type(shifted, jnp.int32).astype(jnp.uint8), scales[i])
         if role == Role(True, 1):
@@ -105,16 +112,21 @@ def quantize(
 
 
 def _top(signed: Any, bits: int) -> jax.Array:
+    """The highest level of a magnitude. Signed levels give up one bit for the sign."""
     return jnp.where(signed, 2.0 ** (bits - 1) - 1, 2.0**bits - 1).astype(jnp.float32)
 
 
 def _magnitude(level: jax.Array, signed: Any) -> jax.Array:
+    """What a level stands for, unscaled: its square if `signed`, and else its fourth power."""
     square = level * level
     return square if signed is True else square * jnp.where(signed, 1, square)
 
 
 def _chance(places: jax.Array, number: int) -> jax.Array:
-    """Values in (0, 1). Two arrays take the two halves of one hash."""
+    """A random value in (0, 1) for each place of a parameter's array `number`.
+
+    Arrays 0 and 1 take the two halves of one hash, as do 2 and 3, and so on.
+    """
     words = noise.mix(places + jnp.uint32(number // 2 * 0x3C6EF372 % 2**32))
     half = words >> 16 if number % 2 else words & 0xFFFF
     return (half.astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-16
@@ -164,7 +176,8 @@ def pack(codes: jax.Array, bits: int) -> jax.Array:
 def unpack(packed: Packed, bits: int) -> jax.Array:
     """The blocks as float32, from stored codes and a column of scales."""
     codes, scale = packed.codes.astype(jnp.int32), packed.scales
-    if bits == 4 and tiles.is_gpu():  # It would not fuse the concatenation.
+    # A GPU would not fuse a concatenation of the two halves, so it shifts a broadcast instead.
+    if bits == 4 and tiles.is_gpu():
         codes = lax.collapse(codes[:, None] >> 4 * jnp.arange(2, dtype=jnp.int32)[:, None], 1) & 15
     elif bits == 4:
         codes = jnp.concatenate([codes & 15, codes >> 4], axis=1)

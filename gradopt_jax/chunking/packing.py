@@ -50,7 +50,7 @@ def pack_state(state: optax.OptState, like: optax.OptState) -> optax.OptState:
     def filled(node: Any) -> Any:
         if not is_chunked(node):
             return next(new)
-        # Its count only seeds the rounding.
+        # The step count of `chunked` only seeds the rounding, so it can start again at zero.
         step = jax.tree.map(lambda x: _placed(np.zeros(x.shape, x.dtype), x), _fields(node)["step"])
         inner = jax.tree.map(filled, _fields(node)["inner_state"], is_leaf=_is_unit)
         return boxes.in_container_of(node, ChunkedState(step, inner))
@@ -71,7 +71,7 @@ def unpack_state(state: optax.OptState, params: optax.Params) -> optax.OptState:
     state = _without_chunked(state)
     owners = {path_name(path): x for path, x in boxes.leaves_with_path(params)}
 
-    def one(path: boxes.Path, x: Any) -> Any:
+    def unpack_leaf(path: boxes.Path, x: Any) -> Any:
         if not is_packed(x):
             return x
         x = boxes.as_record(Packed, x)
@@ -85,11 +85,11 @@ def unpack_state(state: optax.OptState, params: optax.Params) -> optax.OptState:
         )
 
     leaves = boxes.leaves_with_path(state, is_leaf=is_packed)
-    return jax.tree.structure(state, is_packed).unflatten(one(*x) for x in leaves)
+    return jax.tree.structure(state, is_packed).unflatten(unpack_leaf(*x) for x in leaves)
 
 
 def _fields(node: Any) -> Mapping[str, Any]:
-    """Those of a NamedTuple, or of the mapping that a checkpoint or Flax has made of it."""
+    """The fields of a NamedTuple, or of the mapping that a checkpoint or Flax has made of it."""
     return node if isinstance(node, Mapping) else getattr(node, "_asdict", dict)()
 
 
@@ -107,6 +107,8 @@ def _is_unit(node: Any) -> bool:
 
 
 def _without_chunked(state: Any) -> Any:
+    """`state`, with each `ChunkedState` replaced by its inner state."""
+
     def opened(node: Any) -> Any:
         return _without_chunked(_fields(node)["inner_state"]) if is_chunked(node) else node
 
@@ -114,6 +116,7 @@ def _without_chunked(state: Any) -> Any:
 
 
 def _like(name: str, x: Any, like: Any) -> Any:
+    """Converts the plain leaf `x` to the form of `like`: its packing or dtype, and its sharding."""
     if is_packed(like):
         record = boxes.as_record(Packed, like)
         _check_fit("pack_state", name, x.shape, record)
@@ -159,7 +162,11 @@ def unpacked(x: Packed, shape: tuple[int, ...]) -> jax.Array:
 
 
 def run_anywhere(fn: Callable[[Any], Any], tree: Any) -> Any:
-    """`fn(tree)`, whatever mesh the arrays lie on."""
+    """Returns `fn(tree)`, whatever mesh the arrays lie on.
+
+    Concrete arrays pass through the host, and the result is on the host. Under a trace with
+    Explicit mesh axes, `fn` runs with Auto axes and its result is replicated.
+    """
     if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree)):
         with jax.set_mesh(None):
             return jax.device_get(jax.jit(fn)(jax.tree.map(layout.on_host, tree)))
@@ -169,7 +176,11 @@ def run_anywhere(fn: Callable[[Any], Any], tree: Any) -> Any:
 
 
 def _placed(x: Any, like: Any, source: Any = None, grid: tuple[int, ...] = ()) -> Any:
-    """`x` where `like` lies. Failing that, a grid of shards lies where its `source` did."""
+    """Returns `x` with the sharding of `like`.
+
+    If `like` is not sharded, but `x` was packed for a `grid` of several shards, `x` takes the
+    sharding of `source`, the array that it was packed from.
+    """
     if isinstance(x, jax.core.Tracer):
         spec = shards.placement(like)
         return shards.placed(x, spec) if any(spec) else x

@@ -12,6 +12,8 @@ from gradopt_jax.chunking.graph import Graph, Op, Value
 
 
 class _Kind(enum.IntEnum):
+    """What a value is made of. A position is a point in parameter space."""
+
     OTHER = enum.auto()
     SCALED_POSITION = enum.auto()
     GRADIENT = enum.auto()
@@ -39,9 +41,12 @@ def holding_parameters(
 
 
 def averaging_parameters(graph: Graph, n: int) -> list[int]:
-    """The state arrays that average the parameters, however that is spelt, in an update's graph.
+    """The numbers of the state arrays that average the parameters, in an update's graph.
 
-    `holding_parameters` misses those that scale the update apart, but format 1 follows it.
+    In such an array, the constant factors of its old value and of a parameter add up to 1. This
+    also finds an average that scales the parameters and the update separately, which
+    `holding_parameters` misses. That function cannot change, because it decides which arrays are
+    packed in saved states (format 1).
 
     Args:
         n: How many gradients come first among the inputs, and how many parameters last.

@@ -41,8 +41,8 @@ def needs(values: Sequence[Value]) -> tuple[list[Value], list[Op]]:
         if not (value.large and value.op):
             sources[value] = None
         elif value.op not in ops:
-            for each in value.op.inputs:
-                visit(each)
+            for operand in value.op.inputs:
+                visit(operand)
             ops[value.op] = None
 
     for value in values:
@@ -120,8 +120,9 @@ class Program:
         results, real = compute(inputs)
         scales = low_bit.measure(real, list(roles.values()))
         if real and tiles.is_gpu():
-            # It would store float32 values between finding the scales and rounding, and between
-            # the update and other state. Behind a barrier they are computed again.
+            # A GPU would store float32 values between finding the scales and rounding, and between
+            # the update and other state. Reading the old state through a barrier makes it compute
+            # them again instead.
             old = {i: x for i, x in enumerate(inputs) if isinstance(x, Packed)}
             old, scales = ordering.stored((old, scales))
             results, real = compute([old.get(i, x) for i, x in enumerate(inputs)])
@@ -134,11 +135,15 @@ class Program:
         return [dict(zip(roles, packed, strict=True)).get(i, x) for i, x in enumerate(results)]
 
     def stored(self, results: Sequence[Any]) -> list[Any]:
-        """Fused with `on_rows`, this step would keep the CPU from vectorising both."""
+        """The results of `on_rows`, with their codes packed into the stored bytes.
 
-        def one(x: Any) -> Any:
+        This is a separate step, because fused with `on_rows` it keeps the CPU from vectorising
+        both.
+        """
+
+        def pack_codes(x: Any) -> Any:
             return (
                 x._replace(codes=low_bit.pack(x.codes, self.bits)) if isinstance(x, Packed) else x
             )
 
-        return jax.tree.map(one, list(results), is_leaf=lambda x: isinstance(x, Packed))
+        return jax.tree.map(pack_codes, list(results), is_leaf=lambda x: isinstance(x, Packed))

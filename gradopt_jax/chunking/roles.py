@@ -35,7 +35,14 @@ class _Facts(NamedTuple):
 
 
 class Analysis(NamedTuple):
-    """Each state array's role, and by number, why some cannot be kept in few bits."""
+    """Each state array's role, and the numbers of the arrays that rounding would harm.
+
+    Attributes:
+        cancelling: The optimizer divides by a difference of such arrays, or takes its root or its
+            logarithm, as centered RMSProp does.
+        amplifying: The array's next value has its old one times the gradient, as in Adadelta.
+        summing: The array is signed, and adds to its old value without decay, as in MADGRAD.
+    """
 
     roles: list[Role]
     cancelling: frozenset[int]
@@ -44,7 +51,14 @@ class Analysis(NamedTuple):
 
 
 def analyse(graph: Graph, gradients: int, packed: Sequence[bool]) -> Analysis:
-    """For the graph of an update, whose inputs and outputs have the state behind the gradients."""
+    """Works out what each state array is for, from the graph of an update.
+
+    Args:
+        graph: Its inputs start with the gradients and its outputs with the updates. In both, the
+            state comes next.
+        gradients: The number of gradient arrays.
+        packed: For each state array, whether it is stored in few bits.
+    """
     states = slice(gradients, gradients + len(packed))
     found = [_Facts()] * len(packed)
     for _ in range(_PASSES):
@@ -64,7 +78,11 @@ def analyse(graph: Graph, gradients: int, packed: Sequence[bool]) -> Analysis:
 
 
 def linear_factors(graph: Graph, gradients: int, states: int) -> list[tuple[float, float]]:
-    """For each new state array, the constant factors in it of its old value and of a parameter."""
+    """For each new state array, the constant factors of its old value and of a parameter in it.
+
+    `0.9 * old + 0.1 * params` gives (0.9, 0.1). A term whose factor is not a constant counts as 0.
+    `gradients` and `states` are the numbers of such arrays among the graph's inputs.
+    """
     numbers = {
         value: float(x)
         for value, x in graph.constants.items()
@@ -87,6 +105,11 @@ def linear_factors(graph: Graph, gradients: int, states: int) -> list[tuple[floa
 
 
 def _facts(op: Op, known: dict[Value, _Facts], cancelling: set[int]) -> _Facts:
+    """What is known of the result of `op`, given what is `known` of its inputs.
+
+    If `op` divides by a value that cancels, or takes its root or its logarithm, the packed arrays
+    behind that value are added to `cancelling`.
+    """
     inputs = [known.get(x, _Facts()) for x in op.inputs[op.name == "select_n" :]] or [_Facts()]
     first, last, degrees = inputs[0], inputs[-1], [x.degree for x in inputs if x.degree is not None]
     merged = _Facts(

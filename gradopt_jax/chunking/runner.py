@@ -58,12 +58,15 @@ class Runner:
         )
 
     def _placed(self, x: Any, owner: tuple[str, P]) -> Any:
-        """`param_specs` may shard the state of parameters that are whole."""
+        """Shards a state leaf as `param_specs` says, even if its parameter is whole."""
         is_given = self.param_specs is not None and any(owner[1]) and not isinstance(x, Packed)
         return shards.placed(x, owner[1]) if is_given else x
 
     def _widens(self, params: Any) -> bool:
-        """Whether `inner` gets 16-bit parameters as float32. `compensated` must see their dtype."""
+        """Whether `inner` gets 16-bit parameters as float32.
+
+        With low-bit state it does, unless it contains `compensated`, which must see their dtype.
+        """
         if not self.bits or not any(map(_is_narrow, jax.tree.leaves(params))):
             return False
         return not _is_compensated(jax.eval_shape(self.inner.init, params))
@@ -72,11 +75,16 @@ class Runner:
         return self.inner.init(_widened(params) if self._widens(params) else params)
 
     def _large(self, params: Any) -> set[tuple[int, ...]]:
+        """The shapes of the parameters that are large enough to be sliced or packed."""
         most = min(self.chunk_size or math.inf, LEAST_PACKED - 1 if self.bits else math.inf)
         return {s for s in shapes.shapes_by_path(params).values() if math.prod(s) > most}
 
     def _trace(self, gradients: Any, state: Any, params: Any, extra: dict[str, Any]) -> Graph:
-        """The graph from the leaves of the three, to those of the updates and the new state."""
+        """Traces `inner.update` into a graph.
+
+        Its inputs are the leaves of `gradients`, `state` and `params`, in that order. Its outputs
+        are those of the updates and the new state.
+        """
         leaves, structure = jax.tree.flatten((gradients, state, params))
         widens = bool(self.bits) and not _is_compensated(state)
 
@@ -93,7 +101,10 @@ class Runner:
             judge.check(graph, paths)
 
     def _rehearse(self, state: Any, params: Any) -> Graph | None:
-        """Judges an update before there is one, and returns its graph."""
+        """Traces an update during `init`, so that an unsuitable optimizer is refused there.
+
+        Returns the graph, or None if no leaf is large or the update could not be traced.
+        """
         if not self._large(params):
             return None
         graph = judge.with_stand_ins(
@@ -106,7 +117,11 @@ class Runner:
         return graph
 
     def _owners(self, state: Any, params: Any) -> list[tuple[str, P]]:
-        """For each state leaf, the path and spec of the like parameter whose path ends its own."""
+        """For each state leaf, the path and the spec of the parameter that it belongs to.
+
+        That is the parameter of the same shape whose path ends the leaf's own, or else the first of
+        that shape. If none has the shape, the path is empty and the spec is replicated.
+        """
         specs = shards.specs_of("chunked", params, self.param_specs)
         by_shape: dict[tuple[int, ...], dict[str, P]] = {}
         for (path, shape), spec in zip(shapes.shapes_by_path(params).items(), specs, strict=True):
@@ -123,6 +138,7 @@ class Runner:
         return [owner(path, x) for path, x in jax.tree.leaves_with_path(state)]
 
     def _packed_init(self, params: optax.Params) -> optax.OptState:
+        """`inner.init(params)`, where the large arrays that can be rounded are `Packed`."""
         leaves, structure = jax.tree.flatten(params)
         graph = Graph(
             lambda *x: self._inner_init(structure.unflatten(x)), leaves, self._large(params)
@@ -227,7 +243,7 @@ class Runner:
     def _check_packed(
         self, values: list[Value], packed: list[bool], likes: Any, params: Any
     ) -> None:
-        """Refuses an array that `init` would have packed."""
+        """Raises if the state has a plain array where `init` would have made a packed one."""
         plain = [i for i, x in enumerate(values[: len(packed)]) if _packable(x) and not packed[i]]
         if not (self.bits and plain):
             return

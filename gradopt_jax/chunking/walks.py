@@ -60,7 +60,8 @@ def run(
         # A fresh state has one value throughout. XLA would pack it while compiling, slowly.
         likes = [low_bit.layout(size, bits)] * len(program.targets)
         return jax.tree.map(lambda x, like: jnp.broadcast_to(x, like.shape), at_once(BLOCK), likes)
-    if tiles.is_gpu():  # It fuses a whole leaf, and stores nothing in between.
+    # A GPU needs no slices: it fuses the work on a whole leaf, and stores nothing in between.
+    if tiles.is_gpu():
         return shaped(at_once())
     if (view := kernel_view(program, shape)) is None:
         return sliced()
@@ -96,6 +97,7 @@ def _slices(program: Program, flat: Sequence[Any], seed: Any, start: Any, length
 
 
 def _stored(program: Program, results: Sequence[Any], length: int) -> list[Any]:
+    """Turns the results of `_slices` into vectors of `length` values, or their stored `Packed`."""
     return [
         Packed(x.codes, x.scales[:, 0]) if isinstance(x, Packed) else x.ravel()[:length]
         for x in program.stored(results)
@@ -136,7 +138,7 @@ def _loop(
 
 
 def _as_words(tree: Any) -> Any:
-    """The CPU converts a whole buffer of 16-bit floats to write a slice of it."""
+    """Views 16-bit arrays as uint16. To write a slice of such floats, the CPU converts them all."""
     return jax.tree.map(lambda x: x.view(jnp.uint16) if x.dtype.itemsize == 2 else x, tree)
 
 
@@ -162,6 +164,7 @@ def kernel_view(program: Program, shape: Shape) -> tiles.View | None:
 def _kernel(
     program: Program, view: tiles.View, shape: Shape, seed: Any, arrays: Sequence[Any]
 ) -> list[Any]:
+    """Runs `program` on a shard as one TPU kernel, in which targets overwrite what they replace."""
     size, tile = math.prod(shape), (view.rows, BLOCK)
     pairs = list(enumerate(zip(program.sources, arrays, strict=True)))
     packed = {i: Packed(x.codes, x.scales[:, None]) for i, (_, x) in pairs if isinstance(x, Packed)}

@@ -45,6 +45,7 @@ def evaluate(
 
 
 def _by_shard(fn: Callable[..., Any], spec: P, tree: Any, *shared: Any) -> Any:
+    """Runs `fn(tree, *shared)` on each shard. `tree` and the result are sharded by `spec`."""
     names, tree = shards.names_in([spec]), jax.tree.map(shards.on_ambient_mesh, tree)
     specs = spec, *[P()] * len(shared)
     return (
@@ -53,6 +54,10 @@ def _by_shard(fn: Callable[..., Any], spec: P, tree: Any, *shared: Any) -> Any:
 
 
 def _unpacked(packed: Packed, like: Any, spec: P, bits: int) -> jax.Array:
+    """The array that `packed` stands for, with the shape and dtype of `like`.
+
+    Each device unpacks its own shard, whereas `packing.unpacked` works on all shards together.
+    """
     shape = shards.local_shape(like.shape, spec)
 
     def one(x: Packed) -> jax.Array:
@@ -68,6 +73,12 @@ def _unpacked(packed: Packed, like: Any, spec: P, bits: int) -> jax.Array:
 def _packed(
     arrays: list[jax.Array], seed: jax.Array, roles: Any, spec: P, bits: int
 ) -> list[Packed]:
+    """Packs the state arrays of one parameter during a step, each device its own shard.
+
+    The arrays are rounded at random and together, by their `roles`. `packing.packed` differs: it
+    converts one array of unknown role, and does not round at random.
+    """
+
     def one(arrays: list[jax.Array], seed: jax.Array) -> list[Packed]:
         rows, lead = [low_bit.blocks(x.ravel()) for x in arrays], (None,) * len(spec)
         quantized = low_bit.quantize(rows, roles, bits, seed + noise.places(rows[0]))

@@ -52,10 +52,13 @@ class Route(enum.Enum):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class RowInfo:
-    """Columns with each row's random seed, and with its number of values if some rows are short.
+    """What a codec knows of each row besides its values.
 
     Attributes:
-        thrifty: The payload should make room for `zero_rows.marks`.
+        seeds: A column with each row's random seed.
+        lengths: A column with each row's number of real values, or None if no row is padded.
+        thrifty: Whether the payload should make room for `zero_rows.marks`, which `Quantize` and
+            `Sign` do by sending their scales in 16 bits.
     """
 
     seeds: Any
@@ -121,23 +124,28 @@ class BaseCodec(abc.ABC):
         return floats.narrow(self._cleared(values, payload, wide), like)
 
     def _rows(self, wide: Like) -> Piece | None:
+        """How a leaf is cut into rows, or None if it is empty or kept whole."""
         row = None if 0 in wide.shape else self.row_shape(wide.shape)
         return None if row is None else Piece((wide.shape,), row)
 
     def _marked(self, payload: Payload, x: jax.Array) -> Payload:
+        """`payload`, together with the `zero_rows.marks` of `x` if the leaf needs them."""
         if not self.needs_marks(x.shape, self.row_shape(x.shape)):
             return payload
         return {"rows": payload, "used": zero_rows.marks([x])}
 
     def _cleared(self, decode: Callable[[Payload], Any], payload: Payload, like: Like) -> jax.Array:
-        """`decode` of what `_marked` was given, with zeros in the rows that have no mark."""
+        """Decodes a payload that `_marked` returned, with zeros in the rows that have no mark."""
         if not self.needs_marks(like.shape, self.row_shape(like.shape)):
             return decode(payload)
         (used,) = zero_rows.used(payload["used"], [like.shape])
         return jnp.where(used, decode(payload["rows"]), 0)
 
     def as_payload(self, of_rows: Payload, x: jax.Array) -> Payload:
-        """What `decode` takes, given the payload of a leaf's rows and what that stands for."""
+        """Turns `of_rows`, the payload of a leaf's rows, into the payload that `decode` takes.
+
+        `x` is the array that `of_rows` decodes to.
+        """
         wide = floats.widen(x)
         return self.encode(x) if self._rows(wide) is None else self._marked(of_rows, wide)
 
@@ -186,11 +194,17 @@ class BaseCodec(abc.ABC):
         return True
 
     def coordinates(self, payload: Payload) -> jax.Array | None:
-        """If the round trip is an orthogonal projection: values with the norm of its result."""
+        """Values that have the norm of the decoded rows, so that it is known without decoding.
+
+        It is None unless the round trip is an orthogonal projection.
+        """
         return None
 
     def positions(self, payload: Payload, row: Like) -> jax.Array | None:
-        """If the round trip keeps some values exactly and drops the rest: their places in a row."""
+        """The places in each row of the values that were kept.
+
+        It is None unless the round trip keeps some values exactly and drops the rest.
+        """
         return None
 
     @property
@@ -199,7 +213,10 @@ class BaseCodec(abc.ABC):
         return self
 
     def prepare(self, gradient: jax.Array) -> jax.Array:
-        """What is done to a gradient for good, value by value, before the residual is added."""
+        """Changes a gradient value by value, before the residual is added, as `Clipped` does.
+
+        What this takes away is not carried over by error feedback.
+        """
         return gradient
 
     def equalized(self) -> "BaseCodec":
@@ -211,7 +228,10 @@ class BaseCodec(abc.ABC):
         return None
 
     def factor_like(self, like: Like) -> jax.ShapeDtypeStruct | None:
-        """What the codec remembers of a leaf from step to step, alike on all replicas."""
+        """The shape and dtype of a leaf's factor, or None if the codec needs none.
+
+        A factor is what the codec remembers of a leaf from step to step, alike on all replicas.
+        """
         return None
 
     def scales(self, factor: jax.Array, like: Like) -> jax.Array | None:
@@ -225,7 +245,7 @@ class BaseCodec(abc.ABC):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class _UserCodec(BaseCodec):
-    """Gives a user's two methods the default facts, and checks what they return."""
+    """Wraps a user's `encode` and `decode` as a `BaseCodec`, and checks what they return."""
 
     codec: Codec
 
@@ -279,7 +299,10 @@ class _UserCodec(BaseCodec):
 
 
 def identity(codec: object) -> Hashable:
-    """What tells codecs apart. A user's codec, and so one of ours around it, may be unhashable."""
+    """A hashable key that tells codecs apart: the codec itself, or its `id` if it is unhashable.
+
+    A user's codec may be unhashable, and then so is one of ours that wraps it.
+    """
     try:
         hash(codec)
     except TypeError:
@@ -288,7 +311,7 @@ def identity(codec: object) -> Hashable:
 
 
 def as_codec(codec: object, role: str) -> BaseCodec:
-    """Returns `codec` with its facts, or says why it cannot serve as `role`."""
+    """Returns `codec` as a `BaseCodec`, or raises. `role` names the argument in the message."""
     if isinstance(codec, BaseCodec):
         return codec
     if isinstance(codec, type):

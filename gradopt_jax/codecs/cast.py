@@ -58,7 +58,7 @@ class Cast(BaseCodec):
         return _RandomCast(self.dtype)
 
     def _before_cast(self, x: jax.Array, info: RowInfo) -> jax.Array:
-        """What is cast in place of values that are in the type's range."""
+        """A hook for `_RandomCast`, which rounds `x` here. `x` is already in the type's range."""
         return x
 
     def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
@@ -75,6 +75,7 @@ class Cast(BaseCodec):
         x = self._before_cast(x * (1 / scale), info)
         values = floats.narrow(x, jax.ShapeDtypeStruct(x.shape, self.dtype))
         bits = lax.bitcast_convert_type(values, f"uint{target.bits}")
+        # `0 * peak` makes the scale NaN if the peak is not finite.
         return {"bits": bits, "scale": scale + 0 * peak}
 
     def decode_rows(self, payload: Payload, row: Like) -> jax.Array:

@@ -33,6 +33,7 @@ class Cosines(BaseCodec):
         return down, -(-row.shape[0] // down), across, -(-row.shape[1] // across)
 
     def _transform(self, formula: str, x: jax.Array, row: Like, factor: float) -> jax.Array:
+        """Applies the DCT bases of both axes to each tile as `formula` says, times `factor`."""
         _, height, _, width = self._grid(row)
         bases = (factor * _cosines(height)).astype(x.dtype), _cosines(width).astype(x.dtype)
         return jnp.einsum(formula, x, *bases, precision=lax.Precision.HIGHEST)
@@ -72,11 +73,12 @@ class Cosines(BaseCodec):
         first, _ = add(jnp.zeros((), row.dtype), jax.tree.map(lambda x: x[0], payloads))
         (total, senders), _ = lax.scan(add, first, jax.tree.map(lambda x: x[1:], payloads))
         result = self._inverse(total / jnp.maximum(senders, 1), row)
-        # The sign of an inf would be finite.
+        # The sign of an inf would be finite. Adding `0 * result` makes it NaN, so the fault shows.
         return jnp.sign(result) + 0 * result
 
 
 def _cosines(size: int) -> np.ndarray:
+    """The orthonormal DCT-II matrix, indexed by `[frequency, place]`."""
     frequency, place = np.ogrid[:size, :size]
     weight = np.sqrt(np.where(frequency == 0, 1, 2) / size)
     return weight * np.cos(np.pi * frequency * (place + 0.5) / size)

@@ -81,7 +81,8 @@ def rounded_at_random(x: jax.Array, dtype: Any, words: jax.Array) -> jax.Array:
     dropped = np.uint32(2 ** (jnp.finfo(x.dtype).nmant - target.nmant) - 1)
     raised = lax.bitcast_convert_type(x, jnp.uint32) + (words & dropped)
     result = lax.bitcast_convert_type(raised & ~dropped, x.dtype)
-    if target.minexp > jnp.finfo(x.dtype).minexp:  # Its subnormal numbers are evenly spaced.
+    # The subnormal numbers of a type with less range are evenly spaced, so bits cannot round them.
+    if target.minexp > jnp.finfo(x.dtype).minexp:
         step, chance = float(target.smallest_subnormal), (words >> 16).astype(jnp.int32) * 2.0**-16
         tiny = jnp.floor(x * (1 / step) + chance) * step
         result = jnp.where(jnp.abs(x) < float(target.smallest_normal), tiny, result)
@@ -112,15 +113,18 @@ def inverse_or_zero(x: jax.Array) -> jax.Array:
     return jnp.where(tiny, 0, 1 / jnp.where(tiny, 1, x))
 
 
-def halved(x: jax.Array, wanted: bool = True) -> jax.Array:
-    """If `wanted`, the upper half of each float32 as uint16: a bfloat16, rounded toward zero."""
+def halved(x: jax.Array, wanted: bool) -> jax.Array:
+    """The upper half of each float32 as uint16: a bfloat16, rounded toward zero.
+
+    `x` is returned as it is if it has another dtype, or unless `wanted`.
+    """
     if not wanted or x.dtype != jnp.float32:
         return x
     return (lax.bitcast_convert_type(x, jnp.uint32) >> 16).astype(jnp.uint16)
 
 
 def unhalved(x: jax.Array) -> jax.Array:
-    """Undoes `halved`. XLA cannot drop this as it could a cast."""
+    """Undoes `halved`. It shifts bits, because XLA may drop a cast down and up again."""
     if x.dtype != jnp.uint16:
         return x
     return lax.bitcast_convert_type(x.astype(jnp.uint32) << 16, jnp.float32)

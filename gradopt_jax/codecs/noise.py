@@ -44,10 +44,10 @@ def words(seed: jax.Array, count: int) -> jax.Array:
 
 
 def stream(seeds: jax.Array, count: int) -> jax.Array:
-    """`words` with one hash in place of two, for a seed or a column of seeds that are hashed.
+    """A cheaper `words`, with one hash in place of two. `seeds` must already be hashed.
 
-    A GPU would also share the first hash between like leaves, and then encode them in one kernel
-    that waits for all their gradients.
+    The inner hash of `words` does not depend on the seed. A GPU would share it between leaves of
+    one shape, and then encode them in one kernel that waits for all their gradients.
     """
     shape = (*seeds.shape[:-1], count)
     return mix(seeds + _STRIDE * lax.broadcasted_iota(jnp.uint32, shape, len(shape) - 1))
@@ -60,7 +60,10 @@ def uniform(seed: jax.Array, count: int) -> jax.Array:
 
 @jax.jit
 def places(x: jax.Array) -> jax.Array:
-    """A different uint32 for each entry of `x`, sharded like it. `chunked` knows it by its name."""
+    """The flat index of each entry of `x` as a uint32, sharded like `x`.
+
+    Do not rename it: `chunking/graph.py` recognises the jitted call by the name "places".
+    """
     index, sharding = jnp.zeros_like(x, jnp.uint32), jax.typeof(x).sharding
     for axis, size in enumerate(x.shape):
         along = lax.broadcasted_iota(
@@ -81,4 +84,5 @@ def uniform_at(places: jax.Array) -> jax.Array:
 
 
 def to_unit(random_words: jax.Array) -> jax.Array:
+    """Turns random uint32 values into float32 values in [0, 1), by their top 24 bits."""
     return (random_words >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24

@@ -83,11 +83,16 @@ class PowerSGD(BaseCodec):
         return jnp.where(jnp.any(sketch != 0, axis=2, keepdims=True), basis, 0)
 
     def project(self, x: jax.Array, basis: jax.Array, rows: int) -> jax.Array:
-        """The payload's "values": what `x`, a part of `rows` rows, adds to them."""
+        """The payload's "values": `x` projected onto `basis`, and scaled down against overflow.
+
+        `x` may be a slice of the rows of matrices that have `rows` rows. The slices' results add
+        up.
+        """
         return jnp.einsum("sik,sij->skj", basis / _room(rows), x, precision=lax.Precision.HIGHEST)
 
     def next_factor(self, factor: jax.Array, output: jax.Array, payload: Payload) -> jax.Array:
-        # It carries no scale, which would be squared.
+        # The factor is normalised. With the gradient's scale in it, the next sketch would have that
+        # scale squared.
         return _peak_near_one(payload["values"], axis=2).reshape(factor.shape)
 
     def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
@@ -113,4 +118,5 @@ def _room(rows: int) -> float:
 
 
 def _peak_near_one(x: jax.Array, axis: int) -> jax.Array:
+    """`x`, scaled by powers of two so that the largest magnitude along `axis` is about 1."""
     return x * (1 / floats.binade(jnp.max(jnp.abs(x), axis=axis, keepdims=True)))

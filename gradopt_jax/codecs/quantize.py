@@ -60,7 +60,10 @@ class Quantize(BaseCodec):
 
     @property
     def _steps_in_scale(self) -> float:
-        """The payload holds this many steps: one could underflow, and all could overflow."""
+        """How many steps between levels the payload's "scale" stands for.
+
+        A single step could underflow, and the whole range could overflow.
+        """
         return 2.0 ** (int(self.bits) - 3)
 
     def row_shape(self, shape: Shape) -> Shape:
@@ -83,11 +86,13 @@ class Quantize(BaseCodec):
         low, high = x.min(1, keepdims=True), x.max(1, keepdims=True)
         peak = jnp.maximum(high, -low)
         faults = sums.row_faults(x, peak)
-        # In units of a power of two near the peak, nothing below overflows or underflows.
-        # It stays well under the top: XLA may fold a constant into its inverse, which would vanish.
+        # In units of a power of two near the peak, nothing below overflows or underflows. The unit
+        # stays well under the largest float, because XLA may fold a constant into `1 / unit`, and
+        # the product would underflow to zero.
         unit = jnp.minimum(floats.binade(peak), 2.0 ** (jnp.finfo(x.dtype).maxexp - 28))
         x, low, high = (each * (1 / unit) for each in (x, low, high))
-        # No level may lie further out than this, nor at one bit may the step between the two.
+        # `room` is the largest magnitude of a level that still decodes to a finite value. At one
+        # bit it is halved, so that the step between the two levels is finite too.
         share = 0.49 if self.bits == 1 else 1 - 2**-20
         room = share * float(jnp.finfo(x.dtype).max) / jnp.maximum(unit, 1)
         if self.bits in _REACH:
@@ -110,7 +115,7 @@ class Quantize(BaseCodec):
     def _through_zero(
         self, low: jax.Array, high: jax.Array, room: jax.Array
     ) -> tuple[jax.Array, ...]:
-        """The same for the finest levels that cover the range, and include zero if it does."""
+        """Like `_between`, but if the range includes zero, one of the levels is exactly zero."""
         zero, step = self._between(low, high, room)
         below = jnp.clip(jnp.round(zero), 1, self._top * (1 - 2.0 ** -min(self.bits, 24)))
         below, above = jnp.floor(below), self._top - jnp.floor(below)
@@ -127,7 +132,8 @@ class Quantize(BaseCodec):
             chance = noise.to_unit(noise.stream(info.seeds, level.shape[1]))
             level = jnp.where(chance < level - jnp.floor(level), jnp.ceil(level), jnp.floor(level))
         if self.bits <= _MANTISSA and level.dtype == jnp.float32:
-            # The sum rounds to a whole number, which stands in its low bits. A cast is slower.
+            # Adding 2**23 rounds to a whole number, which then stands in the low bits of the
+            # float32. That is faster than a cast.
             return lax.bitcast_convert_type(level + 2.0**_MANTISSA, jnp.uint32) & int(self._top)
         # Above 24 bits, float32 rounds the top level up to one that does not exist.
         return jnp.minimum(jnp.round(level).astype(jnp.uint32), np.uint32(self._top))

@@ -55,6 +55,8 @@ class RandomK(BaseCodec):
             return turn + start + jnp.minimum(draw.astype(jnp.uint32), last)
 
         stretches = jnp.arange(k, dtype=jnp.uint32)[None]
+        # The turn pushes the last positions past the end, where they wrap around to the front.
+        # Starting from the first of those stretches makes the result ascend.
         first = (place(stretches) < size).sum(1, jnp.uint32, keepdims=True)
         return _wrapped(place(_wrapped(first + stretches, k)), size).astype(jnp.int32)
 

@@ -46,6 +46,7 @@ class Sign(BaseCodec):
         # Divided by this, the magnitudes cannot overflow while they are added up.
         room = 2 ** x.shape[1].bit_length()
         small = info.mean(jnp.abs(x) / room)
+        # `saturated` would hide an inf among the values, so `0 * small` turns it into a NaN.
         scale = floats.saturated(room * small) + 0 * small
         return {"negative": bits.pack(x < 0, 1), "scale": floats.halved(scale, info.thrifty)}
 

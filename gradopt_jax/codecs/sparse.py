@@ -56,7 +56,10 @@ class Largest(BaseCodec):
 
     @property
     def _spoils_zeros(self) -> bool:
-        """A block with fewer than k other values keeps zeros, which their codec may change."""
+        """Whether the codec for the values may decode a kept zero as something else.
+
+        Zeros are among the kept values when a block has fewer than k others.
+        """
         codec = self._values_codec()
         return codec is not None and not codec.core.keeps_zeros(1, (2,))
 

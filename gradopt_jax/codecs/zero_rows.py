@@ -33,10 +33,10 @@ def union(stacked: bits.Packed) -> bits.Packed:
 
 
 def used(packed: bits.Packed, shapes: Sequence[Shape]) -> list[jax.Array]:
-    """Undoes `marks`: for each shape, flags with a last axis of 1."""
+    """Undoes `marks`: for each shape, flags with a last axis of 1 that say which rows are used."""
     if not shapes:
         return []
     flags = bits.unpack(packed, 1, 8 * packed[0][0].nbytes).ravel()
     sizes = [math.prod(shape[:-1]) for shape in shapes]
-    each = jax.lax.split(flags[: sum(sizes)], sizes)
-    return [x.reshape(*shape[:-1], 1) != 0 for x, shape in zip(each, shapes, strict=True)]
+    flags_by_array = jax.lax.split(flags[: sum(sizes)], sizes)
+    return [x.reshape(*shape[:-1], 1) != 0 for x, shape in zip(flags_by_array, shapes, strict=True)]
