@@ -3,22 +3,25 @@ site_dir: build/site
 strict: true
 nav:
   - index.md
-  - synced.md
-  - replica-parts.md
-  - all-reduce.md
-  - codecs.md
-  - methods.md
-  - diloco.md
-  - chunks.md
-  - processing.md
-  - statistics.md
-  - checkpoints.md
-  - frameworks.md
-  - demo.md
-  - troubleshooting.md
-  - measurements.md
-  - architecture.md
-  - api.md
+  - Tasks:
+      - synced.md
+      - chunks.md
+      - diloco.md
+      - statistics.md
+      - mid-run.md
+  - Reference:
+      - methods.md
+      - replica-parts.md
+      - all-reduce.md
+      - codecs.md
+      - processing.md
+      - checkpoints.md
+      - frameworks.md
+      - demo.md
+      - troubleshooting.md
+      - measurements.md
+      - architecture.md
+      - api.md
 validation:
   anchors: warn
 markdown_extensions:

@@ -1,7 +1,8 @@
 """What loss does each method reach on the same data, and on how many bytes?
 
-A method is a Python expression for the whole transformation. It can use gradopt_jax's names,
-`optax`, `jnp` and these, where `lr` multiplies the task's learning rate:
+A method is the name of a recipe, such as "100x", or a Python expression for the whole
+transformation. That can use gradopt_jax's names, `optax`, `jnp` and these, where `lr` multiplies
+the task's learning rate:
 
     adamw(lr=1, **settings)   the task's optimizer, with other settings for optax.adamw
     muon(lr=1, **settings)    the same with Muon for the inner matrices, at 1.5 times the rate
@@ -24,14 +25,17 @@ import argparse
 import hashlib
 import json
 import math
+import platform
 import statistics
 import textwrap
 from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
+import frontier
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import tasks
 
@@ -39,8 +43,37 @@ import gradopt_jax as gx
 
 METHOD = """\
 {task}: held-out loss after {steps} steps on {replicas} replicas, which are simulated. Bytes are all
-that one replica sent, from the statistics or gx.audit. Mean of seeds {seeds}, JAX {version}.
+that one replica sent, from the statistics or gx.audit. Mean and range of seeds {seeds}.
+JAX {version}, Python {python}.
 """
+_MUON, _TWO_BITS = "muon(1.3, beta=0.9)", "codec=Quantize(2), error_feedback=0.9"
+_ONE_BIT = "Quantize(1, block_size=512)"
+# By name: the label in a plot, and the expression.
+RECIPES = {
+    "adamw": ("dense AdamW", "alone(adamw(b1=0.8))"),
+    "muon": ("dense Muon", "alone(muon(beta=0.9))"),
+    "7x": ("every step, 4 bits", "synced(Quantize(4))"),
+    "10x": ("every step, 3 bits", "synced(Quantize(3))"),
+    "14x": (
+        "every step, 2 bits",
+        "sync(Quantize(2), error_feedback=0.5, equalize=True, lr=1.5)",
+    ),
+    "27x": ("every step, 1 bit", f"sync({_ONE_BIT}, lr=1.5)"),
+    "100x": ("every 8 steps, 2 bits", f"local(8, adamw(1.1), {_TWO_BITS}, outer=iso(1.0, 0.6))"),
+    "100x-delay": (
+        "every 8 steps, 2 bits, a step late",
+        f"local(8, adamw(1.1), {_TWO_BITS}, outer=iso(1.0, 0.6), delay=1)",
+    ),
+    "100x-muon": (
+        "Muon, every 8 steps, 2 bits",
+        f"local(8, {_MUON}, {_TWO_BITS}, outer=iso(0.8, 0.5))",
+    ),
+    "200x": ("every 15 steps, 2 bits", f"local(15, adamw(), {_TWO_BITS}, outer=iso(1.2, 0.6))"),
+    "1000x": (
+        "Muon, every 40 steps, 1 bit",
+        f"local(40, {_MUON}, codec={_ONE_BIT}, error_feedback=0.6, outer=nesterov(1.4, 0.5))",
+    ),
+}
 
 
 class Synced(NamedTuple):
@@ -223,14 +256,16 @@ def result(method: str, task: tasks.Task, run: dict[str, Any], log: Path) -> dic
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("methods", nargs="+", metavar="METHOD", help='such as "sync(Sign())"')
+    parser.add_argument(
+        "methods", nargs="+", metavar="METHOD", help=f'"sync(Sign())", say, or {", ".join(RECIPES)}'
+    )
     parser.add_argument("--text", type=Path, help="to train on (default: Python's help topics)")
     parser.add_argument("--task", type=Path, help="a Python file with a task; see tasks.py")
     parser.add_argument("--digits", action="store_true", help="train a convolutional net instead")
     parser.add_argument("--large", action="store_true", help="train a larger transformer instead")
     parser.add_argument("--distilgpt2", action="store_true", help="fine-tune distilgpt2 instead")
     parser.add_argument("--replicas", type=int, help="split the same batch over this many")
-    parser.add_argument("--dense", default="sync()", help="the method to compare with")
+    parser.add_argument("--dense", default="adamw", help="the method to compare with")
     parser.add_argument("--plot", type=Path, help="draw loss against bytes into this file")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--log", type=Path, default=Path("benchmark_results/quality.jsonl"))
@@ -245,30 +280,28 @@ def main() -> None:
     task.REPLICAS = args.replicas or task.REPLICAS
     args.log.parent.mkdir(parents=True, exist_ok=True)
     sizes = {"steps": task.STEPS, "replicas": task.REPLICAS}
-    print(METHOD.format(task=name, seeds=args.seeds, version=jax.__version__, **sizes))
+    versions = {"version": jax.__version__, "python": platform.python_version()}
+    print(METHOD.format(task=name, seeds=args.seeds, **versions, **sizes))
 
-    print(f"{'loss':>7}{'over dense':>12}{'accuracy':>10}{'fewer bytes':>13}  method")
+    print(f"{'loss':>7}{'spread':>8}{'over dense':>12}{'accuracy':>10}{'fewer bytes':>13}  method")
     size = sum(x.nbytes for x in jax.tree.leaves(task.init(0)))
     all_reduced = 2 * size * (1 - 1 / task.REPLICAS) * task.STEPS
     dense, points, code = None, {}, version(args.task, args.text)
     runs = [{"task": name, "code": code, "seed": seed} | sizes for seed in args.seeds]
-    for method in dict.fromkeys([args.dense, *args.methods]):
+    for given in dict.fromkeys([args.dense, *args.methods]):
+        label, method = RECIPES.get(given, (given, given))
         rows = [result(method, task, run, args.log) for run in runs]
         loss, accuracy, sent = (
             statistics.mean(row[key] for row in rows) for key in ("loss", "accuracy", "bytes")
         )
         dense = dense or loss
-        figures = f"{loss:>7.3f}{loss / dense - 1:>+12.1%}{accuracy:>10.1%}"
-        print(f"{figures}{all_reduced / (sent or math.nan):>12.1f}x  {method}", flush=True)
-        points[textwrap.shorten(method, 70)] = [sent], [loss]
+        # A method that runs alone stands for one that all-reduces densely.
+        fewer, spread = all_reduced / (sent or all_reduced), np.ptp([row["loss"] for row in rows])
+        figures = f"{loss:>7.3f}{spread:>8.3f}{loss / dense - 1:>+12.1%}{accuracy:>10.1%}"
+        print(f"{figures}{fewer:>12.1f}x  {given}", flush=True)
+        points[textwrap.shorten(label, 70)] = fewer, [row["loss"] for row in rows]
     if args.plot:
-        ax = gx.plot.loss_against_bytes(points)
-        for line in ax.lines:
-            line.set(marker="o", linestyle="")
-        ax.set_ylabel("held-out loss")
-        ax.legend(fontsize="small", loc="upper center", bbox_to_anchor=(0.5, -0.2))
-        ax.figure.set_size_inches(7, 5.5)
-        ax.figure.savefig(args.plot, dpi=90)
+        frontier.draw(points, args.plot)
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ def layer_norms(
         style: dict[str, Any] = {"label": curve.label} if rank < top else {"color": "0.8"}
         (line,) = ax.plot(curve.norms, linewidth=1, zorder=-rank, **style)
         if marks := curve.nonfinite_steps:
-            edge = {"transform": ax.get_xaxis_transform(), "clip_on": False}
+            edge: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "clip_on": False}
             ax.scatter(marks, [1] * len(marks), marker="x", color=line.get_color(), **edge)
     ax.set(xlabel="step", ylabel="gradient norm", yscale="log")
     ax.legend(fontsize="small", loc="upper left", bbox_to_anchor=(1, 1))

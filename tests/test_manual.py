@@ -1,46 +1,50 @@
 """The notebooks, and the Python examples of the README and the manual, run."""
 
 import re
+import subprocess
+import sys
 from pathlib import Path
 
-import jax
 import nbclient
 import nbformat
 import pytest
+
+import gradopt_jax as gx
 
 ROOT = Path(__file__).parents[1]
 EXAMPLE = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
 PAGES = sorted(page for page in ROOT.glob("docs/*.md") if EXAMPLE.search(page.read_text()))
 
 
-def run(page, names):
-    for example in EXAMPLE.findall(page.read_text()):
-        exec(compile(example, page.name, "exec"), names)
+def run(page, folder):
+    """What a page's examples print, as one program in a process of its own."""
+    program = "\n".join(EXAMPLE.findall(page.read_text()))
+    command = [sys.executable, "-W", "error::UserWarning", "-c", program]
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
 
 
-@pytest.fixture(scope="module")
-def quick_start():
-    """What the README's example leaves behind. The manual's examples go on from there."""
-    with jax.set_mesh(None):
-        run(ROOT / "README.md", names := {})
-        return names, jax.sharding.get_mesh()
-
-
+@pytest.mark.slow
 @pytest.mark.versions
-def test_the_readmes_example_trains_on_fewer_bytes(quick_start):
-    names, _ = quick_start
-    assert names["loss"] < 0.1
-    assert names["metrics"]["compression/average_compression_ratio"] < 0.15
+def test_the_readmes_program_trains_on_a_seventh_of_the_bytes(tmp_path):
+    loss, sent = re.findall(r"[\d.]+", run(ROOT / "README.md", tmp_path))
+    assert float(loss) < 0.01 and 0 < int(sent) < 2 * (3 / 4) * 4 * 64**2 / 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_examples_run(page, quick_start, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    names, mesh = quick_start
-    with jax.set_mesh(mesh):
-        run(page, dict(names))
+def test_a_pages_examples_run(page, tmp_path):
+    run(page, tmp_path)
     if "tensorboardX" in page.read_text():
         assert b"gradients/last" in next(tmp_path.glob("**/events.out*")).read_bytes()
+
+
+def test_each_public_name_is_explained_beside_the_api_page():
+    pages = [page.read_text() for page in ROOT.glob("docs/*.md") if page.name != "api.md"]
+    prose = EXAMPLE.sub("", "\n".join(pages))
+    names = [*gx.__all__, *gx.plot.__all__]
+    assert [name for name in names if not re.search(rf"[`.]{name}[`(.]", prose)] == []
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from gradopt_jax.mesh import layout
@@ -92,17 +93,17 @@ def find_faults(state: Any) -> Faults:
         ((1, 'b', 1), (2, 'a'), 50.0)
     """
     rows, totals = getters.own_gradient_totals(state, "find_faults")
-    try:
-        totals = GradientTotals(*map(layout.on_host, totals))
-    except TypeError as error:  # JAX's errors for a tracer are TypeErrors.
+    if isinstance(totals.last, jax.core.Tracer):
         raise TypeError(
             "find_faults: it returns names, so it cannot run under jit. Call it on the state that "
             "your step returns."
-        ) from error
+        )
+    totals = jax.tree.map(layout.on_host, totals)
     # Whatever axes lie in front of the rows number the replicas.
     lead = totals.last.ndim - 1
-    totals = GradientTotals(*(np.reshape(x, (-1, *x.shape[lead:])) for x in totals))
+    totals = jax.tree.map(lambda x: x.reshape(-1, *x.shape[lead:]), totals)
     faulty, rises = _count(totals.nonfinite_updates), _rises(totals)
+    row_of = {path: layout.on_host(row).flat[0] for path, row in rows.items()}
     suspects = [
         Suspect(
             replica if lead else None,
@@ -111,8 +112,7 @@ def find_faults(state: Any) -> Faults:
             float(totals.largest[replica, row]),
             float(rises[replica, row]),
         )
-        for path, rows_of_replicas in rows.items()
-        for row in layout.on_host(rows_of_replicas).reshape(-1)[:1]
+        for path, row in row_of.items()
         for replica in range(len(rises))
     ]
     return Faults(
