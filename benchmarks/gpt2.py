@@ -117,6 +117,13 @@ class Method:
         return optax.apply_updates(params, updates), state
 
 
+def _unsynced(params: Any, batch: jax.Array) -> tuple[Any, Any]:
+    """Each replica takes its own gradient for the mean: a step on an infinitely fast link."""
+    value, stacked = gx.value_and_grad(loss, "data")(params, batch)
+    own = jax.shard_map(lambda x: x[0], in_specs=P("data"), out_specs=P(), check_vma=False)
+    return value, jax.tree.map(own, stacked)
+
+
 def _synced(bits: int, **settings: Any) -> Any:
     return gx.synced_value_and_grad(loss, "data", gx.Quantize(bits), **settings)
 
@@ -132,6 +139,7 @@ def _rare(inner: optax.GradientTransformation, every: int, **settings: Any) -> M
 
 
 METHODS = {
+    "no communication": Method(_unsynced),
     "XLA's data parallelism": Method(jax.value_and_grad(loss)),
     "one line, 4 bits": Method(_synced(4)),
     "10x recipe": Method(_synced(3)),
