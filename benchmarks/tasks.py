@@ -128,7 +128,7 @@ class Digits:
         return float((self._logits(params, images).argmax(-1) == labels).mean())
 
     def optimizer(self) -> optax.GradientTransformation:
-        schedule = optax.warmup_cosine_decay_schedule(0, 4e-3, 40, self.STEPS, 2e-4)
+        schedule = optax.warmup_cosine_decay_schedule(0, 1.2e-2, 40, self.STEPS, 6e-4)
         return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.99))
 
 
