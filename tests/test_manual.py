@@ -33,6 +33,7 @@ def test_the_readmes_program_trains_on_a_seventh_of_the_bytes(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_examples_run(page, tmp_path):
     run(page, tmp_path)
@@ -48,6 +49,7 @@ def test_each_public_name_is_explained_beside_the_api_page():
 
 
 @pytest.mark.slow
+@pytest.mark.long
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
 def test_a_notebook_is_saved_with_its_pictures_and_runs(path):
     def pictures():

@@ -22,6 +22,7 @@ def demo(*args, **options):
     return subprocess.run([*COMMAND, *args], capture_output=True, text=True, timeout=400, **options)
 
 
+@pytest.mark.long
 def test_two_processes_train_on_a_fraction_of_the_bytes(tmp_path):
     text = tmp_path / "text.txt"
     text.write_bytes(("Größe, 大小 and size.\r\n" * 40).encode("utf-16"))
@@ -35,6 +36,7 @@ def test_two_processes_train_on_a_fraction_of_the_bytes(tmp_path):
     assert (tmp_path / "a/b/loss.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.long
 def test_without_matplotlib_it_trains_and_says_how_to_get_the_picture(tmp_path):
     (tmp_path / "matplotlib.py").write_text("raise ImportError")
     done = demo("--steps", "1", "--processes", "1", "--codec", "bf16", cwd=tmp_path)

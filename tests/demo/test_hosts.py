@@ -63,6 +63,7 @@ def test_a_host_dies_the_other_says_so_and_fewer_resume(tmp_path):
     assert "another --steps" in other.stderr
 
 
+@pytest.mark.long
 def test_on_a_link_it_reports_the_time_to_the_dense_loss(tmp_path):
     in_namespace("true")
     command = [*DEMO, "--steps", "1", "--codec", "diloco", "--link", "1gbit"]
