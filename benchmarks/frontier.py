@@ -1,27 +1,26 @@
 """The picture of loss against bytes, for quality.py."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
-import numpy as np
 
-
-def draw(points: Mapping[str, tuple[float, Sequence[float]]], path: Path) -> None:
-    """`points` has, by label, how many times fewer bytes a method sent, and each seed's loss."""
+def draw(points: Mapping[str, tuple[float, float]], path: Path) -> None:
+    """`points` has, by label, how many times fewer bytes a method sent, and its loss."""
     from matplotlib.figure import Figure
 
     ax = Figure(figsize=(8, 4.2), layout="constrained").subplots()
-    for label, (fewer, losses) in points.items():
-        mean, colour = np.mean(losses), "C1" if "Muon" in label else "C0"
-        bars = [[mean - min(losses)], [max(losses) - mean]]
-        ax.errorbar(fewer, mean, bars, fmt="o", color=colour, elinewidth=1)
+    for label, (fewer, loss) in points.items():
+        colour = "C1" if "Muon" in label else "C0"
+        ax.plot(fewer, loss, "o", color=colour)
         if fewer == 1:
-            ax.axhline(mean, color=colour, linewidth=0.7, linestyle=":")
-        text = label.replace(", ", ",\n")
-        place = {"xytext": (6, 2), "textcoords": "offset points"}
-        ax.annotate(text, (fewer, mean), color=colour, fontsize="small", **place)
+            ax.axhline(loss, color=colour, linewidth=0.7, linestyle=":")
+        crowded = any(1 < x / fewer < 6 and abs(y / loss - 1) < 0.006 for x, y in points.values())
+        place = {"xytext": (-6 if crowded else 6, -3), "textcoords": "offset points", "va": "top"}
+        side = "right" if crowded else "left"
+        ax.annotate(label, (fewer, loss), color=colour, fontsize="small", ha=side, **place)
+    ax.margins(y=0.08)
     ax.set(xscale="log", xlabel="times fewer bytes than a dense all-reduce")
-    ax.set(ylabel="held-out loss (mean and range of the seeds)", xlim=(0.8, 4 * ax.get_xlim()[1]))
+    ax.set(ylabel="held-out loss (mean of the seeds)", xlim=(0.8, 9 * ax.get_xlim()[1]))
     ax.xaxis.set_major_formatter("{x:,.0f}×")
     ax.spines[["top", "right"]].set_visible(False)
     ax.figure.savefig(path, dpi=100)

@@ -299,7 +299,7 @@ def main() -> None:
         fewer, spread = all_reduced / (sent or all_reduced), np.ptp([row["loss"] for row in rows])
         figures = f"{loss:>7.3f}{spread:>8.3f}{loss / dense - 1:>+12.1%}{accuracy:>10.1%}"
         print(f"{figures}{fewer:>12.1f}x  {given}", flush=True)
-        points[textwrap.shorten(label, 70)] = fewer, [row["loss"] for row in rows]
+        points[textwrap.shorten(label, 70)] = fewer, loss
     if args.plot:
         frontier.draw(points, args.plot)
 
