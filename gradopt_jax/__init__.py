@@ -17,17 +17,11 @@ from gradopt_jax.codecs.threshold import Threshold
 from gradopt_jax.codecs.top_k import TopK
 from gradopt_jax.codecs.trees import Compressed, decode, encode
 from gradopt_jax.compression.transforms import compress, encoder
-from gradopt_jax.distributed.all_reduce import all_reduce
-from gradopt_jax.distributed.decoupled_momentum import decoupled_momentum
-from gradopt_jax.distributed.diloco import diloco
-from gradopt_jax.distributed.exact_sum import sum_all_reduce
-from gradopt_jax.distributed.gradients import value_and_grad
-from gradopt_jax.distributed.layers import gather
-from gradopt_jax.distributed.local_copies import global_params, stack_replicas
-from gradopt_jax.distributed.per_replica import per_replica
-from gradopt_jax.distributed.resize import resize_state
-from gradopt_jax.distributed.synced import synced_value_and_grad
-from gradopt_jax.distributed.tune import tune
+from gradopt_jax.diloco.local_copies import global_params, stack_replicas
+from gradopt_jax.diloco.transform import diloco
+from gradopt_jax.gradients.layers import gather
+from gradopt_jax.gradients.stacked import value_and_grad
+from gradopt_jax.gradients.synced import synced_value_and_grad
 from gradopt_jax.mesh.state_specs import state_specs
 from gradopt_jax.processing.accumulation import accumulate
 from gradopt_jax.processing.controls import (
@@ -47,9 +41,15 @@ from gradopt_jax.processing.scaling import (
     scale_by_mean_norm,
 )
 from gradopt_jax.processing.tracking import track_gradients
+from gradopt_jax.replicas.all_reduce import all_reduce
+from gradopt_jax.replicas.decoupled_momentum import decoupled_momentum
+from gradopt_jax.replicas.exact_sum import sum_all_reduce
+from gradopt_jax.replicas.per_replica import per_replica
+from gradopt_jax.replicas.resize import resize_state
 from gradopt_jax.reports.audit import audit
 from gradopt_jax.reports.chunk_size import recommend_chunk_size
 from gradopt_jax.reports.faults import find_faults
+from gradopt_jax.reports.tune import tune
 from gradopt_jax.stats.getters import (
     compression_stats,
     distributed_stats,

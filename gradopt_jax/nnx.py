@@ -15,7 +15,8 @@ from flax import nnx
 
 from gradopt_jax.backend import boxes
 from gradopt_jax.codecs.trees import CodecOrRule
-from gradopt_jax.distributed import gradients, synced
+from gradopt_jax.gradients import stacked as gradients
+from gradopt_jax.gradients import synced
 from gradopt_jax.mesh import shards
 from gradopt_jax.mesh.axes import AxisName
 

@@ -1,5 +1,7 @@
 """States that earlier versions saved open whole, and give the outputs that they gave then."""
 
+import pickle
+
 import jax
 import numpy as np
 import orbax.checkpoint as ocp
@@ -69,3 +71,24 @@ def test_flax_and_orbax_restore_a_saved_state_into_a_fresh_one(saved, tmp_path):
         checkpointer.save(tmp_path / "state", {"state": state})
         checkpointer.wait_until_finished()
         assert_same(checkpointer.restore(tmp_path / "state", {"state": fresh})["state"], state)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "decoupled_momentum.DecoupledMomentumState",
+        "diloco.DilocoState",
+        "diloco.Local",
+        "outer_step.Progress",
+        "per_replica.PerReplicaState",
+        "reduction.AllReduceState",
+        "rounds.ByFragment",
+        "rounds.DelayedLocal",
+        "rounds.DilocoState",
+        "rounds.Local",
+    ],
+)
+def test_a_pickle_finds_each_type_under_the_name_that_it_was_saved_with(name):
+    module, kind = name.split(".")
+    found = pickle.loads(f"cgradopt_jax.distributed.{module}\n{kind}\n.".encode())
+    assert found.__name__ == kind and issubclass(found, tuple)

@@ -6,7 +6,7 @@ import pytest
 from support import Replicas, assert_same, each, normal
 
 import gradopt_jax as gx
-from gradopt_jax.distributed.timing import Stopwatch
+from gradopt_jax.replicas.timing import Stopwatch
 
 
 @each("mode", ["jit", "checked", "vmap"])

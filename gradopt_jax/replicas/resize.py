@@ -9,8 +9,8 @@ import numpy as np
 from gradopt_jax.backend import boxes
 from gradopt_jax.checks.arguments import check_integer
 from gradopt_jax.chunking import low_bit, packing
-from gradopt_jax.distributed.outer_step import Progress
 from gradopt_jax.mesh import layout
+from gradopt_jax.replicas.reduction import Progress
 
 
 def resize_state(state: Any, num_replicas: int) -> Any:

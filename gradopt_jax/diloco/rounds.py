@@ -12,13 +12,14 @@ import optax
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import boxes, ordering
-from gradopt_jax.distributed import fragments
-from gradopt_jax.distributed.finite import is_finite
-from gradopt_jax.distributed.outer_step import Agreed, OuterStep, Progress, widened
-from gradopt_jax.distributed.reduction import AllReduceState, Settings
-from gradopt_jax.distributed.sharded import Sharded
+from gradopt_jax.diloco import fragments
+from gradopt_jax.diloco.finite import is_finite
+from gradopt_jax.diloco.outer_step import Agreed, OuterStep, widened
 from gradopt_jax.mesh import layout
 from gradopt_jax.mesh.axes import Axis, AxisName
+from gradopt_jax.replicas.reduction import AllReduceState, Progress
+from gradopt_jax.replicas.sharded import Sharded
+from gradopt_jax.sync.settings import Settings
 
 
 class Local(NamedTuple):

@@ -10,12 +10,13 @@ from gradopt_jax.backend.tracing import jit_update
 from gradopt_jax.checks.arguments import check_setting, check_static_count
 from gradopt_jax.codecs.cosines import Cosines
 from gradopt_jax.compression.feedback import Feedback
-from gradopt_jax.distributed import reduction
-from gradopt_jax.distributed.sharded import Sharded, declared_specs
 from gradopt_jax.mesh import axes, inputs, layout
 from gradopt_jax.mesh.axes import AxisName
 from gradopt_jax.mesh.state_specs import placeable
+from gradopt_jax.replicas import reduction
+from gradopt_jax.replicas.sharded import Sharded, declared_specs
 from gradopt_jax.stats.totals import CompressionTotals, DistributedTotals
+from gradopt_jax.sync.settings import Settings
 from gradopt_jax.sync.wire import Wire
 
 
@@ -66,7 +67,7 @@ def decoupled_momentum(
 
     # The momentum is the residual of a codec with full error feedback.
     codec, feedback = Cosines(k, tile), Feedback(owner, True)
-    settings = reduction.Settings(lambda path, like: codec, feedback, None, mean=False, decay=decay)
+    settings = Settings(lambda path, like: codec, feedback, None, mean=False, decay=decay)
 
     def momentum_state(state: reduction.AllReduceState) -> DecoupledMomentumState:
         totals = state.compression_totals, state.distributed_totals
@@ -80,7 +81,7 @@ def decoupled_momentum(
         )
 
     def on_device(
-        settings: reduction.Settings, gradients: Any, state: reduction.AllReduceState, _: None
+        settings: Settings, gradients: Any, state: reduction.AllReduceState, _: None
     ) -> tuple[Any, reduction.AllReduceState]:
         wire = Wire(axes.find_or_alone(axis_name, owner))
         return reduction.reduce(settings, wire, gradients, state)

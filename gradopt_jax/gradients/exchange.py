@@ -14,11 +14,10 @@ from gradopt_jax.codecs.identity import Identity
 from gradopt_jax.codecs.trees import Leaf
 from gradopt_jax.compression import plan, step
 from gradopt_jax.compression.stages import Scalars, Units
-from gradopt_jax.distributed import reduction
-from gradopt_jax.distributed.reduction import Settings
 from gradopt_jax.mesh import axes, constraints, layout, shards
 from gradopt_jax.mesh.axes import AxisName
 from gradopt_jax.sync import stateless
+from gradopt_jax.sync.settings import Settings, warn_of_dense_leaves
 from gradopt_jax.sync.wire import Wire
 
 Names = tuple[Hashable, ...]
@@ -195,7 +194,7 @@ def _plan(
     else:
         groups = plan.groups(leaves, replicas, least)
     if replicas > 1:
-        reduction.warn_of_dense_leaves(settings, leaves, groups, replicas)
+        warn_of_dense_leaves(settings, leaves, groups, replicas)
     return groups, _inputs(settings, leaves, arrays, salt)._replace(units=Units(replicas))
 
 

@@ -11,15 +11,14 @@ from gradopt_jax.checks import shapes
 from gradopt_jax.checks.arguments import check_static_count, check_transformation
 from gradopt_jax.codecs.trees import CodecOrRule
 from gradopt_jax.compression import feedback
-from gradopt_jax.distributed import local_copies, reduction, sharded
-from gradopt_jax.distributed.outer_step import OuterStep
-from gradopt_jax.distributed.rounds import ByFragment, DilocoState, Local, Method, Rounds
+from gradopt_jax.diloco import local_copies
+from gradopt_jax.diloco.outer_step import OuterStep
+from gradopt_jax.diloco.rounds import ByFragment, DilocoState, Method, Rounds
 from gradopt_jax.mesh import axes, inputs, layout, shards
 from gradopt_jax.mesh.axes import Axis, AxisName
 from gradopt_jax.mesh.state_specs import placeable, state_specs
-
-# Pickled states look for their types in this module.
-__all__ = ["DilocoState", "Local", "diloco"]
+from gradopt_jax.replicas import sharded
+from gradopt_jax.sync.settings import Settings
 
 
 def diloco(
@@ -95,9 +94,7 @@ def diloco(
     check_static_count(owner, "delay", delay, 0, sync_every)
     outer = _default_outer(sync_every) if outer is None else outer
     check_transformation(owner, "outer", outer)
-    settings = reduction.Settings.checked(
-        owner, codec, error_feedback, min_size, seed, residual_dtype
-    )
+    settings = Settings.checked(owner, codec, error_feedback, min_size, seed, residual_dtype)
     inner = optax.with_extra_args_support(inner)
     method = Method(inner, outer, settings, sync_every, fragments, delay, bool(split_leaves))
 

@@ -16,7 +16,7 @@ from jax import ad_checkpoint, lax
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import jaxprs
-from gradopt_jax.distributed.exchange import Exchange, Place
+from gradopt_jax.gradients.exchange import Exchange, Place
 
 _MARK = "gradopt_jax.gather"
 _KEEPING_AXES = "convert_element_type", "copy", "name", "reshard", "sharding_constraint"

@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from gradopt_jax.backend import boxes
 from gradopt_jax.backend.tracing import jit_arrays
 from gradopt_jax.checks.shapes import path_name, shapes_by_path
-from gradopt_jax.distributed import auxiliary
+from gradopt_jax.gradients import auxiliary
 from gradopt_jax.mesh import axes, constraints, inputs, layout
 from gradopt_jax.mesh.axes import Axis, AxisName
 from gradopt_jax.sync.wire import Wire

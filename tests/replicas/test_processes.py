@@ -12,8 +12,8 @@ import pytest
 from support import Replicas, assert_close, assert_same, mesh_of, normal
 
 import gradopt_jax as gx
-from gradopt_jax.distributed import tune
-from gradopt_jax.distributed.tune import Trial, choose
+from gradopt_jax.reports import tune
+from gradopt_jax.reports.tune import Trial, choose
 
 SHAPES = {"w": (40, 64), "b": (3,)}
 PARAMS = normal(SHAPES)

@@ -23,9 +23,9 @@ from gradopt_jax.codecs.identity import Identity
 from gradopt_jax.codecs.power_sgd import PowerSGD
 from gradopt_jax.codecs.quantize import Quantize
 from gradopt_jax.codecs.sign import Sign
-from gradopt_jax.distributed.all_reduce import all_reduce
 from gradopt_jax.mesh import axes, layout, shards
 from gradopt_jax.mesh.axes import Axis, AxisName
+from gradopt_jax.replicas.all_reduce import all_reduce
 from gradopt_jax.stats import display, norms
 from gradopt_jax.stats.getters import distributed_stats
 

@@ -12,9 +12,10 @@ from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import boxes
 from gradopt_jax.checks import shapes
-from gradopt_jax.distributed.reduction import AllReduceState, Settings, initial_state
 from gradopt_jax.mesh import axes, layout, shards
 from gradopt_jax.mesh.axes import Axis
+from gradopt_jax.replicas.reduction import AllReduceState, initial_state
+from gradopt_jax.sync.settings import Settings
 
 
 def declared_specs(owner: str, axis: Axis | None, params: Any, param_specs: Any) -> list[P]:

@@ -15,11 +15,13 @@ from gradopt_jax.backend.tracing import jit_arrays
 from gradopt_jax.checks.shapes import check_sizes, path_name
 from gradopt_jax.codecs.base import BaseCodec
 from gradopt_jax.codecs.trees import CodecOrRule
-from gradopt_jax.distributed import auxiliary, gradients, layers, reduction
-from gradopt_jax.distributed.exchange import Exchange, Place
+from gradopt_jax.gradients import auxiliary, layers
+from gradopt_jax.gradients import stacked as gradients
+from gradopt_jax.gradients.exchange import Exchange, Place
 from gradopt_jax.mesh import axes, constraints, shards
 from gradopt_jax.mesh.axes import AxisName
 from gradopt_jax.sync import stateless
+from gradopt_jax.sync.settings import Settings, relative
 from gradopt_jax.sync.wire import Wire
 
 
@@ -140,12 +142,12 @@ def _mesh_of(tree: Any, axis_name: AxisName) -> contextlib.AbstractContextManage
     return contextlib.nullcontext()
 
 
-def _settings(owner: str, role: str, codec: CodecOrRule, min_size: int) -> reduction.Settings:
+def _settings(owner: str, role: str, codec: CodecOrRule, min_size: int) -> Settings:
     """Returns the settings for the argument named `role`, which is "codec" or "weights".
 
     They refuse codecs that need error feedback, and round gradients without bias.
     """
-    settings = reduction.Settings.checked(owner, codec, False, min_size, 0)
+    settings = Settings.checked(owner, codec, False, min_size, 0)
 
     def allowed(chosen: BaseCodec, what: str) -> BaseCodec:
         unbiased = chosen.unbiased()
@@ -242,4 +244,4 @@ class _Step:
                 f"{self.owner}: weight(batch) must be one number, such as a count of tokens, but "
                 f"it has shape {own.shape}. Add it up."
             )
-        return reduction.relative(wire.all_gather(own.reshape(())), mean=True)[wire.axis.index()]
+        return relative(wire.all_gather(own.reshape(())), mean=True)[wire.axis.index()]

@@ -1,9 +1,6 @@
 """The pipeline between stored states: what `all_reduce`, `diloco` and DeMo share."""
 
-import dataclasses
 import functools
-import warnings
-from collections.abc import Hashable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -11,21 +8,16 @@ import jax.numpy as jnp
 import optax
 
 from gradopt_jax.backend import ordering
-from gradopt_jax.checks.arguments import check_count, check_static_count
 from gradopt_jax.checks.shapes import check_sizes
-from gradopt_jax.codecs import floats, trees
-from gradopt_jax.codecs.base import Route, nbytes
-from gradopt_jax.codecs.trees import Leaf
+from gradopt_jax.codecs.base import nbytes
 from gradopt_jax.compression import feedback, plan, slots, step
-from gradopt_jax.compression.feedback import Setting
 from gradopt_jax.compression.stages import Scalars, Units
 from gradopt_jax.mesh import axes, layout
 from gradopt_jax.mesh.axes import AxisName
 from gradopt_jax.stats.totals import CompressionTotals, DistributedTotals
 from gradopt_jax.sync import pipeline
+from gradopt_jax.sync.settings import Settings, relative, warn_of_dense_leaves
 from gradopt_jax.sync.wire import Wire
-
-_WORTH_A_WARNING = 2**15
 
 
 class AllReduceState(NamedTuple):
@@ -37,47 +29,18 @@ class AllReduceState(NamedTuple):
     distributed_totals: DistributedTotals
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """How to reduce.
+class Progress(NamedTuple):
+    """What one replica brings to a sync.
 
     Attributes:
-        min_size: Smaller leaves go dense. With None, every leaf is encoded even if that sends more.
-        decay: What the residual is multiplied by before it is added.
-        shard_axes: The bound mesh axes, other than the replicas', over which leaves are split.
-        layouts: By path, the fields of `Leaf` that say how it lies along those axes.
-        warned: The leaves that the user has been told go dense.
+        outer_gradient: The agreed parameters less its copy.
+        outer_weight: Its weight in the mean. With 0 it is left out.
+        had_fault: Something was not finite on this replica since the last sync.
     """
 
-    rule: trees.ResolvedRule
-    feedback: feedback.Feedback
-    min_size: int | None
-    seed: int | jax.Array = 0
-    mean: bool = True
-    decay: float | jax.Array | None = None
-    shard_axes: tuple[Hashable, ...] = ()
-    layouts: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    warned: set[str] = dataclasses.field(default_factory=set)
-
-    @classmethod
-    def checked(
-        cls,
-        owner: str,
-        codec: trees.CodecOrRule,
-        beta: Setting,
-        min_size: int,
-        seed: int,
-        dtype: Any = None,
-    ) -> "Settings":
-        check_static_count(owner, "min_size", min_size, 0)
-        check_count(owner, "seed", seed)
-        return cls(
-            trees.as_rule(codec, owner), feedback.Feedback(owner, beta, dtype), min_size, seed
-        )
-
-    def describe(self, tree: Any) -> list[Leaf]:
-        leaves = trees.describe(tree, self.rule)
-        return [dataclasses.replace(x, **self.layouts.get(x.path, {})) for x in leaves]
+    outer_gradient: optax.Updates
+    outer_weight: jax.Array
+    had_fault: jax.Array
 
 
 def initial_state(settings: Settings, params: optax.Params, axis_name: AxisName) -> AllReduceState:
@@ -150,35 +113,3 @@ def reduce(
         ),
         distributed_totals=traffic.with_traffic(wire.collectives, wire.sent_bytes()),
     )
-
-
-def warn_of_dense_leaves(
-    settings: Settings, leaves: list[Leaf], groups: Any, replicas: int
-) -> None:
-    """Says once which large leaves go dense although the user chose a codec for them."""
-    least = max(_WORTH_A_WARNING, settings.min_size or 0)
-    for leaf in (leaves[i] for x in groups if x.kind.route is Route.DENSE for i in x.members):
-        codec = leaf.codec.core
-        if codec.route is Route.DENSE or leaf.like.size < least or leaf.path in settings.warned:
-            continue
-        settings.warned.add(leaf.path)
-        reason = f"it would send no less between {replicas} replicas. Choose a coarser codec"
-        if codec.factor_like(leaf.like) is None and codec.route is Route.FACTOR:
-            reason = "its factors would be no smaller. Set `split` or `stacked`, lower the rank"
-        warnings.warn(
-            f'{settings.feedback.owner}: "{leaf.path}", of shape {leaf.like.shape}, goes dense and '
-            f"not by {leaf.codec!r}, because {reason}, or have a rule return None for this leaf.",
-            stacklevel=1,
-        )
-
-
-def relative(weights: jax.Array, mean: bool) -> jax.Array:
-    """Returns what each replica's gradient is multiplied by, given all replicas' weights.
-
-    For a mean the weights are scaled to average 1. If any is negative or not finite, all are NaN.
-    """
-    shares = weights
-    if mean:
-        near_one = weights * (1 / floats.binade(weights.max()))
-        shares = jnp.where(weights == 0, 0, near_one / near_one.mean())
-    return jnp.where(jnp.all((weights >= 0) & jnp.isfinite(weights)), shares, jnp.nan)

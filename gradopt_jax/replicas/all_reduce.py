@@ -12,13 +12,14 @@ from jax import lax
 from gradopt_jax.checks.arguments import check_count
 from gradopt_jax.codecs.trees import CodecOrRule
 from gradopt_jax.compression import feedback
-from gradopt_jax.distributed import reduction
-from gradopt_jax.distributed.reduction import AllReduceState, Settings
-from gradopt_jax.distributed.sharded import Sharded, declared_specs
-from gradopt_jax.distributed.timing import Stopwatch
 from gradopt_jax.mesh import axes, inputs, layout
 from gradopt_jax.mesh.axes import Axis, AxisName
 from gradopt_jax.mesh.state_specs import is_placeholder, placeable
+from gradopt_jax.replicas import reduction
+from gradopt_jax.replicas.reduction import AllReduceState
+from gradopt_jax.replicas.sharded import Sharded, declared_specs
+from gradopt_jax.replicas.timing import Stopwatch
+from gradopt_jax.sync.settings import Settings
 from gradopt_jax.sync.wire import Wire
 
 

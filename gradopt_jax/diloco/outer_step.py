@@ -10,27 +10,14 @@ from jax import lax
 
 from gradopt_jax.backend import ordering
 from gradopt_jax.codecs import floats, noise
-from gradopt_jax.distributed import reduction
-from gradopt_jax.distributed.finite import is_finite
-from gradopt_jax.distributed.reduction import AllReduceState, Settings
-from gradopt_jax.distributed.sharded import Sharded
+from gradopt_jax.diloco.finite import is_finite
 from gradopt_jax.mesh import axes
 from gradopt_jax.mesh.axes import Axis
+from gradopt_jax.replicas import reduction
+from gradopt_jax.replicas.reduction import AllReduceState, Progress
+from gradopt_jax.replicas.sharded import Sharded
+from gradopt_jax.sync.settings import Settings
 from gradopt_jax.sync.wire import Wire
-
-
-class Progress(NamedTuple):
-    """What one replica brings to a sync.
-
-    Attributes:
-        outer_gradient: The agreed parameters less its copy.
-        outer_weight: Its weight in the mean. With 0 it is left out.
-        had_fault: Something was not finite on this replica since the last sync.
-    """
-
-    outer_gradient: optax.Updates
-    outer_weight: jax.Array
-    had_fault: jax.Array
 
 
 class Agreed(NamedTuple):

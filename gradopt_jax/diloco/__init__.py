@@ -1,0 +1,1 @@
+"""Rare synchronisation: replicas train apart, and agree only now and then."""

@@ -1,1 +1,0 @@
-"""Reductions across replicas."""

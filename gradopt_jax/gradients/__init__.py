@@ -1,0 +1,1 @@
+"""The two gradient functions: the rewrite of the backward pass, and FSDP."""

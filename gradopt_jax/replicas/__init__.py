@@ -1,0 +1,1 @@
+"""The transformations that work across replicas on every step, and resizing their state."""
