@@ -50,7 +50,7 @@ def loss(params: Any, tokens: jax.Array) -> jax.Array:
 
     @jax.checkpoint
     def layer(x: jax.Array, own: Any) -> tuple[jax.Array, None]:
-        own = whole(gx.gather(own))
+        own = whole(own)
         heads = linear(own["qkv"], norm(own["norm1"], x)).reshape(*x.shape[:2], 3, HEADS, -1)
         attended = jax.nn.dot_product_attention(*jnp.unstack(heads, axis=2), is_causal=True)
         x += linear(own["mix"], attended.reshape(x.shape))

@@ -29,7 +29,7 @@ def loss(params: Any, x: jax.Array, wire: Any = None) -> jax.Array:
     @jax.checkpoint
     def layer(x: jax.Array, own: Any) -> tuple[jax.Array, None]:
         # Without these constraints, XLA gathers the batch in place of the layer.
-        own = lax.with_sharding_constraint(gx.gather(optax.tree.cast(own, wire)), P())
+        own = lax.with_sharding_constraint(optax.tree.cast(own, wire), P())
         hidden = lax.with_sharding_constraint(x.astype(own["up"].dtype) @ own["up"], P("data"))
         return lax.with_sharding_constraint(x + jax.nn.relu(hidden) @ own["down"], P("data")), None
 

@@ -19,7 +19,6 @@ from gradopt_jax.codecs.trees import Compressed, decode, encode
 from gradopt_jax.compression.transforms import compress, encoder
 from gradopt_jax.diloco.local_copies import global_params, stack_replicas
 from gradopt_jax.diloco.transform import diloco
-from gradopt_jax.gradients.layers import gather
 from gradopt_jax.gradients.stacked import value_and_grad
 from gradopt_jax.gradients.synced import synced_value_and_grad
 from gradopt_jax.mesh.state_specs import state_specs
@@ -88,7 +87,6 @@ __all__ = [
     "encode",
     "encoder",
     "find_faults",
-    "gather",
     "get_parameters",
     "get_strategy",
     "global_params",

@@ -1,26 +1,27 @@
 """The gradient functions for Flax NNX modules. Importing this module imports Flax.
 
-Both take the module, as `nnx.value_and_grad` does, and differentiate its `nnx.Param`s. Each replica
-and step has its own random streams. Other state that the function changes, such as batch
-statistics, is averaged over the replicas and written back, and a count grows by what all added.
+Both follow `nnx.value_and_grad`. They differentiate a module's `nnx.Param`s, or what an
+`nnx.DiffState` selects, and write back all state that the function changes, such as batch
+statistics, random streams and metrics.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from gradopt_jax.backend import boxes
 from gradopt_jax.codecs.trees import CodecOrRule
-from gradopt_jax.gradients import stacked as gradients
-from gradopt_jax.gradients import synced
+from gradopt_jax.gradients import stacked, synced
+from gradopt_jax.gradients.call import Argnums, Loss
 from gradopt_jax.mesh import shards
 from gradopt_jax.mesh.axes import AxisName
 
 __all__ = ["synced_value_and_grad", "value_and_grad"]
+
+Selection = int | nnx.DiffState | Sequence[int | nnx.DiffState]
 
 
 def synced_value_and_grad(
@@ -28,6 +29,7 @@ def synced_value_and_grad(
     axis_name: AxisName,
     codec: CodecOrRule = None,
     *,
+    argnums: Selection = 0,
     has_aux: bool = False,
     weight: Callable[[Any], jax.typing.ArrayLike] | None = None,
     weights: CodecOrRule = None,
@@ -35,118 +37,111 @@ def synced_value_and_grad(
     min_size: int = 1024,
     param_specs: Any = None,
 ) -> Callable[..., tuple[Any, Any]]:
-    """`gradopt_jax.synced_value_and_grad` for `fn(model, batch, *rest)`.
+    """Computes what `nnx.value_and_grad` does, and sends the gradient compressed.
 
-    The gradient goes straight to `optimizer.update(model, grads)`. Without `param_specs`, the
-    variables' sharding metadata says how they are sharded over Auto axes.
+    The arguments are those of `gradopt_jax.synced_value_and_grad`, and `argnums` may hold
+    `nnx.DiffState`s. Without `param_specs`, the variables' sharding metadata says how they are
+    sharded over Auto axes.
     """
-    owner = gradients.checked_label("nnx.synced_value_and_grad", fn, axis_name)
-    pure = functools.partial(_pure, owner, fn, has_aux)
+    loss = Loss.checked("nnx.synced_value_and_grad", fn, axis_name, _positions(argnums), has_aux)
 
     @functools.cache
     def grad_fn(declared: Any) -> Callable[..., Any]:
-        specs = param_specs if declared is None else declared[0].unflatten(declared[1])
         return synced.synced_value_and_grad(
-            pure,
+            functools.partial(_pure, loss),
             axis_name,
             codec,
+            argnums=loss.argnums,
             has_aux=True,
             weight=weight,
             weights=weights,
             per_layer=per_layer,
             min_size=min_size,
-            param_specs=specs,
+            param_specs=param_specs if declared is None else declared[0].unflatten(declared[1]),
         )
 
-    def run(params: Any, batch: Any, shared: Any) -> tuple[Any, Any]:
-        declared = _declared_specs(params) if param_specs is None else None
-        return grad_fn(declared)(params, batch, shared)
+    def run(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        params = jax.tree.map(args.__getitem__, loss.argnums)
+        return grad_fn(_declared_specs(params) if param_specs is None else None)(*args, **kwargs)
 
     grad_fn(None)  # A wrong argument fails here.
-    return _on_modules(owner, fn, has_aux, run)
+    return _on_modules(loss, argnums, run)
 
 
 def value_and_grad(
-    fn: Callable[..., Any], axis_name: AxisName, *, has_aux: bool = False
+    fn: Callable[..., Any], axis_name: AxisName, *, argnums: Selection = 0, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
-    """`gradopt_jax.value_and_grad` for `fn(model, batch, *rest)`.
+    """Computes what `nnx.value_and_grad` does, but leaves the gradient in parts.
 
-    The gradients are each replica's own, for an `nnx.Optimizer` whose chain starts with
-    `all_reduce`. Under plain `jit` they and aux come back stacked.
+    The parts are those of `gradopt_jax.value_and_grad`, for an `nnx.Optimizer` whose chain starts
+    with `all_reduce`.
     """
-    owner = gradients.checked_label("nnx.value_and_grad", fn, axis_name)
-    pure = functools.partial(_pure, owner, fn, has_aux)
-    if axis_name is None:
-        return _on_modules(owner, fn, has_aux, jax.value_and_grad(pure, has_aux=True))
-    return _on_modules(owner, fn, has_aux, gradients.with_state(owner, pure, axis_name))
+    loss = Loss.checked("nnx.value_and_grad", fn, axis_name, _positions(argnums), has_aux)
+    pure = functools.partial(_pure, loss)
+    run = stacked.value_and_grad(pure, axis_name, argnums=loss.argnums, has_aux=True)
+    return _on_modules(loss, argnums, run)
+
+
+def _positions(argnums: Selection) -> Argnums:
+    return jax.tree.map(lambda x: getattr(x, "argnum", x), argnums)
 
 
 def _is_object(x: Any) -> bool:
     return isinstance(x, nnx.Pytree | nnx.Variable)
 
 
-def _is_differentiated(path: tuple[Any, ...], x: Any) -> bool:
-    """Whether a variable is a `Param` of the model, which is first in the list that is split."""
-    return path[0] == 0 and isinstance(x, nnx.Param)
-
-
 def _on_modules(
-    owner: str, fn: Callable[..., Any], has_aux: bool, run: Callable[..., Any]
+    loss: Loss, argnums: Selection, run: Callable[..., Any]
 ) -> Callable[..., tuple[Any, Any]]:
-    """Wraps `run(params, batch, shared)`, which differentiates `_pure`, to take modules.
+    """Wraps `run`, which differentiates `_pure`, to take modules.
 
-    The wrapper splits the modules into pytrees, and writes back the state that `fn` changed.
+    In the arguments, each module is replaced by the variables of it that are differentiated.
     """
+    filters = [getattr(x, "filter", nnx.Param) for x in jax.tree.leaves(argnums)]
 
-    @functools.wraps(fn)
-    def value_and_gradients(model: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        if not args:
-            raise TypeError(f"{owner}: there is no batch to split. Pass it after the model.")
-        rest, structure = jax.tree.flatten((args[1:], kwargs), _is_object)
-        objects = [model, *filter(_is_object, rest)]
-        parts: Any = nnx.split(objects, _is_differentiated, ...)
-        graph, params, state = parts
-        plain = {i: x for i, x in enumerate(rest) if not _is_object(x)}
-        shared = graph, structure, state, plain
-        (loss, (aux, changes)), grads = run(params.get(0, nnx.State({})), args[0], shared)
-        old = dict(nnx.to_flat_state(state))
-        new = {
-            path: jax.tree.map(jnp.add, old[path], x) if is_growth else x
-            for is_growth, each in enumerate(changes)
-            for path, x in each.items()
+    @functools.wraps(loss.fn)
+    def value_and_gradients(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        chosen = dict(zip(loss.positions(len(args)), filters, strict=True))
+        paths, structure = jax.tree.flatten_with_path((args, kwargs), _is_object)
+        objects = {i: x for i, (_, x) in enumerate(paths) if _is_object(x)}
+        selects = {
+            i: nnx.filterlib.to_predicate(chosen.get(path[1].idx, False))
+            for i, (path, _) in enumerate(paths)
+            if i in objects and path[0].idx == 0
         }
-        nnx.update(objects, nnx.from_flat_state(new))
-        return (loss, aux) if has_aux else loss, grads
+
+        def is_differentiated(path: tuple[Any, ...], x: Any) -> bool:
+            return path[0] in selects and selects[path[0]](path[1:], x)
+
+        # One split serves all, so that modules that share a variable still do.
+        split: Any = nnx.split(objects, is_differentiated, ...)
+        graph, params, state = split
+        leaves = [
+            params.get(i, nnx.State({})) if i in objects else x for i, (_, x) in enumerate(paths)
+        ]
+        args, kwargs = structure.unflatten(leaves)
+        shared = graph, state, structure, tuple(objects)
+        (value, (aux, changed)), grads = run(*args, named=kwargs, shared=shared)
+        nnx.update(objects, nnx.from_flat_state(changed))
+        return (value, aux) if loss.has_aux else value, grads
 
     return value_and_gradients
 
 
-def _pure(owner: str, fn: Any, has_aux: bool, params: Any, batch: Any, shared: Any) -> Any:
-    """Rebuilds the modules, calls `fn`, and returns `loss, (aux, (values, growth))`.
-
-    Both are dicts by path of the variables that `fn` changed. `growth` has how much each integer
-    variable grew, so that the replicas can add that up, and `values` has the others' new values.
-    """
-    graph, structure, state, plain = shared
-    model, *objects = nnx.merge(graph, nnx.State({0: params}), state, copy=True)
-    others = iter(objects)
-    leaves = [plain[i] if i in plain else next(others) for i in range(structure.num_leaves)]
-    rest, kwargs = structure.unflatten(leaves)
-    loss, aux = gradients.loss_and_aux(owner, fn(model, batch, *rest, **kwargs), has_aux)
-
-    old, values, growth = dict(nnx.to_flat_state(state)), {}, {}
-    for path, x in nnx.to_flat_state(nnx.state([model, *objects], nnx.Not(_is_differentiated))):
-        before, after = jax.tree.leaves(old.get(path)), jax.tree.leaves(x)
-        if list(map(id, before)) == list(map(id, after)):
-            continue
-        is_count = [jnp.shape(y) for y in before] == [jnp.shape(y) for y in after] and all(
-            jnp.issubdtype(jnp.result_type(y), jnp.integer) for y in after
-        )
-        if is_count:
-            growth[path] = jax.tree.map(jnp.subtract, x, old[path])
-        else:
-            values[path] = x
-    return loss, (aux, (values, growth))
+def _pure(loss: Loss, *args: Any, named: dict[str, Any], shared: Any) -> Any:
+    """Rebuilds the modules, calls the loss, and returns `loss, (aux, changed variables by path)`."""
+    graph, state, structure, places = shared
+    leaves = structure.flatten_up_to((args, named))
+    objects = nnx.merge(graph, nnx.State({i: leaves[i] for i in places}), state, copy=True)
+    before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(objects))}
+    args, named = structure.unflatten(objects.get(i, x) for i, x in enumerate(leaves))
+    value, aux = loss.split(loss.fn(*args, **named))
+    changed = {
+        path: x
+        for path, x in nnx.to_flat_state(nnx.state(objects))
+        if list(map(id, jax.tree.leaves(x))) != list(map(id, before.get(path, [None])))
+    }
+    return value, (aux, changed)
 
 
 def _declared_specs(params: Any) -> Any:
@@ -156,7 +151,8 @@ def _declared_specs(params: Any) -> Any:
         return None
 
     def spec(x: Any) -> Any:
-        declared = nnx.get_partition_spec(x).get_value() if boxes.axis_names(x) else jax.P()
+        is_declared = boxes.is_box(x) and boxes.axis_names(x)
+        declared = nnx.get_partition_spec(x).get_value() if is_declared else jax.P()
         return shards.only(declared, mesh.auto_axes)
 
     specs, structure = jax.tree.flatten(jax.tree.map(spec, params, is_leaf=boxes.is_box))

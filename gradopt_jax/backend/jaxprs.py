@@ -1,5 +1,6 @@
 """Reads traced programs, and runs them again with changes, alike in all JAX versions."""
 
+import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -43,20 +44,26 @@ def replay(
     return list(map(value, jaxpr.outvars))
 
 
+@contextlib.contextmanager
+def at(eqn: Equation) -> Iterator[None]:
+    """Makes what is traced inside stand for `eqn`, with its source line, its names and its mesh."""
+    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
+        with eqn.ctx.manager:
+            yield
+
+
+def apply(eqn: Equation, inputs: Sequence[Any], **changes: Any) -> Sequence[Any]:
+    """Applies an equation's primitive to `inputs`, with some of its parameters changed."""
+    result = eqn.primitive.bind(*inputs, **eqn.primitive.get_bind_params(eqn.params | changes))
+    return result if eqn.primitive.multiple_results else [result]
+
+
 def bind(eqn: Equation, inputs: Sequence[Any], **changes: Any) -> Sequence[Any]:
     """Runs one equation on the current mesh, with some of its parameters changed."""
-    params, mesh = (
-        eqn.primitive.get_bind_params(eqn.params | changes),
-        jax.sharding.get_abstract_mesh(),
-    )
-    names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    with (
-        source_info_util.user_context(eqn.source_info.traceback, name_stack=names),
-        eqn.ctx.manager,
-        jax.sharding.use_abstract_mesh(mesh),
-    ):
-        result = eqn.primitive.bind(*inputs, **params)
-    return result if eqn.primitive.multiple_results else [result]
+    mesh = jax.sharding.get_abstract_mesh()
+    with at(eqn), jax.sharding.use_abstract_mesh(mesh):
+        return apply(eqn, inputs, **changes)
 
 
 def line(eqn: Equation) -> str:
@@ -86,27 +93,3 @@ def scan_parts(eqn: Equation, inputs: Sequence[Any]) -> tuple[list[Any], list[An
     stop = unstacked(eqn.invars, body.invars)
     start = stop - unstacked(eqn.outvars, body.outvars)
     return list(inputs[:start]), list(inputs[start:stop]), list(inputs[stop:])
-
-
-def dependent(traced: Traced, marked: Sequence[bool]) -> list[bool]:
-    """Which outputs may depend on the values of the `marked` inputs."""
-
-    def rule(eqn: Equation, inputs: list[Any]) -> Sequence[bool]:
-        name, flags = eqn.primitive.name, [x is _MARK for x in inputs]
-        found = [any(flags)] * len(eqn.outvars)
-        if any(flags) and name in (*CALLS, *CHECKPOINTS, *CUSTOM_DERIVATIVES):
-            found = dependent(callee(eqn), flags)
-        elif any(flags) and name == "scan":
-            # A mark can pass from one carried value to another in each iteration, so repeat until
-            # no further one is marked.
-            (constants, grown, scanned), carry = scan_parts(eqn, flags), None
-            while grown != carry:
-                carry, found = grown, dependent(callee(eqn), constants + grown + scanned)
-                grown = [a or b for a, b in zip(carry, found, strict=False)]
-            found = grown + found[len(grown) :]
-        return [flag and _MARK for flag in found]
-
-    return [x is _MARK for x in replay(traced, [flag and _MARK for flag in marked], rule)]
-
-
-_MARK: Any = object()

@@ -10,10 +10,11 @@ import numpy as np
 Result = TypeVar("Result")
 
 
-def jit_arrays(fn: Callable[..., Result]) -> Callable[..., Result]:
+def jit_arrays(fn: Callable[..., Result], floats: bool = True) -> Callable[..., Result]:
     """`jax.jit(fn)`, where leaves such as flags, names and functions are static.
 
     Without `jit`, each `cond` and `shard_map` around a fresh closure is compiled on every call.
+    Python floats are traced, unless `floats` is False.
     """
 
     @functools.partial(jax.jit, static_argnums=(0, 1))
@@ -22,7 +23,7 @@ def jit_arrays(fn: Callable[..., Result]) -> Callable[..., Result]:
 
     def call(*args: Any) -> Result:
         leaves, structure = jax.tree.flatten(args)
-        kinds = jax.Array | np.ndarray | np.generic | float
+        kinds = jax.Array, np.ndarray, np.generic, *[float] * floats
         arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, kinds)}
         # A static leaf is paired with its type, or `jit` would take 1 and True for the same value.
         others = tuple((None, None) if i in arrays else (x, type(x)) for i, x in enumerate(leaves))

@@ -1,20 +1,26 @@
-"""From shards to whole parameters, and from each replica's gradients to shards of their mean."""
+"""From shards to a whole parameter, and from the replicas' gradients to shards of their total.
 
-import collections
+Each array travels alone, so that XLA can drop all of its exchange if nothing uses the result.
+"""
+
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.sharding import PartitionSpec as P
 
+from gradopt_jax.checks.shapes import check_sizes
 from gradopt_jax.codecs import floats
 from gradopt_jax.codecs.identity import Identity
 from gradopt_jax.codecs.trees import Leaf
-from gradopt_jax.compression import plan, step
+from gradopt_jax.compression import plan, stages, step
 from gradopt_jax.compression.stages import Scalars, Units
-from gradopt_jax.mesh import axes, constraints, layout, shards
+from gradopt_jax.mesh import axes, layout, shards
 from gradopt_jax.mesh.axes import AxisName
 from gradopt_jax.sync import stateless
 from gradopt_jax.sync.settings import Settings, warn_of_dense_leaves
@@ -40,164 +46,191 @@ class Place(NamedTuple):
 class Exchange:
     """Gathers sharded parameters and reduces their gradients, each with its own `Settings`.
 
-    Its methods run where the replica axis is bound, and their lists have an entry for each `Place`.
+    `gather` and `total` run under plain `jit`, and `whole` and `mean` where the axis is bound. To a
+    derivative, each is the exact collective.
     """
 
     axis_name: AxisName
     gradients: Settings
     weights: Settings
 
-    def grid(self, spec: P) -> tuple[int, ...]:
-        """Into how many shards the replicas cut each axis of an array."""
-        sizes = [self._axis(self.sharded_over(P(entry))).size for entry in spec]
-        return tuple(sizes)
-
     def whole_shape(self, shape: Sequence[int], spec: P) -> tuple[int, ...]:
-        return tuple(size * count for size, count in zip(shape, self.grid(spec), strict=True))
+        return tuple(size * count for size, count in zip(shape, self._grid(spec), strict=True))
 
     def sharded_over(self, spec: P) -> Names:
         """Returns the replica axes that `spec` names."""
-        return tuple(x for x in shards.names_in([spec]) if x in axes.axis_names(self.axis_name))
+        return tuple(x for x in shards.names_in([spec]) if x in self._names)
 
-    def unmixed(self, spec: P) -> P:
-        """Returns `spec` less the other mesh axes in each entry that names a replica axis."""
-        return P(*(self.sharded_over(P(entry)) or entry for entry in spec))
+    def gather(self, place: Place, x: jax.Array) -> jax.Array:
+        """Returns a sharded array, whole and with the same bits on all replicas."""
+        spec = self._unmixed(place.spec)
 
-    def whole(self, places: Sequence[Place], arrays: Sequence[jax.Array]) -> list[jax.Array]:
-        """The whole arrays, with the same bits on all replicas."""
+        def lossy(x: jax.Array) -> jax.Array:
+            on_replica = functools.partial(self._whole, place)
+            given, specs = [shards.placed(x, spec)], [shards.only(spec, self._names)]
+            return layout.map_shards(on_replica, self._names, given, specs, P())
 
-        def run(names: Names, places: list[Place], arrays: list[jax.Array]) -> list[jax.Array]:
-            wire = Wire(self._axis(names))
-            if wire.axis.size == 1:
-                return arrays
-            groups, inputs = _plan(self.weights, places, arrays, wire.axis.size, of_shards=True)
-            pairs = zip(stateless.gather(wire, groups, inputs), places, strict=True)
-            return wire.axis.varying(
-                [shards.joined(x, self.grid(place.spec)) for x, place in pairs]
-            )
+        whole = shards.without(spec, self._names)
+        return _with_derivative_of(lambda x: shards.placed(x, whole), lossy)(x)
 
-        sharded = [bool(self.sharded_over(place.spec)) for place in places]
-        return self._by_layout(run, places, arrays, sharded)
+    def total(self, place: Place, stack: jax.Array, salt: Any = 0) -> jax.Array:
+        """Returns the sum of a stack that has a part on each replica, sharded as `place` says."""
+        # A codec is shown a part at the scale of the whole gradient, which a clip refers to. In
+        # float16 that could overflow where the sum does not.
+        mean = not stages.has_short_range(stack.dtype)
 
-    def reduce(
-        self, places: Sequence[Place], gradients: Sequence[jax.Array], weight: Any, salt: Any = 0
-    ) -> list[jax.Array]:
-        """This replica's shards of the mean gradient.
+        def on_replica(own: jax.Array, salt: Any) -> jax.Array:
+            x = len(stack) * own[0] if mean else own[0]
+            return self._reduce(place, x, None, salt, mean)
+
+        def lossy(stack: jax.Array, salt: Any) -> jax.Array:
+            given, specs = (stack, salt), (P(self.axis_name), P())
+            served = shards.only(self._unmixed(place.spec), self._names)
+            found = layout.map_shards(on_replica, self._names, given, specs, served)
+            return shards.placed(found, place.spec)
+
+        def exact(stack: jax.Array, _: Any) -> jax.Array:
+            return shards.placed(stack.sum(0), place.spec)
+
+        return _with_derivative_of(exact, lossy)(stack, jnp.uint32(salt))
+
+    def whole(self, place: Place, x: jax.Array) -> jax.Array:
+        """Returns the whole array of which `x` is this replica's shard."""
+        if not (names := self.sharded_over(place.spec)):
+            return x
+
+        def exact(x: jax.Array) -> jax.Array:
+            return shards.joined(lax.all_gather(x, names), self._grid(place.spec))
+
+        return _with_derivative_of(exact, functools.partial(self._whole, place))(x)
+
+    def mean(self, place: Place, x: jax.Array, weight: Any, salt: Any) -> jax.Array:
+        """Returns this replica's shard of the mean of the replicas' `x`.
 
         Args:
             weight: None, or this replica's weight, where the weights' mean is 1.
             salt: An integer that joins the values in seeding the rounding.
         """
+        names = self.sharded_over(place.spec)
 
-        def run(
-            names: Names, places: list[Place], arrays: list[Any], weight: Any, salt: Any
-        ) -> Any:
-            rest = tuple(x for x in axes.axis_names(self.axis_name) if x not in names)
-            if names:
-                arrays, weight = self._scatter(names, places, arrays, weight, salt), None
-            if rest:
-                wire = Wire(self._axis(rest))
-                groups, inputs = _plan(self.gradients, places, arrays, wire.axis.size, salt)
-                # A float16 gradient times its weight has to stay in range on the way.
-                room = 1.0 if weight is None else float(wire.axis.size)
-                arrays = stateless.average(
-                    wire, groups, inputs._replace(scalars=Scalars(weight, room=room))
-                )
-            return arrays
+        def exact(x: jax.Array, weight: Any, _: Any) -> jax.Array:
+            x = x if weight is None else (weight * x).astype(x.dtype)
+            stack = shards.stacked(lax.pmean(x, self.axis_name), self._grid(place.spec))
+            return stack[self._axis(names).index()]
 
-        return self._by_layout(run, places, gradients, [True] * len(places), weight, salt)
+        return _with_derivative_of(exact, functools.partial(self._reduce, place))(x, weight, salt)
 
-    def _scatter(
-        self, names: Names, places: list[Place], arrays: list[Any], weight: Any, salt: Any
-    ) -> list[jax.Array]:
-        """Reduce-scatters whole gradients over the axes `names`, to one shard a replica."""
-        wire = Wire(self._axis(names))
-        stacks = [shards.stacked(x, self.grid(p.spec)) for x, p in zip(arrays, places, strict=True)]
-        firsts, n = [x[0] for x in stacks], wire.axis.size
-        groups, inputs = _plan(self.gradients, places, firsts, n, salt, of_shards=True)
-        if weight is not None:  # As shares of 1, the weights take no float16 value out of range.
-            inputs = inputs._replace(units=Units(n, mean=False), scalars=Scalars(weight / n))
-        terms = jax.vmap(lambda x: _inputs(self.gradients, inputs.leaves, x, 0).terms)(stacks)
-        return stateless.scatter(wire, groups, inputs, terms)
+    @property
+    def _names(self) -> Names:
+        return axes.axis_names(self.axis_name)
 
     def _axis(self, names: Names) -> axes.Axis:
         return axes.find_or_alone(names or None, self.gradients.feedback.owner)
 
-    def _by_layout(
-        self,
-        fn: Callable[..., Sequence[jax.Array]],
-        places: Sequence[Place],
-        arrays: Sequence[jax.Array],
-        wanted: Sequence[bool],
-        *shared: Any,
-    ) -> list[jax.Array]:
-        """Returns `arrays`, with the `wanted` ones replaced by the results of `fn`.
+    def _grid(self, spec: P) -> tuple[int, ...]:
+        """Into how many shards the replicas cut each axis of an array."""
+        return tuple(self._axis(self.sharded_over(P(entry))).size for entry in spec)
 
-        `fn(names, places, arrays, *shared)` runs once a device, where `names` are the replica axes
-        that shard those arrays.
+    def _unmixed(self, spec: P) -> P:
+        """Returns `spec` less the other mesh axes in each entry that names a replica axis."""
+        return P(*(self.sharded_over(P(entry)) or entry for entry in spec))
 
-        Arrays that lie over different axes get separate calls. Otherwise an array with copies on
-        several devices would take its seed from one that differs between them, and the copies would
-        drift apart.
-        """
-        mesh, own = jax.sharding.get_abstract_mesh(), axes.axis_names(self.axis_name)
-        bound = *mesh.manual_axes, *own, constraints.SPARE_AXIS
-        others = [x for x in mesh.axis_names if x not in bound]
-        specs = [P(*(None if self.sharded_over(P(x)) else x for x in p.spec)) for p in places]
-        alike: dict[Any, list[int]] = collections.defaultdict(list)
-        results = list(arrays)
-        for i, place in enumerate(places):
-            if wanted[i] and arrays[i].size:
-                alike[self.sharded_over(place.spec), frozenset(shards.names_in([specs[i]]))] += [i]
-        for (names, split), members in alike.items():
+    def _whole(self, place: Place, x: jax.Array) -> jax.Array:
+        def on_device(x: jax.Array) -> jax.Array:
+            wire = Wire(self._axis(self.sharded_over(place.spec)))
+            if wire.axis.size == 1:
+                return x
+            groups, inputs = _plan(self.weights, place, x, wire.axis.size, of_shards=True)
+            (stack,) = stateless.gather(wire, groups, inputs)
+            return wire.axis.varying(shards.joined(stack, self._grid(place.spec)))
 
-            def run(*args: Any, names: Names = names, members: list[int] = members) -> Any:
-                return list(fn(names, [places[i] for i in members], *args))
+        return self._on_each_device(on_device, place, x)
 
-            args, member_specs = (
-                ([arrays[i] for i in members], *shared),
-                [specs[i] for i in members],
-            )
-            if others and (split or set(own) <= set(mesh.axis_names)):
-                found = layout.map_shards(
-                    run, others, args, (member_specs, *[P()] * len(shared)), member_specs
-                )
-            else:
-                found = run(*args)
-            for i, x in zip(members, found, strict=True):
-                results[i] = x
-        return results
+    def _reduce(
+        self, place: Place, x: jax.Array, weight: Any, salt: Any, mean: bool = True
+    ) -> jax.Array:
+        """Reduce-scatters over the axes that shard `place`, and all-reduces over the others."""
+        names = self.sharded_over(place.spec)
+        rest = tuple(name for name in self._names if name not in names)
+
+        def on_device(x: jax.Array, weight: Any, salt: Any) -> jax.Array:
+            if names:
+                x, weight = self._scatter(names, place, x, weight, salt, mean), None
+            if not rest:
+                return x
+            wire = Wire(self._axis(rest))
+            n = wire.axis.size
+            groups, inputs = _plan(self.gradients, place, x, n, salt)
+            # A float16 gradient times its weight has to stay in range on the way.
+            scalars = Scalars(weight, room=1.0 if weight is None else float(n))
+            inputs = inputs._replace(units=Units(n, mean), scalars=scalars)
+            return stateless.average(wire, groups, inputs)[0]
+
+        return self._on_each_device(on_device, place, x, weight, salt)
+
+    def _scatter(
+        self, names: Names, place: Place, x: jax.Array, weight: Any, salt: Any, mean: bool
+    ) -> jax.Array:
+        wire, stack = Wire(self._axis(names)), shards.stacked(x, self._grid(place.spec))
+        n = wire.axis.size
+        groups, inputs = _plan(self.gradients, place, stack[0], n, salt, of_shards=True)
+        inputs = inputs._replace(units=Units(n, mean))
+        if weight is not None:  # As shares of 1, the weights take no float16 value out of range.
+            inputs = inputs._replace(units=Units(n, mean=False), scalars=Scalars(weight / n))
+        terms = jax.vmap(lambda x: _inputs(self.gradients, inputs.leaves[0], x, 0).terms)(stack)
+        return stateless.scatter(wire, groups, inputs, terms)[0]
+
+    def _on_each_device(
+        self, fn: Callable[..., jax.Array], place: Place, x: jax.Array, *shared: Any
+    ) -> jax.Array:
+        """Runs `fn(x, *shared)` with the mesh's other axes bound too, so `x` is not gathered."""
+        mesh = jax.sharding.get_abstract_mesh()
+        others = [name for name in mesh.axis_names if name not in (*mesh.manual_axes, *self._names)]
+        spec = P(*(None if self.sharded_over(P(entry)) else entry for entry in place.spec))
+        if others and (any(spec) or set(self._names) <= set(mesh.axis_names)):
+            return layout.map_shards(fn, others, (x, *shared), (spec, *[P()] * len(shared)), spec)
+        return fn(x, *shared)
+
+
+def _with_derivative_of(exact: Callable[..., jax.Array], lossy: Callable[..., jax.Array]) -> Any:
+    """Returns `lossy`, with the derivative that `exact` has in its first argument."""
+
+    def run(x: jax.Array, *others: Any) -> jax.Array:
+        return lossy(x, *others) if x.size else exact(x, *others)
+
+    def rule(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+        return function(*primals), exact(tangents[0], *primals[1:])
+
+    function = jax.custom_jvp(run)
+    function.defjvp(rule)
+    return function
 
 
 def _plan(
     settings: Settings,
-    places: Sequence[Place],
-    arrays: Sequence[jax.Array],
+    place: Place,
+    x: jax.Array,
     replicas: int,
     salt: Any = 0,
     of_shards: bool = False,
 ) -> tuple[list[plan.Group], step.Inputs]:
-    """Returns the groups and the inputs of an exchange with no residuals.
+    """Returns the groups and the inputs of an exchange with no residual.
 
-    With `of_shards`, the arrays are shards, whose payloads travel whole.
+    With `of_shards`, `x` is a shard, whose payload travels whole.
     """
-
-    def leaf(place: Place, x: jax.Array) -> Leaf:
-        like = jax.ShapeDtypeStruct(x.shape, x.dtype)
-        codec = settings.rule(place.path, place.whole) if floats.is_float(x) else Identity()
-        return Leaf(place.path, like, codec)
-
-    leaves, least = list(map(leaf, places, arrays)), settings.min_size or 0
+    like, least = jax.ShapeDtypeStruct(x.shape, x.dtype), settings.min_size or 0
+    check_sizes(settings.feedback.owner, {place.path: like})
+    codec = settings.rule(place.path, place.whole) if floats.is_float(x) else Identity()
+    leaf = Leaf(place.path, like, codec)
     if of_shards:
         # Each payload goes to one peer, as between two replicas.
-        groups = plan.groups(leaves, min(replicas, 2), math.ceil(least / replicas), parts=False)
+        groups = plan.groups([leaf], min(replicas, 2), math.ceil(least / replicas), parts=False)
     else:
-        groups = plan.groups(leaves, replicas, least)
+        groups = plan.groups([leaf], replicas, least)
     if replicas > 1:
-        warn_of_dense_leaves(settings, leaves, groups, replicas)
-    return groups, _inputs(settings, leaves, arrays, salt)._replace(units=Units(replicas))
+        warn_of_dense_leaves(settings, [leaf], groups, replicas)
+    return groups, _inputs(settings, leaf, x, salt)._replace(units=Units(replicas))
 
 
-def _inputs(settings: Settings, leaves: Any, arrays: Sequence[jax.Array], salt: Any) -> step.Inputs:
-    nothing: Any = [None] * len(leaves)
-    return step.inputs(leaves, arrays, nothing, nothing, settings.feedback, 0, salt)
+def _inputs(settings: Settings, leaf: Leaf, x: jax.Array, salt: Any) -> step.Inputs:
+    return step.inputs([leaf], [x], [None], [None], settings.feedback, 0, salt)

@@ -1,6 +1,5 @@
-"""`synced_value_and_grad`: the averaged gradient, sent compressed, with no state."""
+"""`synced_value_and_grad`: JAX's gradient, sent compressed, with no state."""
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -12,14 +11,15 @@ from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import boxes
 from gradopt_jax.backend.tracing import jit_arrays
-from gradopt_jax.checks.shapes import check_sizes, path_name
-from gradopt_jax.codecs.base import BaseCodec
+from gradopt_jax.checks.shapes import path_name
+from gradopt_jax.codecs.base import BaseCodec, Route
 from gradopt_jax.codecs.trees import CodecOrRule
-from gradopt_jax.gradients import auxiliary, layers
-from gradopt_jax.gradients import stacked as gradients
+from gradopt_jax.gradients import fsdp, parts
+from gradopt_jax.gradients.call import Argnums, Call, Loss, Result
 from gradopt_jax.gradients.exchange import Exchange, Place
-from gradopt_jax.mesh import axes, constraints, shards
-from gradopt_jax.mesh.axes import AxisName
+from gradopt_jax.gradients.rewrite import Rewrite
+from gradopt_jax.mesh import axes, shards
+from gradopt_jax.mesh.axes import Axis, AxisName
 from gradopt_jax.sync import stateless
 from gradopt_jax.sync.settings import Settings, relative
 from gradopt_jax.sync.wire import Wire
@@ -30,6 +30,7 @@ def synced_value_and_grad(
     axis_name: AxisName,
     codec: CodecOrRule = None,
     *,
+    argnums: Argnums = 0,
     has_aux: bool = False,
     weight: Callable[[Any], jax.typing.ArrayLike] | None = None,
     weights: CodecOrRule = None,
@@ -37,42 +38,48 @@ def synced_value_and_grad(
     min_size: int = 1024,
     param_specs: Any = None,
 ) -> Callable[..., tuple[Any, Any]]:
-    """Like `jax.value_and_grad`, but the replicas' gradients are sent compressed.
+    """Computes what `jax.value_and_grad` does, and sends the gradient compressed.
 
-    The gradient comes back averaged, with the parameters' structure, shapes, dtypes and shardings,
-    and with the same bits on every replica. There is no state and no error feedback: rounding is
-    unbiased, with noise that is seeded from the values.
+    Under plain `jit`, `fn` sees the whole batch, in any argument or in a closure. The loss and aux
+    are JAX's, and the gradient differs from JAX's by the codec's unbiased rounding alone. It has
+    the same bits on every replica. A leaf that is no floating-point array has the gradient None.
 
-    A parameter that is sharded over `axis_name` is gathered through `weights`, and its gradient is
-    reduce-scattered through `codec`.
+    A parameter that is sharded over `axis_name` is gathered through `weights` where it is used,
+    and its gradient is reduce-scattered through `codec`.
+
+    Where `shard_map`, `pmap` or `vmap` binds the axis, `fn` sees one replica's batch. The loss and
+    the gradient are then the replicas' means, and aux is this replica's.
 
     Args:
-        fn: `fn(params, batch, *rest)` returns the loss of one replica's part of the batch. Under
-            plain `jit` the batch is split along its first axis. The other arguments are shared,
-            and a typed PRNG key among them has the replica's index folded in.
-        axis_name: The replica axis, or a tuple of axes. With None, this is `jax.value_and_grad`.
+        fn: The loss function, as for `jax.value_and_grad`.
+        axis_name: The replica axis, or a tuple of axes. With None, nothing is sent.
         codec: `Cast`, `Quantize` from 3 bits up, a codec of your own, a rule `(path, leaf) ->
             codec`, or None to send everything exactly. For a coarser codec, use `all_reduce`.
-        has_aux: `fn` returns `(loss, aux)`. Per-example arrays in aux are joined, other floats are
-            averaged as the loss is, an integer that depends on the batch is summed, and any other
-            passes through.
-        weight: `weight(batch)` is a replica's share, such as its token count. The loss and the
-            gradient are then weighted means.
+        argnums: The position of the argument to differentiate, or a tuple of positions.
+        has_aux: `fn` returns `(loss, aux)`.
+        weight: Where the axis is bound, `weight(batch)` is a replica's share in the means, such as
+            its token count. `batch` is the argument after the parameters. Plain `jit` needs none.
         weights: The codec or the rule for gathering sharded parameters. None is exact.
-        per_layer: `per_layer(path)` names the leaves that stay sharded until `fn` calls `gather`
-            on one layer's slice of them.
-        min_size: Leaves, or a layer's slices, of fewer values are sent exactly.
+        per_layer: `per_layer(path)` says whether a leaf of stacked layers travels a layer at a
+            time, which saves memory. By default the sharded leaves do.
+        min_size: Leaves of fewer values are sent exactly.
         param_specs: The parameters' PartitionSpecs or shardings, if they are sharded over Auto mesh
             axes or over a bound one. With Explicit axes, the types say it.
 
+    Returns:
+        A function of `fn`'s arguments, which returns `loss, grads` or `(loss, aux), grads`.
+
     Examples:
-        >>> grad_fn = gx.synced_value_and_grad(lambda w, x: jnp.mean(w * x), "data", gx.Quantize(4))
-        >>> replicas = jax.vmap(grad_fn, in_axes=(None, 0), axis_name="data")
-        >>> loss, grads = replicas(2.0, jnp.array([[1.0], [3.0]]))
-        >>> loss.tolist(), grads.tolist()
-        ([4.0, 4.0], [2.0, 2.0])
+        >>> def loss(w, x):
+        ...     return jnp.sum(w * x)
+        >>> grad_fn = gx.synced_value_and_grad(loss, "data", gx.Quantize(4))
+        >>> with jax.set_mesh(jax.make_mesh((2,), ("data",))):
+        ...     value, grad = jax.jit(grad_fn)(2.0, jnp.array([1.0, 3.0]))
+        >>> float(value), float(grad)
+        (8.0, 4.0)
     """
-    owner = gradients.checked_label("synced_value_and_grad", fn, axis_name)
+    loss = Loss.checked("synced_value_and_grad", fn, axis_name, argnums, has_aux)
+    owner = loss.owner
     for name, given in {"weight": weight, "per_layer": per_layer}.items():
         if given is not None and not callable(given):
             hint = " The codec for sharded parameters is `weights`." * (name == "weight")
@@ -82,45 +89,24 @@ def synced_value_and_grad(
         _settings(owner, "codec", codec, min_size),
         _settings(owner, "weights", weights, min_size),
     )
-    if axis_name is None:
-        return jax.value_and_grad(fn, has_aux=has_aux)
-    step = _Step(owner, fn, has_aux, exchange, weight, per_layer or (lambda path: False))
 
-    def run(specs: Any, params: Any, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        axis, structure = axes.find(axis_name, owner), jax.tree.structure(params)
-        arrays = [jnp.asarray(x) for x in jax.tree.leaves(params)]
-        served = list(map(exchange.unmixed, specs.each))
-        on_replica = functools.partial(step.run, structure, served)
-        gradients.check_batch(owner, axis, args)
+    @functools.partial(jit_arrays, floats=False)
+    def compiled(call: Call, specs: _Specs) -> Result:
+        axis = axes.find(axis_name, owner)
+        places = _places(exchange, axis, call, specs.each)
         if axis.bound:
-            value, examples, grads = on_replica(arrays, args[0], args[1:], kwargs)
-        else:
-            arrays = list(map(shards.placed, arrays, served))
-            replica_specs = [shards.only(spec, axis.names) for spec in specs.each]
-            given, shared, split = (arrays, args[0], args[1:], kwargs), P(), P(axis_name)
-            value, examples, grads = constraints.map_model(
-                owner,
-                on_replica,
-                axis,
-                given,
-                (replica_specs, split, shared, shared),
-                (shared, split, replica_specs),
-            )
-            grads = list(map(shards.placed, grads, specs.each))
-        loss, aux = examples.into(value)
-        return (loss, aux) if has_aux else loss, structure.unflatten(grads)
+            return _on_replica(exchange, axis, call, places, weight)
+        return _on_whole_batch(exchange, axis, call, places, per_layer)
 
-    jitted = jit_arrays(run)
+    def run(call: Call) -> Result:
+        if axis_name is None:
+            return call.value_and_grad(call.arrays)
+        axis = axes.find(axis_name, owner)
+        kept = axis.names if axis.bound else ()
+        specs = shards.specs_of(owner, call.params, param_specs, kept=kept, concrete=True)
+        return compiled(call, _Specs(tuple(specs)))
 
-    @functools.wraps(fn)
-    def value_and_gradients(params: Any, *args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        with _mesh_of((params, args), axis_name):
-            axis = axes.find(axis_name, owner)
-            kept = axis.names if axis.bound else ()
-            specs = shards.specs_of(owner, params, param_specs, kept=kept, concrete=True)
-            return jitted(_Specs(tuple(specs)), params, args, kwargs)
-
-    return value_and_gradients
+    return loss.gradient_function(axis_name, run)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,18 +114,6 @@ class _Specs:
     """Each leaf's spec, as one static argument."""
 
     each: tuple[P, ...]
-
-
-def _mesh_of(tree: Any, axis_name: AxisName) -> contextlib.AbstractContextManager[Any]:
-    """Returns a context that sets the mesh of the arrays in `tree`, if the caller has set none.
-
-    A trainer that gives `jit` its shardings need not have called `jax.set_mesh`.
-    """
-    if jax.sharding.get_abstract_mesh().empty and axes.look_up(axis_name) is None:
-        for x in jax.tree.leaves(tree):
-            if isinstance(x, jax.Array) and not (mesh := jax.typeof(x).sharding.mesh).empty:
-                return jax.sharding.use_abstract_mesh(mesh)
-    return contextlib.nullcontext()
 
 
 def _settings(owner: str, role: str, codec: CodecOrRule, min_size: int) -> Settings:
@@ -168,80 +142,88 @@ def _settings(owner: str, role: str, codec: CodecOrRule, min_size: int) -> Setti
     return dataclasses.replace(settings, rule=rule)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Step:
-    """The loss and the gradient, as one replica computes them."""
+def _places(exchange: Exchange, axis: Axis, call: Call, specs: Sequence[P]) -> list[Place]:
+    places = []
+    for (path, x), spec in zip(boxes.leaves_with_path(call.params), specs, strict=True):
+        shape = exchange.whole_shape(x.shape, spec) if axis.bound else x.shape
+        places.append(Place(path_name(path), jax.ShapeDtypeStruct(shape, x.dtype), spec))
+    return places
 
-    owner: str
-    fn: Callable[..., Any]
-    has_aux: bool
-    exchange: Exchange
-    weight: Callable[[Any], Any] | None
-    per_layer: Callable[[str], bool]
 
-    def run(
-        self, structure: Any, specs: Sequence[P], arrays: Any, batch: Any, rest: Any, kwargs: Any
-    ) -> tuple[Any, auxiliary.Examples, list[jax.Array]]:
-        exchange, wire = self.exchange, Wire(axes.find(self.exchange.axis_name, self.owner))
-        places, layered = self._places(wire.axis, structure.unflatten(arrays), specs)
-        at_once = [i for i, place in enumerate(layered) if place is None]
-        weight, own_keys = (
-            self._relative_weight(wire, batch),
-            gradients.with_own_keys(wire.axis, (rest, kwargs)),
+def _on_whole_batch(
+    exchange: Exchange, axis: Axis, call: Call, places: list[Place], per_layer: Any
+) -> Result:
+    """Runs the rewritten gradient under plain `jit`."""
+    sharded = [axis.size > 1 and bool(exchange.sharded_over(x.spec)) for x in places]
+    layered = [per_layer(x.path) for x in places] if per_layer else sharded
+    arrays = [
+        exchange.gather(place, x) if is_sharded and not by_layer else x
+        for place, x, is_sharded, by_layer in zip(
+            places, call.arrays, sharded, layered, strict=True
         )
+    ]
+    rewrite, least = Rewrite(call, axis, arrays), exchange.gradients.min_size or 0
+    plan, by_layer = rewrite.plan, [i for i, flag in enumerate(layered) if flag]
+    small = plan.keep_small_sums_exact()
+    rewrite.warn_of_uncompressed(
+        {
+            i
+            for i, (x, place) in enumerate(zip(rewrite.gradients, places, strict=True))
+            if x in small
+            or x.size < least
+            or exchange.gradients.rule(place.path, place.whole).core.route is Route.DENSE
+        }
+    )
+    gathers = fsdp.Gathers(plan, {rewrite.parameters[i]: places[i] for i in by_layer if sharded[i]})
+    sends = [x for i in by_layer for x in fsdp.sends(plan, rewrite.gradients[i], places[i], least)]
+    value, found = rewrite.run(
+        gathers,
+        {x: functools.partial(exchange.gather, place) for x, place in gathers.places.items()},
+        {x: functools.partial(exchange.total, place) for x, place in sends},
+    )
+    salt = stateless.fingerprint(jax.lax.stop_gradient(value[0]))
 
-        def exchanged(method: Any, arrays: list[Any], *args: Any) -> list[Any]:
-            """Applies a method of `Exchange` to the arrays that do not go layer by layer."""
-            new = method([places[i] for i in at_once], [arrays[i] for i in at_once], *args)
-            by_number = dict(zip(at_once, new, strict=True))
-            return [by_number.get(i, x) for i, x in enumerate(arrays)]
+    def gradient(place: Place, x: Any) -> jax.Array:
+        stack, rest = parts.of(x)
+        terms = [] if rest is None else [shards.placed(jnp.asarray(rest), place.spec)]
+        terms += [] if stack is None else [exchange.total(place, stack, salt)]
+        return functools.reduce(jnp.add, terms)
 
-        def value(arrays: list[Any], batch: Any, shared: Any) -> tuple[Any, Any]:
-            found = self.fn(structure.unflatten(arrays), batch, *shared[0], **shared[1])
-            return gradients.loss_and_aux(self.owner, found, self.has_aux)
+    return value, list(map(gradient, places, found))
 
-        def own_value(arrays: list[Any]) -> tuple[Any, Any]:
-            model = functools.partial(value, batch=batch, shared=own_keys)
-            return layers.on_shards(model, exchange, layered, arrays, weight)
 
-        check_sizes(
-            self.owner,
-            {
-                x.path: x.whole
-                for x, y in zip(places, layered, strict=True)
-                if not (y or any(x.spec))
-            },
+def _on_replica(
+    exchange: Exchange, axis: Axis, call: Call, places: list[Place], weight: Any
+) -> Result:
+    """Takes one replica's gradient, and then the mean of all."""
+    share = None if weight is None else _share(axis, call, weight)
+    # Were the parameters not typed as varying, JAX would sum their gradient itself, densely.
+    arrays = axis.varying(list(map(exchange.whole, places, call.arrays)))
+    (loss, aux), grads = call.value_and_grad(arrays)
+    salt = stateless.fingerprint(jax.lax.stop_gradient(loss))
+    grads = [exchange.mean(place, x, share, salt) for place, x in zip(places, grads, strict=True)]
+    return (mean_loss(axis, loss, share), aux), grads
+
+
+def mean_loss(axis: Axis, loss: jax.Array, share: jax.Array | None = None) -> jax.Array:
+    """Returns the mean of the replicas' losses. A replica whose `share` is 0 adds not even a NaN."""
+    wide = loss.astype(jnp.promote_types(loss.dtype, jnp.float32))
+    wide = wide if share is None else jnp.where(share == 0, 0, share * wide)
+    return Wire(axis).all_reduce(wide / axis.size).astype(loss.dtype)
+
+
+def _share(axis: Axis, call: Call, weight: Callable[[Any], Any]) -> jax.Array:
+    """Returns this replica's weight, where the weights' mean is 1."""
+    if call.batch_position is None:
+        raise TypeError(
+            f"{call.loss.owner}: weight(batch) needs a batch. Pass it by position after the "
+            "parameters."
         )
-        arrays = wire.axis.varying(exchanged(exchange.whole, arrays))
-        found, grads = jax.value_and_grad(own_value, has_aux=True)(arrays)
-        grads = exchanged(exchange.reduce, grads, weight, stateless.fingerprint(found[0]))
-        types, probed = (
-            layers.whole_types(exchange, layered, arrays),
-            functools.partial(value, shared=(rest, kwargs)),
+    own = jnp.asarray(weight(call.args[call.batch_position]), jnp.float32)
+    if own.size != 1:
+        raise ValueError(
+            f"{call.loss.owner}: weight(batch) must be one number, such as a count of tokens, but "
+            f"it has shape {own.shape}. Add it up."
         )
-        return *auxiliary.combine(self.owner, wire, found, weight, probed, types, batch), grads
-
-    def _places(
-        self, axis: axes.Axis, params: Any, specs: Sequence[P]
-    ) -> tuple[list[Place], list[Any]]:
-        """Returns each leaf's place, and a copy with None unless the leaf goes layer by layer."""
-        places, layered = [], []
-        for (path, x), spec in zip(boxes.leaves_with_path(params), specs, strict=True):
-            whole = jax.ShapeDtypeStruct(self.exchange.whole_shape(x.shape, spec), x.dtype)
-            place = Place(path_name(path), whole, spec)
-            places.append(place)
-            # A checked region cannot type a gradient that is agreed on inside the backward pass.
-            can_layer = not axis.checked or len(self.exchange.sharded_over(spec)) == len(axis.names)
-            layered.append(place if can_layer and x.size and self.per_layer(place.path) else None)
-        return places, layered
-
-    def _relative_weight(self, wire: Wire, batch: Any) -> jax.Array | None:
-        if self.weight is None:
-            return None
-        own = jnp.asarray(self.weight(batch), jnp.float32)
-        if own.size != 1:
-            raise ValueError(
-                f"{self.owner}: weight(batch) must be one number, such as a count of tokens, but "
-                f"it has shape {own.shape}. Add it up."
-            )
-        return relative(wire.all_gather(own.reshape(())), mean=True)[wire.axis.index()]
+    weights = Wire(axis).all_gather(jax.lax.stop_gradient(own).reshape(()))
+    return relative(weights, mean=True)[axis.index()]

@@ -71,6 +71,11 @@ def placement(x: Any) -> P:
     return getattr(sharding or getattr(x, "sharding", None), "spec", P())
 
 
+def spec_of_type(kind: Any) -> P:
+    """Returns how one of JAX's abstract values is sharded over Explicit axes."""
+    return getattr(getattr(kind, "sharding", None), "spec", P())
+
+
 def on_ambient_mesh(x: jax.Array) -> jax.Array:
     """Returns `x`, replicated over a mesh with Explicit axes if its type has no mesh.
 

@@ -1,0 +1,125 @@
+"""Decides where a sharded parameter is gathered, and where its gradient is sent.
+
+A parameter stays sharded while it is sliced, cast or scaled, also into loops and checkpoints, and is
+gathered where it meets the batch. A gradient of stacked layers is sent before it is stacked. So only
+the layer that is in use is ever whole.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from jax.sharding import PartitionSpec as P
+
+from gradopt_jax.gradients import graph, rules
+from gradopt_jax.gradients.exchange import Place
+from gradopt_jax.gradients.graph import Step, Value
+from gradopt_jax.gradients.plan import Plan
+from gradopt_jax.mesh import shards
+
+_STACKING = graph.PILE, "stack", "concatenate", "pad", "dynamic_update_slice"
+_REDUCING = "reduce_sum", "reduce_max", "reduce_min", "argmax", "argmin"
+_PRODUCTS = "dot_general", "conv_general_dilated", "ragged_dot_general", "gather"
+# Under Explicit axes, these accept a whole operand in the place of a sharded one.
+_ANY_SHARDING = *_PRODUCTS, "reshard", "broadcast_in_dim", "add", "sub", "mul", "div"
+
+
+class Gathers:
+    """Follows the sharded parameters forward.
+
+    Attributes:
+        places: The values that are gathered, and how each is sharded.
+        reads: For each step that reads whole values, the numbers of those operands.
+    """
+
+    def __init__(self, plan: Plan, parameters: Mapping[Value, Place]) -> None:
+        self._plan, self._names = plan, plan.program.replica_axes
+        self._sharded = dict(parameters)
+        self.places: dict[Value, Place] = {}
+        self.reads: dict[Step, list[int]] = {}
+        for step in plan.program.steps if parameters else ():
+            operands = [i for i, x in enumerate(step.inputs) if x in self._sharded]
+            if operands and not self._passes(step, operands[0]):
+                for i in (i for i in operands if self._needs_whole(step, i)):
+                    self.reads.setdefault(step, []).append(i)
+                    source = self.origin(step.inputs[i])[0]
+                    self.places[source] = self._sharded[source]
+
+    def origin(self, value: Value) -> tuple[Value, list[Step]]:
+        """Returns the value to gather for `value`, and the transposes that lead from there.
+
+        Going back lets a tied embedding be gathered once, and a recurrent weight outside its loop.
+        """
+        transposes: list[Step] = []
+        while (step := value.producer) and step.name in (graph.PASS, "transpose"):
+            transposes = [step] * (step.name == "transpose") + transposes
+            value = step.inputs[0]
+        return value, transposes
+
+    def _passes(self, step: Step, i: int) -> bool:
+        """Notes the results of a step as sharded, if it keeps the shards of operand i apart."""
+        x, place = step.inputs[i], self._sharded[step.inputs[i]]
+        if step in self._plan.steps or step.name in (*_PRODUCTS, graph.JOIN, graph.ENTER_MAP):
+            return False
+        found = {}
+        for result in step.outputs:
+            if not result.is_inexact or self._plan.has_batch_axis(result):
+                return False
+            if result.size > x.size and step.name != graph.PILE:
+                return False
+            spec = _moved(place.spec, x, result, rules.of(step).axes(step, i, result), self._names)
+            if step.name in ("sharding_constraint", "reshard"):
+                sharding = step.eqn.params.get("sharding", result.type.sharding)
+                spec = _known(getattr(sharding, "spec", P()), result)
+            if spec is None or not any(shards.only(spec, self._names)):
+                return False
+            found[result] = place._replace(spec=spec)
+        self._sharded |= found
+        return True
+
+    def _needs_whole(self, step: Step, i: int) -> bool:
+        """Whether to gather an operand of a step that does not pass it on. If not, XLA decides."""
+        if step.splits_replicas or step.name in (*_REDUCING, graph.JOIN):
+            return False
+        if step in self._plan.steps and i in rules.terms(step):
+            return False
+        if not any(x.is_inexact for x in step.outputs):
+            return False
+        is_typed = any(shards.only(shards.spec_of_type(step.inputs[i].type), self._names))
+        return step.name in _ANY_SHARDING or not is_typed
+
+
+def sends(plan: Plan, gradient: Value, place: Place, least: int) -> Iterator[tuple[Value, Place]]:
+    """Yields the layers' gradients that are stacked into `gradient`, and how to shard each.
+
+    A layer of fewer than `least` values waits for the others.
+    """
+    step = gradient.producer
+    if step is None or step not in plan.steps or step in plan.births:
+        return
+    if step.name in (*_PRODUCTS, graph.JOIN, graph.LEAVE_MAP):
+        return
+    for i, x in enumerate(step.inputs):
+        if not plan.has_parts(x) or not least <= x.size <= gradient.size:
+            continue
+        axes = list(rules.of(step).axes(step, i, gradient))
+        back = [axes.index(axis) if axis in axes else None for axis in range(len(gradient.shape))]
+        if (spec := _moved(place.spec, gradient, x, back, plan.program.replica_axes)) is not None:
+            earlier = list(sends(plan, x, place._replace(spec=spec), least))
+            yield from earlier or [(x, place._replace(spec=spec))] * (step.name in _STACKING)
+
+
+def _moved(spec: P, old: Value, new: Value, axes: rules.Axes, names: Sequence[object]) -> P | None:
+    """Returns the spec of `new`, or None if it lacks an axis of `old` that the replicas share."""
+    entries = [None] * len(new.shape)
+    for entry, size, axis in zip(spec, old.shape, axes, strict=True):
+        if axis is not None and new.shape[axis] == size:
+            entries[axis] = entries[axis] or entry
+        elif any(shards.only(P(entry), names)):
+            return None
+    return P(*entries)
+
+
+def _known(spec: P, value: Value) -> P | None:
+    """Returns a constraint's spec with an entry for each axis, unless its shards are unequal."""
+    spec = shards.without(spec, [P.UNCONSTRAINED], len(value.shape))
+    pairs = zip(value.shape, shards.grid(spec), strict=True)
+    return None if any(size % count for size, count in pairs) else spec
