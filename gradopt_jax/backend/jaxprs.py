@@ -23,9 +23,22 @@ def opened(traced: Traced) -> Any:
     return getattr(traced, "jaxpr", traced)
 
 
+def described(eqn: Equation) -> tuple[str, dict[str, Any]]:
+    """Returns the name and the parameters of an equation's primitive.
+
+    With `jax_remat3`, a checkpoint and a `checkpoint_name` are objects that one primitive calls.
+    They are described as they are without that flag.
+    """
+    for x in eqn.params.values():
+        if name := {"RematTraced": "checkpoint", "CheckpointName": "name"}.get(type(x).__name__):
+            return name, x.params
+    return eqn.primitive.name, eqn.params
+
+
 def callee(eqn: Equation) -> Traced:
     """The jaxpr that a call, a checkpoint, a custom derivative or a scan runs."""
-    return eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
+    params = described(eqn)[1]
+    return params.get("jaxpr") or params["call_jaxpr"]
 
 
 def replay(
@@ -48,9 +61,9 @@ def replay(
 def at(eqn: Equation) -> Iterator[None]:
     """Makes what is traced inside stand for `eqn`, with its source line, its names and its mesh."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
-    with source_info_util.user_context(eqn.source_info.traceback, name_stack=names):
-        with eqn.ctx.manager:
-            yield
+    source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+    with source, eqn.ctx.manager:
+        yield
 
 
 def apply(eqn: Equation, inputs: Sequence[Any], **changes: Any) -> Sequence[Any]:

@@ -139,7 +139,7 @@ class Graph:
         arrays becomes all its branches and a select. `noise.places` stays one operation, so that a
         slice can be given its own places.
         """
-        name, avals = eqn.primitive.name, [var.aval for var in eqn.outvars]
+        (name, params), avals = jaxprs.described(eqn), [var.aval for var in eqn.outvars]
         large = any(value.large for value in (*inputs, *map(self._value, avals)))
         if name == "jit" and eqn.params["name"] == "places" and large:
             return self._add("places", functools.partial(_bind, eqn), inputs, avals, None).outputs
@@ -152,7 +152,7 @@ class Graph:
                 for aval, *options in zip(avals, *cases, strict=True)
             ]
         op = self._add(name, functools.partial(_bind, eqn), inputs, avals, eqn.effects)
-        op.params = eqn.params
+        op.params = params
         return op.outputs
 
     def _prune(self) -> None:

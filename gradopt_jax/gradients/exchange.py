@@ -1,8 +1,6 @@
-"""From shards to a whole parameter, and from the replicas' gradients to shards of their total.
+"""From shards to whole parameters, and from the replicas' gradients to shards of their total."""
 
-Each array travels alone, so that XLA can drop all of its exchange if nothing uses the result.
-"""
-
+import collections
 import dataclasses
 import functools
 import math
@@ -14,8 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
+from gradopt_jax.backend import droppable
 from gradopt_jax.checks.shapes import check_sizes
 from gradopt_jax.codecs import floats
+from gradopt_jax.codecs.base import Route
 from gradopt_jax.codecs.identity import Identity
 from gradopt_jax.codecs.trees import Leaf
 from gradopt_jax.compression import plan, stages, step
@@ -27,6 +27,7 @@ from gradopt_jax.sync.settings import Settings, warn_of_dense_leaves
 from gradopt_jax.sync.wire import Wire
 
 Names = tuple[Hashable, ...]
+Arrays = Sequence[jax.Array]
 
 
 class Place(NamedTuple):
@@ -47,7 +48,7 @@ class Exchange:
     """Gathers sharded parameters and reduces their gradients, each with its own `Settings`.
 
     `gather` and `total` run under plain `jit`, and `whole` and `mean` where the axis is bound. To a
-    derivative, each is the exact collective.
+    derivative, each is the exact collective. Their lists have an entry for each `Place`.
     """
 
     axis_name: AxisName
@@ -57,68 +58,80 @@ class Exchange:
     def whole_shape(self, shape: Sequence[int], spec: P) -> tuple[int, ...]:
         return tuple(size * count for size, count in zip(shape, self._grid(spec), strict=True))
 
+    def is_lossy(self, settings: Settings, place: Place) -> bool:
+        """Whether `settings`, which is one of the two here, has a codec for a leaf."""
+        is_large = place.whole.size >= (settings.min_size or 0)
+        return is_large and settings.rule(place.path, place.whole).core.route is not Route.DENSE
+
     def sharded_over(self, spec: P) -> Names:
         """Returns the replica axes that `spec` names."""
         return tuple(x for x in shards.names_in([spec]) if x in self._names)
 
-    def gather(self, place: Place, x: jax.Array) -> jax.Array:
-        """Returns a sharded array, whole and with the same bits on all replicas."""
-        spec = self._unmixed(place.spec)
+    def gather(self, places: Sequence[Place], arrays: Arrays) -> Arrays:
+        """Returns sharded arrays, whole and with the same bits on all replicas."""
+        specs = [self._unmixed(place.spec) for place in places]
 
-        def lossy(x: jax.Array) -> jax.Array:
-            on_replica = functools.partial(self._whole, place)
-            given, specs = [shards.placed(x, spec)], [shards.only(spec, self._names)]
-            return layout.map_shards(on_replica, self._names, given, specs, P())
+        def lossy(arrays: Arrays) -> Arrays:
+            given, own = list(map(shards.placed, arrays, specs)), list(map(self._own, specs))
+            on_replica = functools.partial(self._whole, places)
+            return layout.map_shards(on_replica, self._names, [given], [own], P())
 
-        whole = shards.without(spec, self._names)
-        return _with_derivative_of(lambda x: shards.placed(x, whole), lossy)(x)
+        def exact(arrays: Arrays) -> Arrays:
+            wholes = (shards.without(spec, self._names) for spec in specs)
+            return list(map(shards.placed, arrays, wholes))
 
-    def total(self, place: Place, stack: jax.Array, salt: Any = 0) -> jax.Array:
-        """Returns the sum of a stack that has a part on each replica, sharded as `place` says."""
+        return _with_derivative_of(exact, lossy, arrays)
+
+    def total(self, places: Sequence[Place], stacks: Arrays, salt: Any = 0) -> Arrays:
+        """Returns the sums of stacks that have a part on each replica, sharded as `places` say."""
+        specs = [place.spec for place in places]
         # A codec is shown a part at the scale of the whole gradient, which a clip refers to. In
         # float16 that could overflow where the sum does not.
-        mean = not stages.has_short_range(stack.dtype)
+        mean = not any(stages.has_short_range(x.dtype) for x in stacks)
 
-        def on_replica(own: jax.Array, salt: Any) -> jax.Array:
-            x = len(stack) * own[0] if mean else own[0]
-            return self._reduce(place, x, None, salt, mean)
+        def on_replica(own: Arrays, salt: Any) -> Arrays:
+            scale = self._axis(self._names).size if mean else 1
+            return self._reduce(places, [scale * x[0] for x in own], None, salt, mean)
 
-        def lossy(stack: jax.Array, salt: Any) -> jax.Array:
-            given, specs = (stack, salt), (P(self.axis_name), P())
-            served = shards.only(self._unmixed(place.spec), self._names)
-            found = layout.map_shards(on_replica, self._names, given, specs, served)
-            return shards.placed(found, place.spec)
+        def lossy(stacks: Arrays, salt: Any) -> Arrays:
+            given, split = (stacks, salt), (P(self.axis_name), P())
+            own = [self._own(self._unmixed(spec)) for spec in specs]
+            found = layout.map_shards(on_replica, self._names, given, split, own)
+            return list(map(shards.placed, found, specs))
 
-        def exact(stack: jax.Array, _: Any) -> jax.Array:
-            return shards.placed(stack.sum(0), place.spec)
+        def exact(stacks: Arrays, _: Any) -> Arrays:
+            return list(map(shards.placed, (x.sum(0) for x in stacks), specs))
 
-        return _with_derivative_of(exact, lossy)(stack, jnp.uint32(salt))
+        return _with_derivative_of(exact, lossy, stacks, jnp.uint32(salt))
 
-    def whole(self, place: Place, x: jax.Array) -> jax.Array:
-        """Returns the whole array of which `x` is this replica's shard."""
-        if not (names := self.sharded_over(place.spec)):
-            return x
+    def whole(self, places: Sequence[Place], arrays: Arrays) -> Arrays:
+        """Returns the whole arrays of which these are this replica's shards."""
 
-        def exact(x: jax.Array) -> jax.Array:
-            return shards.joined(lax.all_gather(x, names), self._grid(place.spec))
+        def exact(place: Place, x: jax.Array) -> jax.Array:
+            names = self.sharded_over(place.spec)
+            return shards.joined(lax.all_gather(x, names), self._grid(place.spec)) if names else x
 
-        return _with_derivative_of(exact, functools.partial(self._whole, place))(x)
+        lossy = functools.partial(self._whole, places)
+        return _with_derivative_of(lambda x: list(map(exact, places, x)), lossy, arrays)
 
-    def mean(self, place: Place, x: jax.Array, weight: Any, salt: Any) -> jax.Array:
-        """Returns this replica's shard of the mean of the replicas' `x`.
+    def mean(self, places: Sequence[Place], arrays: Arrays, weight: Any, salt: Any) -> Arrays:
+        """Returns this replica's shards of the means of the replicas' arrays.
 
         Args:
             weight: None, or this replica's weight, where the weights' mean is 1.
             salt: An integer that joins the values in seeding the rounding.
         """
-        names = self.sharded_over(place.spec)
 
-        def exact(x: jax.Array, weight: Any, _: Any) -> jax.Array:
+        def one(weight: Any, place: Place, x: jax.Array) -> jax.Array:
             x = x if weight is None else (weight * x).astype(x.dtype)
             stack = shards.stacked(lax.pmean(x, self.axis_name), self._grid(place.spec))
-            return stack[self._axis(names).index()]
+            return stack[self._axis(self.sharded_over(place.spec)).index()]
 
-        return _with_derivative_of(exact, functools.partial(self._reduce, place))(x, weight, salt)
+        def exact(arrays: Arrays, weight: Any, _: Any) -> Arrays:
+            return list(map(functools.partial(one, weight), places, arrays))
+
+        lossy = functools.partial(self._reduce, places)
+        return _with_derivative_of(exact, lossy, arrays, weight, salt)
 
     @property
     def _names(self) -> Names:
@@ -135,102 +148,135 @@ class Exchange:
         """Returns `spec` less the other mesh axes in each entry that names a replica axis."""
         return P(*(self.sharded_over(P(entry)) or entry for entry in spec))
 
-    def _whole(self, place: Place, x: jax.Array) -> jax.Array:
-        def on_device(x: jax.Array) -> jax.Array:
-            wire = Wire(self._axis(self.sharded_over(place.spec)))
-            if wire.axis.size == 1:
-                return x
-            groups, inputs = _plan(self.weights, place, x, wire.axis.size, of_shards=True)
-            (stack,) = stateless.gather(wire, groups, inputs)
-            return wire.axis.varying(shards.joined(stack, self._grid(place.spec)))
+    def _own(self, spec: P) -> P:
+        return shards.only(spec, self._names)
 
-        return self._on_each_device(on_device, place, x)
+    def _whole(self, places: Sequence[Place], arrays: Arrays) -> Arrays:
+        def run(names: Names, places: list[Place], arrays: Arrays) -> Arrays:
+            wire = Wire(self._axis(names))
+            if wire.axis.size == 1:
+                return arrays
+            groups, inputs = _plan(self.weights, places, arrays, wire.axis.size, of_shards=True)
+            pairs = zip(stateless.gather(wire, groups, inputs), places, strict=True)
+            return wire.axis.varying([shards.joined(x, self._grid(p.spec)) for x, p in pairs])
+
+        return self._by_layout(run, places, arrays)
 
     def _reduce(
-        self, place: Place, x: jax.Array, weight: Any, salt: Any, mean: bool = True
-    ) -> jax.Array:
-        """Reduce-scatters over the axes that shard `place`, and all-reduces over the others."""
-        names = self.sharded_over(place.spec)
-        rest = tuple(name for name in self._names if name not in names)
+        self, places: Sequence[Place], arrays: Arrays, weight: Any, salt: Any, mean: bool = True
+    ) -> Arrays:
+        """Reduce-scatters over the axes that shard each place, and all-reduces over the others."""
 
-        def on_device(x: jax.Array, weight: Any, salt: Any) -> jax.Array:
+        def run(names: Names, places: list[Place], arrays: Arrays, weight: Any, salt: Any) -> Any:
             if names:
-                x, weight = self._scatter(names, place, x, weight, salt, mean), None
-            if not rest:
-                return x
+                arrays, weight = self._scatter(names, places, arrays, weight, salt, mean), None
+            if not (rest := tuple(name for name in self._names if name not in names)):
+                return arrays
             wire = Wire(self._axis(rest))
             n = wire.axis.size
-            groups, inputs = _plan(self.gradients, place, x, n, salt)
+            groups, inputs = _plan(self.gradients, places, arrays, n, salt)
             # A float16 gradient times its weight has to stay in range on the way.
             scalars = Scalars(weight, room=1.0 if weight is None else float(n))
             inputs = inputs._replace(units=Units(n, mean), scalars=scalars)
-            return stateless.average(wire, groups, inputs)[0]
+            return stateless.average(wire, groups, inputs)
 
-        return self._on_each_device(on_device, place, x, weight, salt)
+        return self._by_layout(run, places, arrays, weight, salt)
 
     def _scatter(
-        self, names: Names, place: Place, x: jax.Array, weight: Any, salt: Any, mean: bool
-    ) -> jax.Array:
-        wire, stack = Wire(self._axis(names)), shards.stacked(x, self._grid(place.spec))
-        n = wire.axis.size
-        groups, inputs = _plan(self.gradients, place, stack[0], n, salt, of_shards=True)
+        self, names: Names, places: list[Place], arrays: Arrays, weight: Any, salt: Any, mean: bool
+    ) -> Arrays:
+        wire = Wire(self._axis(names))
+        stacks = [
+            shards.stacked(x, self._grid(p.spec)) for x, p in zip(arrays, places, strict=True)
+        ]
+        firsts, n = [x[0] for x in stacks], wire.axis.size
+        groups, inputs = _plan(self.gradients, places, firsts, n, salt, of_shards=True)
         inputs = inputs._replace(units=Units(n, mean))
         if weight is not None:  # As shares of 1, the weights take no float16 value out of range.
             inputs = inputs._replace(units=Units(n, mean=False), scalars=Scalars(weight / n))
-        terms = jax.vmap(lambda x: _inputs(self.gradients, inputs.leaves[0], x, 0).terms)(stack)
-        return stateless.scatter(wire, groups, inputs, terms)[0]
+        terms = jax.vmap(lambda x: _inputs(self.gradients, inputs.leaves, x, 0).terms)(stacks)
+        return stateless.scatter(wire, groups, inputs, terms)
 
-    def _on_each_device(
-        self, fn: Callable[..., jax.Array], place: Place, x: jax.Array, *shared: Any
-    ) -> jax.Array:
-        """Runs `fn(x, *shared)` with the mesh's other axes bound too, so `x` is not gathered."""
+    def _by_layout(
+        self, fn: Callable[..., Arrays], places: Sequence[Place], arrays: Arrays, *shared: Any
+    ) -> Arrays:
+        """Runs `fn(names, places, arrays, *shared)` once a device, and returns all its results.
+
+        `names` are the replica axes that shard those arrays. Arrays that lie over different axes
+        get separate calls. Otherwise an array with copies on several devices would take its seed
+        from one that differs between them, and the copies would drift apart.
+        """
         mesh = jax.sharding.get_abstract_mesh()
-        others = [name for name in mesh.axis_names if name not in (*mesh.manual_axes, *self._names)]
-        spec = P(*(None if self.sharded_over(P(entry)) else entry for entry in place.spec))
-        if others and (any(spec) or set(self._names) <= set(mesh.axis_names)):
-            return layout.map_shards(fn, others, (x, *shared), (spec, *[P()] * len(shared)), spec)
-        return fn(x, *shared)
+        others = [x for x in mesh.axis_names if x not in (*mesh.manual_axes, *self._names)]
+        specs = [P(*(None if self.sharded_over(P(x)) else x for x in p.spec)) for p in places]
+        on_devices = set(self._names) <= set(mesh.axis_names)  # It may be an axis of `vmap`.
+        alike: dict[Any, list[int]] = collections.defaultdict(list)
+        for i, place in enumerate(places):
+            alike[self.sharded_over(place.spec), frozenset(shards.names_in([specs[i]]))] += [i]
+
+        def results(names: Names, split: frozenset[Hashable], members: list[int]) -> Arrays:
+            def some(numbers: Sequence[int], arrays: Arrays, shared: Any) -> Arrays:
+                return list(fn(names, [places[members[i]] for i in numbers], arrays, *shared))
+
+            def run(arrays: Arrays, shared: Any) -> Arrays:
+                if on_devices:
+                    return droppable.together(some, arrays, shared)
+                return some(range(len(members)), arrays, shared)
+
+            given, own = ([arrays[i] for i in members], shared), [specs[i] for i in members]
+            if others and (split or on_devices):
+                return layout.map_shards(run, others, given, (own, P()), own)
+            return run(*given)
+
+        found: dict[int, jax.Array] = {}
+        for key, members in alike.items():
+            found |= zip(members, results(*key, members), strict=True)
+        return [found[i] for i in range(len(places))]
 
 
-def _with_derivative_of(exact: Callable[..., jax.Array], lossy: Callable[..., jax.Array]) -> Any:
-    """Returns `lossy`, with the derivative that `exact` has in its first argument."""
+def _with_derivative_of(
+    exact: Callable[..., Arrays], lossy: Callable[..., Arrays], arrays: Arrays, *others: Any
+) -> Arrays:
+    """Returns `lossy(arrays, *others)`, with the derivative of `exact`, which is linear."""
 
-    def run(x: jax.Array, *others: Any) -> jax.Array:
-        return lossy(x, *others) if x.size else exact(x, *others)
-
-    def rule(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    def rule(primals: Any, tangents: Any) -> tuple[Arrays, Arrays]:
         return function(*primals), exact(tangents[0], *primals[1:])
 
-    function = jax.custom_jvp(run)
+    function = jax.custom_jvp(lambda *args: lossy(*args))
     function.defjvp(rule)
-    return function
+    return function(list(arrays), *others) if arrays else []
 
 
 def _plan(
     settings: Settings,
-    place: Place,
-    x: jax.Array,
+    places: Sequence[Place],
+    arrays: Arrays,
     replicas: int,
     salt: Any = 0,
     of_shards: bool = False,
 ) -> tuple[list[plan.Group], step.Inputs]:
-    """Returns the groups and the inputs of an exchange with no residual.
+    """Returns the groups and the inputs of an exchange with no residuals.
 
-    With `of_shards`, `x` is a shard, whose payload travels whole.
+    With `of_shards`, the arrays are shards, whose payloads travel whole.
     """
-    like, least = jax.ShapeDtypeStruct(x.shape, x.dtype), settings.min_size or 0
-    check_sizes(settings.feedback.owner, {place.path: like})
-    codec = settings.rule(place.path, place.whole) if floats.is_float(x) else Identity()
-    leaf = Leaf(place.path, like, codec)
+
+    def leaf(place: Place, x: jax.Array) -> Leaf:
+        like = jax.ShapeDtypeStruct(x.shape, x.dtype)
+        check_sizes(settings.feedback.owner, {place.path: like})
+        codec = settings.rule(place.path, place.whole) if floats.is_float(x) else Identity()
+        return Leaf(place.path, like, codec)
+
+    leaves, least = list(map(leaf, places, arrays)), settings.min_size or 0
     if of_shards:
         # Each payload goes to one peer, as between two replicas.
-        groups = plan.groups([leaf], min(replicas, 2), math.ceil(least / replicas), parts=False)
+        groups = plan.groups(leaves, min(replicas, 2), math.ceil(least / replicas), parts=False)
     else:
-        groups = plan.groups([leaf], replicas, least)
+        groups = plan.groups(leaves, replicas, least)
     if replicas > 1:
-        warn_of_dense_leaves(settings, [leaf], groups, replicas)
-    return groups, _inputs(settings, leaf, x, salt)._replace(units=Units(replicas))
+        warn_of_dense_leaves(settings, leaves, groups, replicas)
+    return groups, _inputs(settings, leaves, arrays, salt)._replace(units=Units(replicas))
 
 
-def _inputs(settings: Settings, leaf: Leaf, x: jax.Array, salt: Any) -> step.Inputs:
-    return step.inputs([leaf], [x], [None], [None], settings.feedback, 0, salt)
+def _inputs(settings: Settings, leaves: Any, arrays: Arrays, salt: Any) -> step.Inputs:
+    nothing: Any = [None] * len(leaves)
+    return step.inputs(leaves, arrays, nothing, nothing, settings.feedback, 0, salt)

@@ -5,12 +5,12 @@ gathered where it meets the batch. A gradient of stacked layers is sent before i
 the layer that is in use is ever whole.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.gradients import graph, rules
-from gradopt_jax.gradients.exchange import Place
+from gradopt_jax.gradients.exchange import Exchange, Place
 from gradopt_jax.gradients.graph import Step, Value
 from gradopt_jax.gradients.plan import Plan
 from gradopt_jax.mesh import shards
@@ -22,18 +22,30 @@ _PRODUCTS = "dot_general", "conv_general_dilated", "ragged_dot_general", "gather
 _ANY_SHARDING = *_PRODUCTS, "reshard", "broadcast_in_dim", "add", "sub", "mul", "div"
 
 
-class Gathers:
-    """Follows the sharded parameters forward.
+class Traffic:
+    """What is gathered and sent in the course of a program.
+
+    Args:
+        parameters: The inputs that are sharded.
+        gradients: The outputs whose layers are sent one at a time.
 
     Attributes:
-        places: The values that are gathered, and how each is sharded.
+        gathered: The values that are gathered, in the order of their first use.
         reads: For each step that reads whole values, the numbers of those operands.
+        sent: The values whose parts are summed as soon as they are computed.
     """
 
-    def __init__(self, plan: Plan, parameters: Mapping[Value, Place]) -> None:
-        self._plan, self._names = plan, plan.program.replica_axes
+    def __init__(
+        self,
+        plan: Plan,
+        exchange: Exchange,
+        parameters: Mapping[Value, Place],
+        gradients: Mapping[Value, Place],
+    ) -> None:
+        self.exchange, self._plan, self._names = exchange, plan, plan.program.replica_axes
         self._sharded = dict(parameters)
-        self.places: dict[Value, Place] = {}
+        self._share = sum(x.size for x in parameters) // plan.replicas
+        self.gathered: dict[Value, Place] = {}
         self.reads: dict[Step, list[int]] = {}
         for step in plan.program.steps if parameters else ():
             operands = [i for i, x in enumerate(step.inputs) if x in self._sharded]
@@ -41,18 +53,53 @@ class Gathers:
                 for i in (i for i in operands if self._needs_whole(step, i)):
                     self.reads.setdefault(step, []).append(i)
                     source = self.origin(step.inputs[i])[0]
-                    self.places[source] = self._sharded[source]
+                    self.gathered[source] = self._sharded[source]
+        self.sent = dict(x for pair in gradients.items() for x in self._layers(*pair))
 
     def origin(self, value: Value) -> tuple[Value, list[Step]]:
-        """Returns the value to gather for `value`, and the transposes that lead from there.
+        """Returns the value to gather for `value`, and the transposes and casts that lead from it.
 
-        Going back lets a tied embedding be gathered once, and a recurrent weight outside its loop.
+        Going back lets a tied embedding be gathered once, a recurrent weight outside its loop, and
+        a layer's weights together. With no codec a cast comes first, since it may save bytes.
         """
-        transposes: list[Step] = []
-        while (step := value.producer) and step.name in (graph.PASS, "transpose"):
-            transposes = [step] * (step.name == "transpose") + transposes
-            value = step.inputs[0]
-        return value, transposes
+        is_lossy = self.exchange.is_lossy(self.exchange.weights, self._sharded[value])
+        names = graph.PASS, "transpose", *["convert_element_type"] * is_lossy
+        steps: list[Step] = []
+        while (step := value.producer) and step.name in names:
+            steps, value = [step] * (step.name != graph.PASS) + steps, step.inputs[0]
+        return value, steps
+
+    def together(self, needed: Collection[Value], ready: Collection[Value]) -> list[Value]:
+        """Returns the `needed` values, and those of the `ready` ones that travel with them.
+
+        Fewer exchanges compile faster, so the next in use are added, up to a replica's share of
+        the model.
+        """
+        found = [x for x in self.gathered if x in needed]
+        room = self._share - sum(x.size for x in needed)
+        for x in (x for x in self.gathered if x in ready and x not in needed):
+            if (room := room - x.size) < 0:
+                break
+            found.append(x)
+        return found
+
+    def _layers(self, gradient: Value, place: Place) -> Iterator[tuple[Value, Place]]:
+        """Yields the layers' gradients that are stacked into `gradient`, and how to shard each."""
+        step, plan = gradient.producer, self._plan
+        if step is None or step not in plan.steps or step in plan.births:
+            return
+        if step.name in (*_PRODUCTS, graph.JOIN, graph.LEAVE_MAP):
+            return
+        # A layer that is too small to be compressed waits for the others.
+        least = self.exchange.gradients.min_size or 0
+        for i, x in enumerate(step.inputs):
+            if not plan.has_parts(x) or not least <= x.size <= gradient.size:
+                continue
+            axes = list(rules.of(step).axes(step, i, gradient))
+            back = [axes.index(n) if n in axes else None for n in range(len(gradient.shape))]
+            if (spec := _moved(place.spec, gradient, x, back, self._names)) is not None:
+                own = x, place._replace(spec=spec)
+                yield from list(self._layers(*own)) or [own] * (step.name in _STACKING)
 
     def _passes(self, step: Step, i: int) -> bool:
         """Notes the results of a step as sharded, if it keeps the shards of operand i apart."""
@@ -85,26 +132,6 @@ class Gathers:
             return False
         is_typed = any(shards.only(shards.spec_of_type(step.inputs[i].type), self._names))
         return step.name in _ANY_SHARDING or not is_typed
-
-
-def sends(plan: Plan, gradient: Value, place: Place, least: int) -> Iterator[tuple[Value, Place]]:
-    """Yields the layers' gradients that are stacked into `gradient`, and how to shard each.
-
-    A layer of fewer than `least` values waits for the others.
-    """
-    step = gradient.producer
-    if step is None or step not in plan.steps or step in plan.births:
-        return
-    if step.name in (*_PRODUCTS, graph.JOIN, graph.LEAVE_MAP):
-        return
-    for i, x in enumerate(step.inputs):
-        if not plan.has_parts(x) or not least <= x.size <= gradient.size:
-            continue
-        axes = list(rules.of(step).axes(step, i, gradient))
-        back = [axes.index(axis) if axis in axes else None for axis in range(len(gradient.shape))]
-        if (spec := _moved(place.spec, gradient, x, back, plan.program.replica_axes)) is not None:
-            earlier = list(sends(plan, x, place._replace(spec=spec), least))
-            yield from earlier or [(x, place._replace(spec=spec))] * (step.name in _STACKING)
 
 
 def _moved(spec: P, old: Value, new: Value, axes: rules.Axes, names: Sequence[object]) -> P | None:

@@ -30,7 +30,7 @@ class Plan:
         self, program: Graph, gradients: list[Value], marks: Marks, candidates: int, replicas: int
     ) -> None:
         self.program, self.gradients, self.marks = program, gradients, marks
-        self._candidates, self._replicas = candidates, replicas
+        self._candidates, self.replicas = candidates, replicas
         self._possible = list(filter(self._may_hold_parts, program.steps))
         self._splits = {x: split for x in self._possible if (split := self._split(x)) is not None}
         others = program.main.outputs[: len(program.main.outputs) - len(gradients)]
@@ -104,7 +104,7 @@ class Plan:
         # A result that is laid out over the replicas is not their sum.
         if step.name == graph.LEAVE_MAP and step.splits_replicas:
             return False
-        return self._replicas > 1 and not any(map(self.has_batch_axis, step.outputs))
+        return self.replicas > 1 and not any(map(self.has_batch_axis, step.outputs))
 
     def _split(self, step: Step) -> rules.Split | None:
         """Returns how to split a step's sum over the batch, if it has one."""
@@ -119,7 +119,7 @@ class Plan:
             ]
             bits = functools.reduce(operator.or_, (self.marks.on(*x) for x in pairs))
             bits &= self._candidates
-            if bits and pairs[0][0].shape[pairs[0][1]] % self._replicas == 0:
+            if bits and pairs[0][0].shape[pairs[0][1]] % self.replicas == 0:
                 # A pinned axis goes first, and then that of the input that the loss reads first.
                 ranked.append((not bits & self.marks.pinned, bits & -bits, len(ranked), split))
         return min(ranked)[-1] if ranked else None

@@ -1,6 +1,6 @@
 """Runs a gradient's program again, by its plan. What the plan leaves alone runs as it was traced."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -11,50 +11,73 @@ from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import jaxprs
 from gradopt_jax.gradients import graph, parts, rules
-from gradopt_jax.gradients.fsdp import Gathers
+from gradopt_jax.gradients.fsdp import Traffic
 from gradopt_jax.gradients.graph import Body, Node, Step, Value
 from gradopt_jax.gradients.parts import Parts
 from gradopt_jax.gradients.plan import Plan
 from gradopt_jax.mesh import axes, shards
 from gradopt_jax.mesh.axes import Axis
 
-Hooks = Mapping[Value, Callable[[jax.Array], jax.Array]]
+_KEEPING_ZERO = "broadcast_in_dim", "convert_element_type", "reshard", "pvary", graph.PASS
 
 
 class Replay:
-    """One run. A value that the plan holds in parts is a `Parts`, and any other is an array.
+    """One run. A value that the plan holds in parts is a `Parts`, and any other is an array."""
 
-    Args:
-        gather: For each of `gathers.places`, the function that makes it whole.
-        send: For each value whose parts are summed at once, the function that sums its stack.
-    """
-
-    def __init__(
-        self, plan: Plan, axis: Axis, gathers: Gathers, gather: Hooks, send: Hooks
-    ) -> None:
-        self._plan, self._axis, self._gathers = plan, axis, gathers
-        self._gather, self._send = gather, send
-        self._changed = {*plan.steps, *gathers.reads, *(x.producer for x in gathers.places)}
+    def __init__(self, plan: Plan, axis: Axis, traffic: Traffic | None) -> None:
+        self._plan, self._axis, self._traffic = plan, axis, traffic
+        self._reads, self._gathered, self._sent = (
+            (traffic.reads, traffic.gathered, traffic.sent) if traffic else ({}, {}, {})
+        )
+        self._changed = {*plan.steps, *self._reads, *(x.producer for x in self._gathered)}
         self._values: dict[Value, Any] = {}
         self._wholes: dict[Value, jax.Array] = {}
+        # What is to be gathered or sent waits until it is read, so that it travels in company.
+        self._waiting: list[Value] = []
 
     def run(self, body: Body, inputs: Sequence[Any]) -> list[Any]:
-        """Returns the outputs of a body."""
+        """Returns the outputs of a body that is traced by itself, as a loop's or a branch's is."""
+        outer, self._waiting = self._waiting, []
+        outputs = self._in_line(body, inputs)
+        self._waiting = outer
+        return outputs
+
+    def _in_line(self, body: Body, inputs: Sequence[Any]) -> list[Any]:
         self._values |= body.constants
         self._define(body.inputs, inputs)
         for node in body.nodes:
+            if self._traffic and self._waiting:
+                self._gather(self._traffic, node.steps)
+                self._send(self._traffic, node.inputs)
             with jaxprs.at(node.eqn):
                 self._define(node.outputs, self._node(node))
+        if self._traffic:
+            self._send(self._traffic, body.outputs)
         return [self._values[x] for x in body.outputs]
 
-    def _define(self, values: Sequence[Value], found: Sequence[Any]) -> None:
-        for value, x in zip(values, found, strict=True):
-            if value in self._send and x.stack is not None:
-                sent = parts.retyped(self._send[value](x.stack), value)
-                x = Parts(rest=sent if x.rest is None else sent + x.rest)
-            if value in self._gather:
-                self._wholes[value] = self._gather[value](x)
-            self._values[value] = x
+    def _define(self, values: list[Value], found: Sequence[Any]) -> None:
+        self._values |= zip(values, found, strict=True)
+        self._waiting += [x for x in values if x in self._gathered or x in self._sent]
+
+    def _gather(self, traffic: Traffic, steps: list[Step]) -> None:
+        """Gathers the waiting values that `steps` read whole."""
+        read = (step.inputs[i] for step in steps for i in self._reads.get(step, ()))
+        if needed := {traffic.origin(x)[0] for x in read}.intersection(self._waiting):
+            chosen = traffic.together(needed, self._waiting)
+            places, arrays = [self._gathered[x] for x in chosen], [self._values[x] for x in chosen]
+            self._wholes |= zip(chosen, traffic.exchange.gather(places, arrays), strict=True)
+            self._waiting = [x for x in self._waiting if x not in chosen]
+
+    def _send(self, traffic: Traffic, read: list[Value]) -> None:
+        """Sums the parts of all waiting gradients, if one of them is `read`."""
+        ready = [x for x in self._waiting if x in self._sent and self._values[x].stack is not None]
+        if set(ready).isdisjoint(read):
+            return
+        places, stacks = [self._sent[x] for x in ready], [self._values[x].stack for x in ready]
+        for x, total in zip(ready, traffic.exchange.total(places, stacks), strict=True):
+            total, rest = parts.retyped(total, x), self._values[x].rest
+            self._values[x] = Parts(rest=total if rest is None else total + rest)
+        self._waiting = [x for x in self._waiting if x not in ready]
 
     def _node(self, node: Node) -> Sequence[Any]:
         inputs, name = [self._values[x] for x in node.inputs], node.eqn.primitive.name
@@ -80,17 +103,17 @@ class Replay:
 
     def _read(self, step: Step, i: int) -> Any:
         value = step.inputs[i]
-        if i in self._gathers.reads.get(step, ()):
-            source, transposes = self._gathers.origin(value)
+        if self._traffic and i in self._reads.get(step, ()):
+            source, changes = self._traffic.origin(value)
             whole = self._wholes[source]
-            for each in transposes:
-                whole = lax.transpose(whole, each.eqn.params["permutation"])
+            for each in changes:
+                order = each.eqn.params.get("permutation", range(whole.ndim))
+                whole = lax.transpose(whole, order).astype(each.outputs[0].type.dtype)
             return whole
         # Before it scatters under Explicit axes, JAX may gather the whole batch.
-        source_step = value.producer
-        if step in self._plan.births and source_step and source_step.name == "reshard":
-            if not self._plan.has_parts(value) and self._plan.has_batch_axis(value):
-                value = source_step.inputs[0]
+        is_batch = step in self._plan.births and self._plan.has_batch_axis(value)
+        if is_batch and value.producer and value.producer.name == "reshard":
+            value = value.producer.inputs[0]
         return self._values[value]
 
     def _is_zero(self, value: Value) -> bool:
@@ -117,7 +140,8 @@ class Replay:
         barred = lax.optimization_barrier(barred) if barred else barred
         inputs = [barred.get(i, x) for i, x in enumerate(inputs)]
         inputs = _constrained(inputs, node.eqn.params.get("in_shardings"))
-        return _constrained(self.run(node.bodies[0], inputs), node.eqn.params.get("out_shardings"))
+        outputs = self._in_line(node.bodies[0], inputs)
+        return _constrained(outputs, node.eqn.params.get("out_shardings"))
 
     def _cond(self, node: Node, inputs: list[Any]) -> Sequence[Any]:
         def branch(body: Body) -> Callable[[], list[Any]]:
@@ -155,9 +179,6 @@ class Replay:
             axis_names=params["newly_manual_axes"],
             check_vma=params["check_vma"],
         )(*[self._read(link, 0) for link in links])
-
-
-_KEEPING_ZERO = "broadcast_in_dim", "convert_element_type", "reshard", "pvary", graph.PASS
 
 
 def _swapped(x: Any) -> Any:

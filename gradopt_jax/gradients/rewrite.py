@@ -12,10 +12,10 @@ from jax.sharding import PartitionSpec as P
 from gradopt_jax.backend import boxes, jaxprs
 from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.gradients.call import Call, Result
-from gradopt_jax.gradients.fsdp import Gathers
+from gradopt_jax.gradients.fsdp import Traffic
 from gradopt_jax.gradients.graph import Graph
 from gradopt_jax.gradients.plan import Plan
-from gradopt_jax.gradients.replay import Hooks, Replay
+from gradopt_jax.gradients.replay import Replay
 from gradopt_jax.mesh import layout, shards
 from gradopt_jax.mesh.axes import Axis
 
@@ -38,9 +38,9 @@ class Rewrite:
         self.gradients = program.main.outputs[len(program.main.outputs) - len(arrays) :]
         self.plan = Plan.best(program, self.gradients, axis.size)
 
-    def run(self, gathers: Gathers | None = None, gather: Hooks = {}, send: Hooks = {}) -> Result:  # noqa: B006
+    def run(self, traffic: Traffic | None = None) -> Result:
         """Returns JAX's loss and aux, and its gradients, each an array or `Parts`."""
-        replay = Replay(self.plan, self._axis, gathers or Gathers(self.plan, {}), gather, send)
+        replay = Replay(self.plan, self._axis, traffic)
         return self._structure.unflatten(replay.run(self.plan.program.main, self._arrays))
 
     def warn_of_uncompressed(self, exact: Collection[int] = ()) -> None:

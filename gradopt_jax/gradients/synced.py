@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from gradopt_jax.backend import boxes
 from gradopt_jax.backend.tracing import jit_arrays
 from gradopt_jax.checks.shapes import path_name
-from gradopt_jax.codecs.base import BaseCodec, Route
+from gradopt_jax.codecs.base import BaseCodec
 from gradopt_jax.codecs.trees import CodecOrRule
 from gradopt_jax.gradients import fsdp, parts
 from gradopt_jax.gradients.call import Argnums, Call, Loss, Result
@@ -154,42 +154,44 @@ def _on_whole_batch(
     exchange: Exchange, axis: Axis, call: Call, places: list[Place], per_layer: Any
 ) -> Result:
     """Runs the rewritten gradient under plain `jit`."""
-    sharded = [axis.size > 1 and bool(exchange.sharded_over(x.spec)) for x in places]
-    layered = [per_layer(x.path) for x in places] if per_layer else sharded
-    arrays = [
-        exchange.gather(place, x) if is_sharded and not by_layer else x
-        for place, x, is_sharded, by_layer in zip(
-            places, call.arrays, sharded, layered, strict=True
-        )
-    ]
-    rewrite, least = Rewrite(call, axis, arrays), exchange.gradients.min_size or 0
-    plan, by_layer = rewrite.plan, [i for i, flag in enumerate(layered) if flag]
+    sharded = {i for i, x in enumerate(places) if axis.size > 1 and exchange.sharded_over(x.spec)}
+    layered = {i for i, x in enumerate(places) if per_layer(x.path)} if per_layer else sharded
+    arrays = dict(enumerate(call.arrays))
+    arrays |= _exchanged(exchange.gather, places, {i: arrays[i] for i in sharded - layered})
+    rewrite = Rewrite(call, axis, list(arrays.values()))
+    plan, gradients = rewrite.plan, rewrite.gradients
     small = plan.keep_small_sums_exact()
-    rewrite.warn_of_uncompressed(
-        {
-            i
-            for i, (x, place) in enumerate(zip(rewrite.gradients, places, strict=True))
-            if x in small
-            or x.size < least
-            or exchange.gradients.rule(place.path, place.whole).core.route is Route.DENSE
-        }
-    )
-    gathers = fsdp.Gathers(plan, {rewrite.parameters[i]: places[i] for i in by_layer if sharded[i]})
-    sends = [x for i in by_layer for x in fsdp.sends(plan, rewrite.gradients[i], places[i], least)]
+    lossy = [exchange.is_lossy(exchange.gradients, place) for place in places]
+    rewrite.warn_of_uncompressed({i for i, x in enumerate(gradients) if x in small or not lossy[i]})
     value, found = rewrite.run(
-        gathers,
-        {x: functools.partial(exchange.gather, place) for x, place in gathers.places.items()},
-        {x: functools.partial(exchange.total, place) for x, place in sends},
+        fsdp.Traffic(
+            plan,
+            exchange,
+            {rewrite.parameters[i]: places[i] for i in sorted(layered & sharded)},
+            {gradients[i]: places[i] for i in sorted(layered)},
+        )
     )
-    salt = stateless.fingerprint(jax.lax.stop_gradient(value[0]))
+    found = list(map(parts.of, found))
+    stacks = {i: x.stack for i, x in enumerate(found) if x.stack is not None}
+    totals = _exchanged(exchange.total, places, stacks, _salt(value[0]))
+    for i, (_, rest) in enumerate(found):
+        if rest is not None:
+            rest = shards.placed(jnp.asarray(rest), places[i].spec)
+            totals[i] = totals[i] + rest if i in totals else rest
+    return value, [totals[i] for i in range(len(places))]
 
-    def gradient(place: Place, x: Any) -> jax.Array:
-        stack, rest = parts.of(x)
-        terms = [] if rest is None else [shards.placed(jnp.asarray(rest), place.spec)]
-        terms += [] if stack is None else [exchange.total(place, stack, salt)]
-        return functools.reduce(jnp.add, terms)
 
-    return value, list(map(gradient, places, found))
+def _exchanged(
+    method: Callable[..., Any], places: list[Place], arrays: dict[int, jax.Array], *others: Any
+) -> dict[int, jax.Array]:
+    """Applies a method of `Exchange` to some of the leaves, which are given by their numbers."""
+    results = method([places[i] for i in arrays], list(arrays.values()), *others)
+    return dict(zip(arrays, results, strict=True))
+
+
+def _salt(loss: jax.Array) -> jax.Array:
+    """Returns a seed that gives fresh rounding noise even where the gradient stays the same."""
+    return stateless.fingerprint(jax.lax.stop_gradient(loss))
 
 
 def _on_replica(
@@ -197,11 +199,12 @@ def _on_replica(
 ) -> Result:
     """Takes one replica's gradient, and then the mean of all."""
     share = None if weight is None else _share(axis, call, weight)
+    arrays = dict(enumerate(call.arrays))
+    sharded = {i: x for i, x in arrays.items() if exchange.sharded_over(places[i].spec)}
+    arrays |= _exchanged(exchange.whole, places, sharded)
     # Were the parameters not typed as varying, JAX would sum their gradient itself, densely.
-    arrays = axis.varying(list(map(exchange.whole, places, call.arrays)))
-    (loss, aux), grads = call.value_and_grad(arrays)
-    salt = stateless.fingerprint(jax.lax.stop_gradient(loss))
-    grads = [exchange.mean(place, x, share, salt) for place, x in zip(places, grads, strict=True)]
+    (loss, aux), grads = call.value_and_grad(axis.varying(list(arrays.values())))
+    grads = list(exchange.mean(places, grads, share, _salt(loss)))
     return (mean_loss(axis, loss, share), aux), grads
 
 
