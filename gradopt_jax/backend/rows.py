@@ -120,21 +120,14 @@ class Rows:
             first = 0 if only is None else only * piece.part
             return tiles.read(combined_fn, piece.view, first, piece.matrices(terms), sides, scalars)
 
-        def by_pieces() -> Any:
+        if not self.is_sliced():
             return self.together(self._each(plain, kernel, terms, sides))
-
-        def sliced() -> Any:
-            parts = self.pieces[0].parts
-            wanted = jnp.arange(parts) if but is None else (but + jnp.arange(1, parts)) % parts
-            wanted = wanted if only is None else jnp.full(1, only)
-            terms_by_piece = self.by_piece(terms)
-            return slices.read(
-                lambda x: combine(x, scalars), fn, self.pieces, terms_by_piece, sides, wanted
-            )
-
-        if self.is_sliced():
-            return lax.platform_dependent(cpu=sliced, default=by_pieces)
-        return by_pieces()
+        parts = self.pieces[0].parts
+        wanted = jnp.arange(parts) if but is None else (but + jnp.arange(1, parts)) % parts
+        wanted = wanted if only is None else jnp.full(1, only)
+        return slices.read(
+            lambda x: combine(x, scalars), fn, self.pieces, self.by_piece(terms), sides, wanted
+        )
 
     def write(
         self,

@@ -40,11 +40,13 @@ class Units(NamedTuple):
         rounds_own: A replica adds its own payload to the others' payloads, in place of its exact
             values. A GPU waits for a collective as late as it can, so to use the exact values it
             would have to hold the gradient until then.
+        measures: The norms of the input and of the error are wanted.
     """
 
     replicas: int = 1
     mean: bool = True
     rounds_own: bool = False
+    measures: bool = True
 
     @property
     def share(self) -> float:
@@ -84,7 +86,7 @@ class Started(NamedTuple):
     """
 
     payload: Payload
-    squares: jax.Array
+    squares: Any = None
     faults: Any = None
 
 
@@ -234,6 +236,8 @@ def start(
         payload, size, error = kind.rows.read(
             combine, encode, terms, row_info(kind, seed), scalars, but=owned_part
         )
+    if size is None:
+        return Started(payload)
     squares = (
         size,
         _left_by_projection(size, codec.coordinates(payload)) if error is None else error,
@@ -255,6 +259,8 @@ def start(
 def _encode(kind: Kind, units: Units, rows: tuple[jax.Array, Any], info: RowInfo) -> Any:
     """Returns the rows' payload, their norms, and their errors' norms or None for a projection."""
     payload, error = round_trip(kind, *rows, info)
+    if not units.measures and kind.core.keeps_faults:
+        return payload, None, None
     return (
         payload,
         _norms(rows[0]),

@@ -82,7 +82,7 @@ class Exchange:
 
         return _with_derivative_of(exact, lossy, arrays)
 
-    def total(self, places: Sequence[Place], stacks: Arrays, salt: Any = 0) -> Arrays:
+    def total(self, places: Sequence[Place], stacks: Arrays, salt: jax.Array) -> Arrays:
         """Returns the sums of stacks that have a part on each replica, sharded as `places` say."""
         specs = [place.spec for place in places]
         # A codec is shown a part at the scale of the whole gradient, which a clip refers to. In
@@ -102,7 +102,7 @@ class Exchange:
         def exact(stacks: Arrays, _: Any) -> Arrays:
             return list(map(shards.placed, (x.sum(0) for x in stacks), specs))
 
-        return _with_derivative_of(exact, lossy, stacks, jnp.uint32(salt))
+        return _with_derivative_of(exact, lossy, stacks, salt)
 
     def whole(self, places: Sequence[Place], arrays: Arrays) -> Arrays:
         """Returns the whole arrays of which these are this replica's shards."""
@@ -177,7 +177,7 @@ class Exchange:
             groups, inputs = _plan(self.gradients, places, arrays, n, salt)
             # A float16 gradient times its weight has to stay in range on the way.
             scalars = Scalars(weight, room=1.0 if weight is None else float(n))
-            inputs = inputs._replace(units=Units(n, mean), scalars=scalars)
+            inputs = inputs._replace(units=inputs.units._replace(mean=mean), scalars=scalars)
             return stateless.average(wire, groups, inputs)
 
         return self._by_layout(run, places, arrays, weight, salt)
@@ -191,9 +191,9 @@ class Exchange:
         ]
         firsts, n = [x[0] for x in stacks], wire.axis.size
         groups, inputs = _plan(self.gradients, places, firsts, n, salt, of_shards=True)
-        inputs = inputs._replace(units=Units(n, mean))
         if weight is not None:  # As shares of 1, the weights take no float16 value out of range.
-            inputs = inputs._replace(units=Units(n, mean=False), scalars=Scalars(weight / n))
+            inputs, mean = inputs._replace(scalars=Scalars(weight / n)), False
+        inputs = inputs._replace(units=inputs.units._replace(mean=mean))
         terms = jax.vmap(lambda x: _inputs(self.gradients, inputs.leaves, x, 0).terms)(stacks)
         return stateless.scatter(wire, groups, inputs, terms)
 
@@ -232,6 +232,11 @@ class Exchange:
         for key, members in alike.items():
             found |= zip(members, results(*key, members), strict=True)
         return [found[i] for i in range(len(places))]
+
+
+def salt_from(loss: jax.Array) -> jax.Array:
+    """Returns a seed that gives fresh rounding noise even where the gradient stays the same."""
+    return stateless.fingerprint([lax.stop_gradient(jnp.asarray(loss))])
 
 
 def _with_derivative_of(
@@ -274,7 +279,8 @@ def _plan(
         groups = plan.groups(leaves, replicas, least)
     if replicas > 1:
         warn_of_dense_leaves(settings, leaves, groups, replicas)
-    return groups, _inputs(settings, leaves, arrays, salt)._replace(units=Units(replicas))
+    units = Units(replicas, measures=False)
+    return groups, _inputs(settings, leaves, arrays, salt)._replace(units=units)
 
 
 def _inputs(settings: Settings, leaves: Any, arrays: Arrays, salt: Any) -> step.Inputs:

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import jaxprs
 from gradopt_jax.gradients import graph, parts, rules
+from gradopt_jax.gradients.exchange import salt_from
 from gradopt_jax.gradients.fsdp import Traffic
 from gradopt_jax.gradients.graph import Body, Node, Step, Value
 from gradopt_jax.gradients.parts import Parts
@@ -74,7 +75,8 @@ class Replay:
         if set(ready).isdisjoint(read):
             return
         places, stacks = [self._sent[x] for x in ready], [self._values[x].stack for x in ready]
-        for x, total in zip(ready, traffic.exchange.total(places, stacks), strict=True):
+        salt = salt_from(self._values.get(self._plan.program.main.outputs[0], 0.0))
+        for x, total in zip(ready, traffic.exchange.total(places, stacks, salt), strict=True):
             total, rest = parts.retyped(total, x), self._values[x].rest
             self._values[x] = Parts(rest=total if rest is None else total + rest)
         self._waiting = [x for x in self._waiting if x not in ready]

@@ -16,11 +16,10 @@ from gradopt_jax.codecs.base import BaseCodec
 from gradopt_jax.codecs.trees import CodecOrRule
 from gradopt_jax.gradients import fsdp, parts
 from gradopt_jax.gradients.call import Argnums, Call, Loss, Result
-from gradopt_jax.gradients.exchange import Exchange, Place
+from gradopt_jax.gradients.exchange import Exchange, Place, salt_from
 from gradopt_jax.gradients.rewrite import Rewrite
 from gradopt_jax.mesh import axes, shards
 from gradopt_jax.mesh.axes import Axis, AxisName
-from gradopt_jax.sync import stateless
 from gradopt_jax.sync.settings import Settings, relative
 from gradopt_jax.sync.wire import Wire
 
@@ -173,7 +172,7 @@ def _on_whole_batch(
     )
     found = list(map(parts.of, found))
     stacks = {i: x.stack for i, x in enumerate(found) if x.stack is not None}
-    totals = _exchanged(exchange.total, places, stacks, _salt(value[0]))
+    totals = _exchanged(exchange.total, places, stacks, salt_from(value[0]))
     for i, (_, rest) in enumerate(found):
         if rest is not None:
             rest = shards.placed(jnp.asarray(rest), places[i].spec)
@@ -189,11 +188,6 @@ def _exchanged(
     return dict(zip(arrays, results, strict=True))
 
 
-def _salt(loss: jax.Array) -> jax.Array:
-    """Returns a seed that gives fresh rounding noise even where the gradient stays the same."""
-    return stateless.fingerprint(jax.lax.stop_gradient(loss))
-
-
 def _on_replica(
     exchange: Exchange, axis: Axis, call: Call, places: list[Place], weight: Any
 ) -> Result:
@@ -204,7 +198,7 @@ def _on_replica(
     arrays |= _exchanged(exchange.whole, places, sharded)
     # Were the parameters not typed as varying, JAX would sum their gradient itself, densely.
     (loss, aux), grads = call.value_and_grad(axis.varying(list(arrays.values())))
-    grads = list(exchange.mean(places, grads, share, _salt(loss)))
+    grads = list(exchange.mean(places, grads, share, salt_from(loss)))
     return (mean_loss(axis, loss, share), aux), grads
 
 

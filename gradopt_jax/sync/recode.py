@@ -29,8 +29,8 @@ class Part(NamedTuple):
     """The payload of the owned rows' sum, what it leaves out, and their `Started.squares`."""
 
     payload: Payload
-    error: Any
-    squares: jax.Array
+    error: Any = None
+    squares: Any = None
 
 
 def reduce_scatter(
@@ -84,6 +84,8 @@ def _add_up(
     payload, error, size, left = kind.rows.read(
         combine, add, terms, (info, others), scalars, only=me
     )
+    if not units.measures:
+        return Part(payload)
     # `stages.start` skips the owned rows only in a sliced read. Otherwise it has counted their
     # norms already.
     size = size if kind.rows.is_sliced() else jnp.zeros_like(size)
@@ -106,4 +108,6 @@ def _add_rows(
         # Only the codec's error can take a mean out of range. A fault in a term stays one.
         total = floats.saturated(total) + 0 * own + 0 * others
     payload, error = stages.round_trip(kind, info.masked(total), scales, info)
+    if not units.measures:
+        return payload, None, None, None
     return payload, error, sums.row_norms(own), sums.row_norms(error)

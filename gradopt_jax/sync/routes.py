@@ -60,7 +60,8 @@ def exchange(wire: Wire, bucket: Bucket, inputs: Inputs, started: Sequence[Start
         )
         for group, each, part, result in zip(bucket, started, parts, results, strict=True)
     ]
-    squares = [x + y.squares for x, y in zip(squares, parts, strict=True)]
+    if inputs.units.measures:
+        squares = [x + y.squares for x, y in zip(squares, parts, strict=True)]
     return Exchanged(step.with_marks(bucket, inputs, merged, marks), squares)
 
 

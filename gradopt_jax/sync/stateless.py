@@ -19,6 +19,9 @@ from gradopt_jax.compression.step import Inputs
 from gradopt_jax.sync import routes
 from gradopt_jax.sync.wire import Wire
 
+# Along each axis. To read all values would be another pass over the gradient.
+_SAMPLES = 5
+
 
 def average(wire: Wire, groups: Sequence[Group], inputs: Inputs) -> list[Any]:
     """The replicas' mean, with the same bits on all."""
@@ -37,7 +40,7 @@ def gather(wire: Wire, groups: Sequence[Group], inputs: Inputs) -> list[Any]:
     def decoded(payloads: list[Any]) -> list[Any]:
         return step.finish(groups, inputs, [Merged(None, x) for x in payloads])
 
-    own = _seeded(list(groups), inputs)
+    own = _seeded(list(groups), inputs) if groups else inputs
     own = own._replace(seed=noise.fold_in(own.seed, wire.axis.index()))
     return jax.vmap(decoded)(wire.all_gather([x.payload for x in step.start(groups, own)]))
 
@@ -65,12 +68,15 @@ def scatter(
     return step.finish(ordered, inputs, merged)
 
 
-def fingerprint(x: jax.Array) -> jax.Array:
-    """A uint32 that changes with the sum of any row of a real array."""
-    # The rows are summed before the bitcast. The other way round, the CPU would store the bits of
-    # all values before it added them up.
-    sums = lax.reduce_sum(x, range(x.ndim)[-1:]).astype(jnp.float32)
-    return lax.bitcast_convert_type(sums, jnp.uint32).sum(dtype=jnp.uint32)
+def fingerprint(arrays: Sequence[jax.Array]) -> jax.Array:
+    """Returns a uint32 that changes with a few values from all over each of some real arrays."""
+
+    def sample(x: jax.Array) -> jax.Array:
+        strides = [-(-size // _SAMPLES) or 1 for size in x.shape]
+        return lax.slice(x, [0] * x.ndim, x.shape, strides).ravel().astype(jnp.float32)
+
+    words = lax.bitcast_convert_type(jnp.concatenate(list(map(sample, arrays))), jnp.uint32)
+    return words.sum(dtype=jnp.uint32)
 
 
 def _seeded(bucket: Bucket, inputs: Inputs) -> Inputs:
@@ -78,5 +84,5 @@ def _seeded(bucket: Bucket, inputs: Inputs) -> Inputs:
 
     There is no step count here, and noise that stayed the same from step to step would be a bias.
     """
-    prints = [fingerprint(inputs.terms[i].gradient) for group in bucket for i in group.members]
-    return inputs._replace(seed=noise.fold_in(inputs.seed, sum(prints, jnp.uint32(0))))
+    arrays = [inputs.terms[i].gradient for group in bucket for i in group.members]
+    return inputs._replace(seed=noise.fold_in(inputs.seed, fingerprint(arrays)))
