@@ -20,14 +20,13 @@ tx = optax.chain(
 
 @eqx.filter_jit
 def step(model: eqx.Module, state: Any, scale: jax.Array, batch: Any) -> tuple[Any, ...]:
-    params, rest = eqx.partition(model, eqx.is_inexact_array)
-
-    def scaled_loss(params: Any, batch: Any, scale: jax.Array) -> jax.Array:
-        x, y = batch
+    def scaled_loss(model: eqx.Module) -> jax.Array:
+        (x, y), (params, rest) = batch, eqx.partition(model, eqx.is_inexact_array)
         half = eqx.combine(optax.tree.cast(params, jnp.float16), rest)
         return scale * jnp.mean((jax.vmap(half)(x.astype(jnp.float16)) - y) ** 2)
 
-    loss, grads = gx.value_and_grad(scaled_loss, "data")(params, batch, scale)
+    loss, grads = gx.value_and_grad(scaled_loss, "data")(model)
+    params = eqx.filter(model, eqx.is_inexact_array)
     # Undo the scale first, or the residual would mix gradients of different scales.
     updates, state = tx.update(optax.tree.scale(1 / scale, grads), state, params)
     next_scale = jnp.where(state[-1].last_finite, scale * 1.01, scale / 4)

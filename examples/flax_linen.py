@@ -25,10 +25,10 @@ class TrainState(train_state.TrainState):
 
 def loss_fn(params: Any, batch: Any, batch_stats: Any, key: jax.Array) -> tuple[jax.Array, Any]:
     x, y = batch
-    # The axis is bound in here, so each replica can draw its own dropout mask.
-    rngs = {"dropout": jax.random.fold_in(key, jax.lax.axis_index("data"))}
     variables = {"params": params, "batch_stats": batch_stats}
-    output, changed = Model().apply(variables, x, True, rngs=rngs, mutable="batch_stats")
+    output, changed = Model().apply(
+        variables, x, True, rngs={"dropout": key}, mutable="batch_stats"
+    )
     return jnp.mean((output - y) ** 2), changed["batch_stats"]
 
 
@@ -37,8 +37,6 @@ def step(state: TrainState, batch: Any) -> tuple[TrainState, jax.Array]:
     key = jax.random.fold_in(jax.random.key(1), state.step)
     grad_fn = gx.value_and_grad(loss_fn, "data", has_aux=True)
     (loss, batch_stats), grads = grad_fn(state.params, batch, state.batch_stats, key)
-    # Aux comes back stacked, one entry a replica.
-    batch_stats = jax.tree.map(lambda x: x.mean(0), batch_stats)
     return state.apply_gradients(grads=grads, batch_stats=batch_stats), loss
 
 

@@ -18,7 +18,6 @@ tx = optax.chain(optax.clip_by_global_norm(1.0), gx.track_gradients(), optax.ada
 def loss_fn(params: Any, batch: Any) -> jax.Array:
     @jax.checkpoint
     def layer(x: jax.Array, own: Any) -> tuple[jax.Array, None]:
-        own = gx.gather(own)
         x = x + jax.nn.relu(x @ own["up"]) @ own["down"]
         return jax.lax.with_sharding_constraint(x, P("data")), None
 
@@ -27,12 +26,7 @@ def loss_fn(params: Any, batch: Any) -> jax.Array:
 
 
 grad_fn = gx.synced_value_and_grad(
-    loss_fn,
-    "data",
-    gx.Quantize(4),
-    weights=gx.Quantize(8),
-    per_layer=lambda path: path.startswith("layers/"),
-    param_specs=SPECS,
+    loss_fn, "data", gx.Quantize(4), weights=gx.Quantize(8), param_specs=SPECS
 )
 
 

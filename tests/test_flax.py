@@ -1,6 +1,7 @@
 """The NNX gradient functions, and states that Flax and Optax can place."""
 
 import collections
+import functools
 import importlib
 import subprocess
 import sys
@@ -47,7 +48,7 @@ class Model(nnx.Module):
     def __call__(self, x, drop):
         @nnx.scan(transform_metadata={nnx.PARTITION_NAME: None})
         def layers(x, block):
-            y = block.dropout(gx.gather(block.linear)(x), deterministic=not drop)
+            y = block.dropout(block.linear(x), deterministic=not drop)
             return jnp.tanh(y), y == 0
 
         self.norm(x)
@@ -65,9 +66,7 @@ def test_a_scanned_sharded_module_gets_the_gradient_and_the_state_of_nnx(kind):
     with jax.set_mesh(mesh_of(4, AxisType.Auto)):
         plain = Model()
         (loss, _), grads = nnx.jit(nnx.value_and_grad(loss_fn, has_aux=True))(plain, X)
-    grad_fn = gx.nnx.synced_value_and_grad(
-        loss_fn, "data", has_aux=True, per_layer=lambda path: "blocks" in path
-    )
+    grad_fn = gx.nnx.synced_value_and_grad(loss_fn, "data", has_aux=True)
     with jax.set_mesh(mesh_of(4, kind)):
         model = Model(("data", None))
         (found, _), found_grads = nnx.jit(grad_fn)(model, X)
@@ -80,23 +79,43 @@ def test_a_scanned_sharded_module_gets_the_gradient_and_the_state_of_nnx(kind):
 
 
 @each("synced", [True, False])
-def test_each_replica_and_step_has_its_own_dropout_mask(synced):
+def test_dropout_and_batch_statistics_are_those_of_nnx(synced):
     make = gx.nnx.synced_value_and_grad if synced else gx.nnx.value_and_grad
-    tx = optax.chain(*[gx.all_reduce("data", gx.Quantize(4))] * (not synced), optax.sgd(0.5))
+    tx = optax.chain(*[gx.all_reduce("data")] * (not synced), optax.sgd(0.5))
 
-    @nnx.jit
-    def step(model, optimizer):
-        (loss, dropped), grads = make(loss_fn, "data", has_aux=True)(model, X, drop=True)
-        optimizer.update(model, grads)
-        return dropped
+    def trained(grad_fn, tx):
+        @nnx.jit
+        def step(model, optimizer):
+            (loss, dropped), grads = grad_fn(model, X, drop=True)
+            optimizer.update(model, grads)
+            return loss, dropped
 
-    with jax.set_mesh(mesh_of(4)):
         model = Model()
         optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
-        masks = np.stack([np.asarray(step(model, optimizer)) for _ in range(3)])
-    assert masks.shape == ((3, 2, 8, 32) if synced else (3, 4, 2, 2, 32))
-    assert len(np.unique(masks.reshape(-1, 64), axis=0)) == 24
-    assert_close(model.norm.mean.get_value(), 0.875 * X.mean(0))
+        logged = [jax.device_get(step(model, optimizer)) for _ in range(3)]
+        return logged, jax.tree.leaves(jax.device_get(nnx.state(model, nnx.Not(nnx.RngKey))))
+
+    with jax.set_mesh(mesh_of(4, AxisType.Auto)):
+        expected = trained(nnx.value_and_grad(loss_fn, has_aux=True), optax.sgd(0.5))
+        assert_close(trained(make(loss_fn, "data", has_aux=True), tx), expected)
+
+
+def test_diff_state_and_metrics_are_those_of_nnx():
+    def loss(metric, model, x):
+        logits = model(x)
+        metric.update(logits=logits, labels=x[:, :4].argmax(1))
+        return jnp.square(logits).mean()
+
+    def run(make):
+        model = nnx.LoRALinear(32, 4, lora_rank=2, rngs=nnx.Rngs(0))
+        model.lora.lora_b[...] += 1
+        metric, chosen = nnx.metrics.Accuracy(), nnx.DiffState(1, nnx.LoRAParam)
+        return nnx.jit(make(loss, argnums=chosen))(metric, model, X), metric.compute()
+
+    with jax.set_mesh(mesh_of(4, AxisType.Auto)):
+        found = run(functools.partial(gx.nnx.synced_value_and_grad, axis_name="data"))
+        assert_close(found, run(nnx.value_and_grad))
+    assert list(found[0][1]) == ["lora"]
 
 
 def test_random_streams_among_the_arguments_advance():
@@ -121,7 +140,7 @@ def test_scanned_linen_layers_keep_their_logical_constraints():
     def loss(params, x):
         return model.apply(params, x, None)[0].mean()
 
-    layer = nn.remat(nn.map_variables(Layer, "params", gx.gather, mutable=True))
+    layer = nn.remat(Layer)
     stacking = {"variable_axes": {"params": 1}, "metadata_params": {nn.PARTITION_NAME: "layers"}}
     model = nn.scan(layer, split_rngs={"params": True}, length=3, **stacking)()
     with (
@@ -130,9 +149,7 @@ def test_scanned_linen_layers_keep_their_logical_constraints():
     ):
         params = jax.jit(model.init)(jax.random.key(0), X, None)
         specs = nn.logical_to_mesh(nn.get_partition_spec(params))
-        grad_fn = gx.synced_value_and_grad(
-            loss, "data", param_specs=specs, per_layer=lambda _: True
-        )
+        grad_fn = gx.synced_value_and_grad(loss, "data", param_specs=specs)
         assert_close(jax.jit(grad_fn)(params, X), jax.jit(jax.value_and_grad(loss))(params, X))
 
 

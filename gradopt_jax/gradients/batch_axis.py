@@ -8,6 +8,7 @@ bytes, but not correctness, since a sum may be split along any axis.
 import collections
 from collections.abc import Sequence
 
+import jax
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.gradients import graph, rules
@@ -21,13 +22,14 @@ class Marks:
     Attributes:
         data: The arrays that the program reads and does not differentiate.
         pinned: The bits of the candidates that a type or a constraint puts on the replica axis.
+        fixed: The bits of the candidates that are constants of the step, as a table or a mask is.
     """
 
     def __init__(self, program: Graph, replicas: int) -> None:
-        self._names, self._replicas = set(program.replica_axes), replicas
+        self._names, self._replicas = program.replica_axes, replicas
         self._marks: dict[Value, list[int]] = {}
         self._by_size: dict[int, int] = collections.defaultdict(int)
-        self._count = self.pinned = 0
+        self._count = self.pinned = self.fixed = 0
         self.data = [x for x in program.constants if x.shape]
         self._from_params = program.downstream(program.main.inputs)
         for x in self.data:
@@ -35,6 +37,7 @@ class Marks:
         for x in () if self.pinned else self.data:
             for axis in self._divisible(x)[:1]:
                 self._add(x, axis, self._new(x.shape[axis]))
+            self.fixed |= 0 if isinstance(program.constants[x], jax.core.Tracer) else self.on(x)
         # A loop can carry a mark back to an earlier step.
         while sum(map(self._follow, program.steps)):
             pass
@@ -62,15 +65,11 @@ class Marks:
         return True
 
     def _pin(self, value: Value, spec: P) -> bool:
-        """Makes a candidate of an axis that `spec` splits over the replicas, unless it is a weight's."""
+        """Makes a candidate of an axis that `spec` splits over the replicas, except a weight's."""
         if value in self._from_params and value not in self._marks:
             return False
-        for axis, entry in enumerate(spec):
-            if (
-                entry
-                and self._names & set(shards.names_in([P(entry)]))
-                and not self.on(value, axis)
-            ):
+        for axis, entry in enumerate(shards.only(spec, self._names)):
+            if entry not in (None, P.UNCONSTRAINED) and not self.on(value, axis):
                 bit = self._new(value.shape[axis])
                 self.pinned |= bit
                 return self._add(value, axis, bit)

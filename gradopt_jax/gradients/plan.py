@@ -43,13 +43,12 @@ class Plan:
         """Returns the plan for the likeliest reading of which inputs are the batch.
 
         A candidate that reaches an axis of a gradient is a frozen weight, unless that gradient has
-        an entry for each example. So both readings are tried.
+        an entry for each example. A constant is a table, unless the step closes over its batch.
         """
         marks = Marks(program, replicas)
-        doubtful = functools.reduce(operator.or_, map(marks.on, gradients), 0)
-        plans = [
-            cls(program, gradients, marks, x, replicas) for x in dict.fromkeys([~doubtful, -1])
-        ]
+        frozen = functools.reduce(operator.or_, map(marks.on, gradients), 0)
+        readings = dict.fromkeys([~(frozen | marks.fixed), ~frozen, -1])
+        plans = [cls(program, gradients, marks, x, replicas) for x in readings]
         return max(plans, key=lambda plan: sum(x.size for x in gradients if plan.has_parts(x)))
 
     def has_parts(self, value: Value) -> bool:
@@ -57,6 +56,20 @@ class Plan:
 
     def has_batch_axis(self, value: Value) -> bool:
         return bool(self.marks.on(value) & self._candidates)
+
+    def divides_by_a_count(self) -> bool:
+        """Whether the gradient is divided by a sum over the batch's data, as a token mean's is."""
+        from_params = self.program.downstream(self.program.main.inputs)
+        steps = {x for x in self.program.steps if from_params.isdisjoint(x.inputs)}
+        plain = {x for x in steps if rules.terms(x) or x.name == "max"}
+        counts = [
+            step.inputs[1]
+            for step in self.program.steps
+            if step.name == "div" and not step.inputs[1].shape
+            for each in upstream(step.inputs[1:], plain)
+            if any(map(self.has_batch_axis, each.inputs))
+        ]
+        return not self.program.downstream(counts).isdisjoint(self.gradients)
 
     def keep_small_sums_exact(self) -> list[Value]:
         """Takes out the gradients that grow from far smaller sums, and returns them.

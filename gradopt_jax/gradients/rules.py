@@ -166,7 +166,7 @@ RULES = {
     "dynamic_slice": Rule(_in_place, _FIRST),
     "dynamic_update_slice": Rule(_in_place, slice(2)),
     **dict.fromkeys(["add", "add_any", "sub", "neg", "cumsum", "reduce_window_sum"], _LINEAR),
-    **dict.fromkeys(["slice", "split", "pad", "concatenate", "rev"], _LINEAR),
+    **dict.fromkeys(["slice", "split", "pad", "concatenate", "tile", "rev"], _LINEAR),
     **dict.fromkeys(["convert_element_type", "real", "imag", "conj", "complex", "fft"], _LINEAR),
     **dict.fromkeys(["copy", "name", "reshard", "sharding_constraint"], _LINEAR),
     **dict.fromkeys(["reduce_max", "reduce_min", "reduce_prod"], Rule(_reduced)),

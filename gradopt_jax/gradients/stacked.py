@@ -72,6 +72,8 @@ def value_and_grad(
 def _in_parts(axis: Axis, call: Call) -> Result:
     rewrite = Rewrite(call, axis, call.arrays)
     rewrite.warn_of_uncompressed()
+    if rewrite.plan.divides_by_a_count():
+        inputs.note_weighted_parts()
     value, found = rewrite.run()
     pairs = zip(found, rewrite.gradients, strict=True)
     return value, [parts.folded(x, gradient, axis, scale=axis.size) for x, gradient in pairs]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -157,7 +158,19 @@ def _on_whole_batch(
     layered = {i for i, x in enumerate(places) if per_layer(x.path)} if per_layer else sharded
     arrays = dict(enumerate(call.arrays))
     arrays |= _exchanged(exchange.gather, places, {i: arrays[i] for i in sharded - layered})
-    rewrite = Rewrite(call, axis, list(arrays.values()))
+    try:
+        rewrite = Rewrite(call, axis, list(arrays.values()))
+    except Exception as error:  # JAX's error for a sharding that it cannot infer is private.
+        if not (sharded & layered and jax.sharding.get_abstract_mesh().explicit_axes):
+            raise
+        result = _on_whole_batch(exchange, axis, call, places, lambda _: False)
+        warnings.warn(
+            f"{call.loss.owner}: all layers are gathered at once, which takes more memory, because "
+            f"JAX cannot run the model on sharded parameters: {str(error).splitlines()[0]}. Give "
+            "that operation an out_sharding, or use Auto mesh axes.",
+            stacklevel=1,
+        )
+        return result
     plan, gradients = rewrite.plan, rewrite.gradients
     small = plan.keep_small_sums_exact()
     lossy = [exchange.is_lossy(exchange.gradients, place) for place in places]

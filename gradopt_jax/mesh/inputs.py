@@ -1,13 +1,17 @@
 """Trace-time checks of what a transformation across replicas is handed."""
 
+import threading
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend import core
 
 from gradopt_jax.checks.shapes import check_shape, path_name, shapes_by_path
 from gradopt_jax.mesh import axes
 from gradopt_jax.mesh.axes import Axis
+
+_traces = threading.local()
 
 
 def check_gradients(owner: str, axis: Axis, gradients: Any, params: Any) -> None:
@@ -64,14 +68,24 @@ def check_reducible(owner: str, gradients: Any) -> None:
             )
 
 
+def note_weighted_parts() -> None:
+    """Notes that the gradients of the step that is being traced already count their tokens."""
+    _traces.weighted = core.get_opaque_trace_state()
+
+
 def replica_weight(owner: str, axis: Axis, weight: Any) -> jax.Array | None:
-    """The weight as float32: a scalar if the axis is bound, and else one a replica."""
+    """The weight as float32: a scalar if the axis is bound, and else one a replica.
+
+    After `note_weighted_parts`, the replicas share the total equally, or tokens would count twice.
+    """
     if weight is None:
         return None
     weight = jnp.asarray(weight, jnp.float32)
     if axis.bound and weight.size == 1:
         return weight.reshape(())
     if not axis.bound and weight.shape in ((), (axis.size,)):
+        if getattr(_traces, "weighted", None) == core.get_opaque_trace_state():
+            weight = weight.mean()
         return jnp.broadcast_to(weight, (axis.size,)) if weight.ndim == 0 else weight
     wanted = "a scalar" if axis.bound else f"one number a replica, of shape {(axis.size,)}"
     raise ValueError(f"{owner}: replica_weight has shape {weight.shape}. Here it must be {wanted}.")

@@ -15,6 +15,10 @@ from gradopt_jax.reports.audit import audit_compiled
 
 pytestmark = pytest.mark.versions
 KINDS = [AxisType.Auto, AxisType.Explicit]
+PRODUCTS = {
+    AxisType.Auto: jnp.dot,
+    AxisType.Explicit: functools.partial(jnp.dot, out_sharding=P("data")),
+}
 # The shards of `up` and `down` have one shape on 4 replicas, and `down` is stacked on axis 1.
 PARAMS = {
     "embed": normal((20, 32)),
@@ -31,7 +35,6 @@ def specs(first, second=None):
 def model(params, batch, pin=lambda x: x, product=jnp.dot, unrolled=False):
     @jax.checkpoint
     def layer(x, own):
-        own = gx.gather(own)
         hidden = jax.nn.relu(product(x, own["up"]) / 8)
         return pin(x + product(hidden, own["down"]) * own["gain"] / 16), None
 
@@ -52,11 +55,8 @@ def expected():
 
 def synced(fn, axis, layout, kind, **settings):
     """The compiled gradient function, and its result, whose shardings are checked."""
-    settings = {"per_layer": lambda path: path.startswith("layers")} | settings
     given = layout if kind == AxisType.Auto else None
-    grad_fn = gx.synced_value_and_grad(
-        fn, axis, weight=lambda batch: batch[1].sum(), param_specs=given, **settings
-    )
+    grad_fn = gx.synced_value_and_grad(fn, axis, param_specs=given, **settings)
     args = jax.device_put(PARAMS, layout), jax.device_put(BATCH, P(axis))
     compiled = jax.jit(grad_fn).lower(*args).compile()
     loss, grads = compiled(*args)
@@ -78,8 +78,8 @@ def mesh(kind, **sizes):
 @pytest.mark.parametrize(("layered", "unrolled"), [(False, False), (True, False), (True, True)])
 def test_with_no_codec_it_equals_jax(kind, layered, unrolled):
     fn, settings = (
-        functools.partial(model, unrolled=unrolled),
-        {} if layered else {"per_layer": None},
+        functools.partial(model, product=PRODUCTS[kind], unrolled=unrolled),
+        {} if layered else {"per_layer": lambda path: False},
     )
     with jax.set_mesh(mesh_of(4, kind)):
         compiled, found = synced(fn, "data", specs("data"), kind, **settings)
@@ -125,7 +125,8 @@ def test_codecs_shrink_both_directions_beside_a_model_axis():
 
 def test_replicated_layers_are_sent_in_the_backward_scan():
     with jax.set_mesh(mesh_of(4, AxisType.Auto)):
-        compiled, found = synced(model, "data", specs(None), AxisType.Auto, codec=gx.Quantize(16))
+        settings = {"codec": gx.Quantize(16), "per_layer": lambda path: "layers" in path}
+        compiled, found = synced(model, "data", specs(None), AxisType.Auto, **settings)
     assert_close(found, expected(), 1e-3)
     lines = compiled.as_text().splitlines()
     assert any(
@@ -135,11 +136,10 @@ def test_replicated_layers_are_sent_in_the_backward_scan():
 
 @each("check_vma", [True, False])
 def test_it_works_where_the_axis_is_bound(check_vma):
-    layout, settings = (
-        specs("data"),
-        {"weight": lambda b: b[1].sum(), "per_layer": lambda path: "/" in path},
+    layout = specs("data")
+    grad_fn = gx.synced_value_and_grad(
+        model, "data", param_specs=layout, weight=lambda batch: batch[1].sum()
     )
-    grad_fn = gx.synced_value_and_grad(model, "data", param_specs=layout, **settings)
     step = jax.shard_map(
         grad_fn, in_specs=(layout, P("data")), out_specs=(P(), layout), check_vma=check_vma
     )
@@ -147,18 +147,25 @@ def test_it_works_where_the_axis_is_bound(check_vma):
         assert_close(jax.device_get(jax.jit(step)(PARAMS, BATCH)), expected())
 
 
-def test_a_use_of_all_layers_at_once_is_right_and_named():
-    def penalised(params, batch):
-        return model(params, batch) + jnp.square(params["layers"]["up"]).mean()
+@each("kind", KINDS)
+def test_a_penalty_on_all_layers_gathers_none(kind):
+    def penalised(params, batch, product=PRODUCTS[kind]):
+        return model(params, batch, product=product) + jnp.square(params["layers"]["up"]).mean()
 
-    with jax.set_mesh(mesh_of(4)), pytest.warns(UserWarning, match=r'"layers/up".*test_fsdp.py'):
-        found = synced(penalised, "data", specs("data"), AxisType.Explicit)[1]
+    with jax.set_mesh(mesh_of(4, kind)):
+        compiled, found = synced(penalised, "data", specs("data"), kind)
+    assert "f32[3,32,128]" not in compiled.as_text()
     with jax.set_mesh(None):
-        assert_close(found, jax.jit(jax.value_and_grad(penalised))(PARAMS, BATCH))
+        assert_close(found, jax.value_and_grad(penalised)(PARAMS, BATCH, jnp.dot))
+
+
+def test_a_model_whose_shardings_jax_cannot_infer_gets_whole_parameters():
+    with jax.set_mesh(mesh_of(4)), pytest.warns(UserWarning, match="at once.*dot_general"):
+        assert_close(synced(model, "data", specs("data"), AxisType.Explicit)[1], expected())
 
 
 @each("kind", KINDS)
-def test_value_and_grad_keeps_constraints_and_binds_the_axis(kind):
+def test_stacked_params_keep_constraints_and_bind_the_axis(kind):
     def loss(w, x):
         sharding = jax.NamedSharding(devices, P("data", "model"))
         if kind == AxisType.Auto:
@@ -170,7 +177,8 @@ def test_value_and_grad_keeps_constraints_and_binds_the_axis(kind):
 
     w, x, devices = normal((6, 8)), normal((4, 6)), mesh(kind, data=2, model=2)
     with jax.set_mesh(devices):
-        _, found = jax.jit(gx.value_and_grad(loss, "data"))(w, x)
+        grad_fn = gx.value_and_grad(loss, "data", stacked_params=True)
+        _, found = jax.jit(grad_fn)(np.stack([w, w]), x)
     assert_close(np.asarray(found), np.stack([0 * w, x[2:].T @ np.cos(x[2:] @ w) / 16]))
 
 
@@ -180,7 +188,8 @@ def test_what_cannot_be_served_names_its_line_or_the_way():
 
     with jax.set_mesh(mesh_of(2, AxisType.Auto)):
         with pytest.raises(ValueError, match=r"shard_map at .*test_fsdp.py:\d+"):
-            jax.eval_shape(gx.synced_value_and_grad(loss, "data"), 1.0, np.ones(8))
+            grad_fn = gx.value_and_grad(loss, "data", stacked_params=True)
+            jax.eval_shape(grad_fn, np.ones(2), np.ones(8))
         with pytest.raises(ValueError, match="synced_value_and_grad"):
             gx.all_reduce("data", param_specs=specs("data")).init(PARAMS)
 
@@ -190,7 +199,7 @@ def test_a_pinned_model_that_closes_over_an_array_is_served_or_told_what_to_chan
         def loss(w, x):
             return jnp.dot(x @ w, frozen, out_sharding=P("data")).sum()
 
-        return gx.synced_value_and_grad(loss, "data")(w, x)[1]
+        return gx.value_and_grad(loss, "data", stacked_params=True)(jnp.stack([w, w]), x)[1].mean(0)
 
     w, x = normal((4, 4)), normal((4, 4), 1)
     with jax.set_mesh(mesh_of(2)):

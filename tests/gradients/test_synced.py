@@ -38,25 +38,42 @@ def copies(x):
 
 
 @each("kind", [AxisType.Auto, AxisType.Explicit])
-def test_with_no_codec_it_equals_jax_even_with_uneven_masks(kind):
+@pytest.mark.parametrize("weight", [None, tokens])
+def test_with_no_codec_it_equals_jax_even_with_uneven_masks(kind, weight):
     expected = jax.value_and_grad(token_mean, has_aux=True)(PARAMS, BATCH, np.int32(3))
-    grad_fn = gx.synced_value_and_grad(token_mean, "data", has_aux=True, weight=tokens)
+    grad_fn = gx.synced_value_and_grad(token_mean, "data", has_aux=True, weight=weight)
     with jax.set_mesh(mesh_of(4, kind)):
         found = jax.jit(grad_fn)(PARAMS, BATCH, np.int32(3))
     assert_close(jax.device_get(found), expected)
 
 
 @each("check_vma", [True, False])
-def test_where_the_axis_is_bound_examples_stay_with_their_replica(check_vma):
-    expected = jax.value_and_grad(token_mean, has_aux=True)(PARAMS, BATCH)
-    grad_fn = gx.synced_value_and_grad(token_mean, "data", has_aux=True, weight=tokens)
-    aux = {"hidden": P(None, "data"), "name": None} | dict.fromkeys(
-        ["mean", "counts", "examples"], P()
-    )
-    specs = {"in_specs": (P(), P("data")), "out_specs": ((P(), aux), P())}
+def test_where_the_axis_is_bound_the_mean_is_weighted_and_aux_is_the_replicas_own(check_vma):
+    def loss(params, batch):
+        value, aux = token_mean(params, batch)
+        return value, aux["hidden"]
+
+    expected = jax.value_and_grad(loss, has_aux=True)(PARAMS, BATCH)
+    grad_fn = gx.synced_value_and_grad(loss, "data", has_aux=True, weight=tokens)
+    specs = {"in_specs": (P(), P("data")), "out_specs": ((P(), P(None, "data")), P())}
     with jax.set_mesh(mesh_of(4, AxisType.Auto)):
         found = jax.jit(jax.shard_map(grad_fn, check_vma=check_vma, **specs))(PARAMS, BATCH)
     assert_close(jax.device_get(found), expected)
+
+
+@pytest.mark.parametrize("over", [jax.pmap, jax.vmap])
+def test_it_averages_under_pmap_and_vmap(over):
+    params, batch = normal((64, 64)), normal((4, 2, 64, 64), 1)
+    grad_fn = gx.synced_value_and_grad(linear, "data", gx.Quantize(8))
+    grads = np.asarray(over(grad_fn, in_axes=(None, 0), axis_name="data")(params, batch)[1])
+    assert_same(grads[0], grads[3])
+    assert_close(grads[0], batch.mean((0, 1)), 0.03)
+
+
+def test_a_weight_that_is_not_one_number_is_named():
+    grad_fn = gx.synced_value_and_grad(linear, "data", weight=lambda batch: batch)
+    with pytest.raises(ValueError, match="one number"):
+        jax.vmap(grad_fn, (None, 0), axis_name="data")(1.0, np.ones((2, 3)))
 
 
 def test_it_works_in_a_scan_over_micro_batches_on_the_mesh_of_its_arguments():
@@ -105,22 +122,6 @@ def test_a_nan_on_one_replica_reaches_the_gradient(codec, spec):
     assert np.isnan(np.asarray(grads)[3, 5]) and len(copies(grads)) == 1 + any(spec)
 
 
-def test_each_replica_gets_a_key_of_its_own():
-    def noisy(w, x, key):
-        mask = jax.random.uniform(key, x.shape)
-        return (w * mask).sum(), (mask, key)
-
-    key, grad_fn = jax.random.key(1), gx.synced_value_and_grad(noisy, "data", has_aux=True)
-    with jax.set_mesh(mesh_of(4)):
-        (_, (masks, returned)), _ = grad_fn(1.0, np.zeros((4, 5)), key=key)
-    assert_close(
-        masks, np.stack([jax.random.uniform(jax.random.fold_in(key, i), (5,)) for i in range(4)])
-    )
-    assert_same(jax.random.key_data(returned), jax.random.key_data(key))
-    with jax.set_mesh(mesh_of(4)), pytest.warns(UserWarning, match="jax.random.key"):
-        jax.eval_shape(grad_fn, 1.0, np.zeros((4, 5)), jax.random.PRNGKey(1))
-
-
 def test_without_jit_it_traces_once():
     traces = []
     grad_fn = gx.synced_value_and_grad(lambda w, x: traces.append(1) or linear(w, x), "data")
@@ -135,9 +136,9 @@ def test_without_jit_it_traces_once():
         ({"codec": gx.Sign()}, "too coarse.*all_reduce"),
         ({"codec": gx.Clipped(gx.Quantize(2), 1.0)}, "too coarse"),
         ({"weights": gx.TopK(3)}, "weights is TopK"),
-        ({"codec": lambda path, leaf: gx.PowerSGD(1)}, 'codec for "b"'),
+        ({"codec": lambda path, leaf: gx.PowerSGD(1)}, 'codec for "w"'),
         ({"weight": gx.Quantize(8)}, "is `weights`"),
-        ({"weight": lambda batch: batch["mask"]}, "one number"),
+        ({"argnums": 2}, "2 positional"),
         ({"has_aux": False}, "Pass has_aux=True"),
         ({"param_specs": {"w": P()}}, 'no entry for "b"'),
     ],
@@ -147,9 +148,3 @@ def test_a_mistake_is_named(arguments, message):
     with jax.set_mesh(mesh_of(4)), pytest.raises((TypeError, ValueError), match=message):
         grad_fn = gx.synced_value_and_grad(token_mean, "data", **{"has_aux": True} | arguments)
         jax.eval_shape(grad_fn, PARAMS, BATCH)
-
-
-def test_aux_that_pairs_examples_is_refused():
-    grad_fn = gx.synced_value_and_grad(lambda w, x: (w, {"pairs": x @ x.T}), "data", has_aux=True)
-    with jax.set_mesh(mesh_of(4)), pytest.raises(ValueError, match='"pairs" in aux'):
-        jax.eval_shape(grad_fn, 1.0, BATCH["x"])

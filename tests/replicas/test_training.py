@@ -59,7 +59,7 @@ def test_identity_training_equals_training_on_the_whole_batch(mode):
     assert_close(train(mode, tx, gx.value_and_grad(loss_fn, "data")), expected)
 
 
-def test_under_jit_gradients_and_aux_are_stacked_and_only_the_loss_is_sent():
+def test_under_jit_gradients_are_stacked_and_only_the_loss_and_aux_are_sent():
     def with_aux(params, batch, scale, *, label):
         return loss_fn(params, batch, scale), {label: batch["y"].sum()}
 
@@ -67,14 +67,35 @@ def test_under_jit_gradients_and_aux_are_stacked_and_only_the_loss_is_sent():
     run = jax.jit(lambda params, batch: grad_fn(params, batch, 2.0, label="total"))
     with jax.set_mesh(mesh_of(N)):
         (loss, aux), grads = jax.device_get(run(PARAMS, BATCHES[0]))
-        assert [c.buffer_bytes for c in gx.audit(run, PARAMS, BATCHES[0]).collectives] == [4]
+        assert sum(c.buffer_bytes for c in gx.audit(run, PARAMS, BATCHES[0]).collectives) == 8
     parts = {k: x.reshape(N, -1, *x.shape[1:]) for k, x in BATCHES[0].items()}
     assert_close(grads, jax.vmap(jax.grad(loss_fn), (None, 0, None))(PARAMS, parts, 2.0))
-    assert_close((loss, aux), (loss_fn(PARAMS, BATCHES[0], 2.0), {"total": parts["y"].sum(1)}))
+    assert_close((loss, aux), (loss_fn(PARAMS, BATCHES[0], 2.0), {"total": parts["y"].sum()}))
 
 
-def test_a_batch_that_does_not_split_is_named():
-    grad_fn = gx.value_and_grad(loss_fn, "data")
+@each("steps", [1, 2])
+def test_token_counts_are_not_applied_twice(steps):
+    def token_mean(w, x, mask):
+        return (mask * jnp.tanh(x @ w)).sum() / jnp.maximum(mask.sum(), 1)
+
+    @jax.jit
+    def step(state, x, mask):
+        _, grads = gx.value_and_grad(token_mean, "data")(w, x, mask)
+        return tx.update(grads, state, w, replica_weight=mask.reshape(N, -1).sum(1))
+
+    w, x = normal((6,)), normal((steps, 8, 6), 1)
+    masks = np.float32([[0, 0, 1, 0, 1, 1, 0, 1], [1, 1, 1, 1, 1, 0, 1, 1]])[:steps]
+    tx = gx.all_reduce("data")
+    tx = tx if steps == 1 else gx.accumulate(steps, tx, axis_name="data")
+    with jax.set_mesh(mesh_of(N, AxisType.Auto)):
+        state = tx.init(w)
+        for batch in zip(x, masks, strict=True):
+            found, state = step(state, *batch)
+    assert_close(np.asarray(found), jax.grad(token_mean)(w, x, masks))
+
+
+def test_with_stacked_params_a_batch_that_does_not_split_is_named():
+    grad_fn = gx.value_and_grad(loss_fn, "data", stacked_params=True)
     with jax.set_mesh(mesh_of(3)):
         with pytest.raises(
             ValueError, match=r'"x" in the batch has shape \(16, 6\).*multiple of 3'

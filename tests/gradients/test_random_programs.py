@@ -1,0 +1,133 @@
+"""Losses drawn from common primitives and control flow, against `jax.value_and_grad`."""
+
+import warnings
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import P, lax
+from jax.sharding import AxisType
+from support import assert_close, mesh_of, normal
+
+import gradopt_jax as gx
+
+pytestmark = pytest.mark.versions
+# The batch has the size of the width, so no shape tells the two apart.
+SIZE = 8
+SHAPES = {"a": (SIZE, SIZE), "b": (SIZE, SIZE), "layers": (2, SIZE, SIZE), "gain": (SIZE,)}
+BATCH = {
+    "x": normal((SIZE, SIZE), 1),
+    "ids": np.int32([3, 0, 7, 3, 1, 1, 6, 3]),
+    "mask": np.float32([0, 0, 1, 0, 1, 1, 0, 1]),
+}
+
+
+@jax.custom_vjp
+def clip_gradient(x):
+    return x
+
+
+clip_gradient.defvjp(lambda x: (x, None), lambda _, g: (jnp.clip(g, -0.01, 0.01),))
+
+# Each turns the parameters into one matrix.
+WEIGHTS = [
+    lambda p: p["a"],
+    lambda p: p["b"].T,
+    lambda p: p["layers"][1],
+    lambda p: p["layers"].mean(0),
+    lambda p: p["a"] * p["gain"],
+    lambda p: p["a"] @ p["b"],
+    lambda p: p["b"] / jnp.linalg.norm(p["b"], axis=0),
+    lambda p: jnp.where(p["a"] > 0, p["b"], 0.1),
+    lambda p: jnp.concatenate([p["a"][:3], p["b"][3:]]),
+    lambda p: jnp.roll(p["a"], 1, 0).cumsum(1),
+    lambda p: jax.nn.softmax(p["b"]),
+    lambda p: jnp.sort(p["a"], axis=0),
+    lambda p: clip_gradient(p["a"]),
+    lambda p: lax.stop_gradient(p["a"]) + jnp.diag(p["gain"]),
+]
+# Each takes the activations, a matrix, the batch and a key.
+LAYERS = [
+    lambda h, w, data, key: jnp.tanh(h @ w),
+    lambda h, w, data, key: jax.nn.gelu(jnp.einsum("oi,bi->bo", w, h)),
+    lambda h, w, data, key: h * w[0] + w[:, 1],
+    lambda h, w, data, key: h + w[data["ids"]],
+    lambda h, w, data, key: h + w,
+    lambda h, w, data, key: jnp.tanh(w @ h),
+    lambda h, w, data, key: (h @ w - (h @ w).mean(0)) / jnp.sqrt((h @ w).var(0) + 1),
+    lambda h, w, data, key: jax.nn.softmax(h @ w @ h.T) @ h,
+    lambda h, w, data, key: h @ w * jax.random.bernoulli(key, 0.7, h.shape),
+    lambda h, w, data, key: h @ w / (1 + jnp.abs(h).max()),
+    lambda h, w, data, key: jnp.tanh(h[data["ids"]] @ w),
+    lambda h, w, data, key: jax.ops.segment_sum(h @ w, data["ids"], SIZE),
+    lambda h, w, data, key: jnp.tanh(h.reshape(4, 2, SIZE) @ w).reshape(h.shape),
+    lambda h, w, data, key: jax.vmap(lambda x: jnp.convolve(x, w[2, :3], "same"))(h),
+    lambda h, w, data, key: lax.map(lambda x: jnp.tanh(x @ w), h.reshape(2, 4, -1)).reshape(
+        h.shape
+    ),
+    lambda h, w, data, key: clip_gradient(jax.nn.relu(h @ w)),
+]
+ENDS = [
+    lambda h, p, data: jnp.square(h).mean(),
+    lambda h, p, data: jnp.tanh(h).sum() / 9 + jnp.square(p["a"]).mean(),
+    lambda h, p, data: jnp.sin(h).mean(1) @ data["mask"] / data["mask"].sum(),
+    lambda h, p, data: jax.nn.logsumexp(h),
+    lambda h, p, data: jnp.square(jax.nn.softmax(h).mean(0)).sum(),
+]
+
+
+def drawn_block(rng, depth):
+    """Returns a random function from `(activations, parameters, batch, key)` to activations."""
+    if depth == 0:
+        layer, weight = rng.choice(LAYERS), rng.choice(WEIGHTS)
+        return lambda h, p, *rest: layer(h, weight(p), *rest)
+    first, second = drawn_block(rng, depth - 1), drawn_block(rng, rng.integers(depth))
+    reverse = bool(rng.integers(2))
+
+    def both(h, *rest):
+        return second(first(h, *rest), *rest)
+
+    def scanned(h, p, *rest):
+        def layer(h, own):
+            return jnp.tanh(both(h, p | {"a": own}, *rest)), h
+
+        last, each = lax.scan(layer, h, p["layers"], reverse=reverse)
+        return last + each.mean(0)
+
+    return rng.choice(
+        [
+            both,
+            scanned,
+            jax.jit(both),
+            jax.checkpoint(both),
+            lambda h, *rest: first(h, *rest) + second(h, *rest),
+            lambda h, *rest: lax.cond((h.sum() > 0) ^ reverse, first, second, h, *rest),
+            lambda h, *rest: lax.fori_loop(0, 2, lambda _, h: jnp.tanh(both(h, *rest)), h),
+        ]
+    )
+
+
+@pytest.mark.parametrize(
+    "seed", [*range(12), *(pytest.param(x, marks=pytest.mark.long) for x in range(12, 48))]
+)
+def test_with_no_codec_a_random_program_equals_jax(seed):
+    rng = np.random.default_rng(seed)
+    block, end = drawn_block(rng, 2), rng.choice(ENDS)
+
+    def loss(params, data, key):
+        h = block(data["x"], params, data, key)
+        return end(h, params, data), {"h": h, "top": h.max(), "sums": h.sum(0)}
+
+    args = jax.tree.map(lambda x: x / 3, normal(SHAPES, seed)), BATCH, jax.random.key(seed)
+    expected = jax.device_get(jax.jit(jax.value_and_grad(loss, has_aux=True))(*args))
+    sharded = {"a": P("data"), "b": P(None, "data"), "layers": P(None, "data"), "gain": P()}
+    specs = sharded if seed % 3 == 1 else P()
+    grad_fn = gx.synced_value_and_grad(loss, "data", has_aux=True, param_specs=specs, min_size=0)
+    if seed % 3 == 2:
+        grad_fn = gx.value_and_grad(loss, "data", has_aux=True)
+    with jax.set_mesh(mesh_of(4, AxisType.Auto)), warnings.catch_warnings(action="error"):
+        placed = jax.device_put(args, (specs, P("data"), P()))
+        value, grads = jax.device_get(jax.jit(grad_fn)(*placed))
+    grads = jax.tree.map(lambda x: x.mean(0), grads) if seed % 3 == 2 else grads
+    assert_close((value, grads), expected)
