@@ -129,7 +129,7 @@ def _on_modules(
 
 
 def _pure(loss: Loss, *args: Any, named: dict[str, Any], shared: Any) -> Any:
-    """Rebuilds the modules, calls the loss, and returns `loss, (aux, changed variables by path)`."""
+    """Rebuilds the modules, calls the loss, and returns `loss, (aux, changed variables)`."""
     graph, state, structure, places = shared
     leaves = structure.flatten_up_to((args, named))
     objects = nnx.merge(graph, nnx.State({i: leaves[i] for i in places}), state, copy=True)

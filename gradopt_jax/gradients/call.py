@@ -1,4 +1,4 @@
-"""One call of a gradient function, with JAX's signature: which arrays it differentiates, and how."""
+"""One call of a gradient function, with JAX's signature: which arrays it differentiates."""
 
 import contextlib
 import dataclasses
@@ -52,7 +52,7 @@ class Loss:
         if len(set(found)) != len(numbers):
             raise TypeError(
                 f"{self.owner}: argnums is {self.argnums}, but the call has {count} positional "
-                "argument(s). Pass each argument that is differentiated by position, and name it once."
+                "argument(s). Pass those that are differentiated by position, and name each once."
             )
         return found
 

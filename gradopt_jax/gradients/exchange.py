@@ -229,8 +229,8 @@ class Exchange:
             return run(*given)
 
         found: dict[int, jax.Array] = {}
-        for key, members in alike.items():
-            found |= zip(members, results(*key, members), strict=True)
+        for (names, split), members in alike.items():
+            found |= zip(members, results(names, split, members), strict=True)
         return [found[i] for i in range(len(places))]
 
 
@@ -247,7 +247,7 @@ def _with_derivative_of(
     def rule(primals: Any, tangents: Any) -> tuple[Arrays, Arrays]:
         return function(*primals), exact(tangents[0], *primals[1:])
 
-    function = jax.custom_jvp(lambda *args: lossy(*args))
+    function: Any = jax.custom_jvp(lambda *args: lossy(*args))
     function.defjvp(rule)
     return function(list(arrays), *others) if arrays else []
 

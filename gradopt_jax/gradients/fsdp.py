@@ -1,8 +1,8 @@
 """Decides where a sharded parameter is gathered, and where its gradient is sent.
 
-A parameter stays sharded while it is sliced, cast or scaled, also into loops and checkpoints, and is
-gathered where it meets the batch. A gradient of stacked layers is sent before it is stacked. So only
-the layer that is in use is ever whole.
+A parameter stays sharded while it is sliced, cast or scaled, also into loops and checkpoints, and
+is gathered where it meets the batch. A gradient of stacked layers is sent before it is stacked. So
+only the layer that is in use is ever whole.
 """
 
 from collections.abc import Collection, Iterator, Mapping, Sequence

@@ -57,18 +57,31 @@ class Step:
 
     Attributes:
         eqn: The equation itself, or for a link the one that was opened.
-        times: How often it runs, counting the scans around it.
-        mapped: It lies in a `shard_map` of the model, so it sees one replica's arrays.
-        splits_replicas: It is a link of such a map, whose spec names a replica axis.
+        callers: The equations that it lies in, innermost first.
+        splits_replicas: It is a link of a `shard_map`, whose spec names a replica axis.
     """
 
     name: str
     eqn: jaxprs.Equation
     inputs: list[Value]
     outputs: list[Value]
-    times: int
-    mapped: bool
+    callers: tuple[jaxprs.Equation, ...]
     splits_replicas: bool = False
+
+    @property
+    def times(self) -> int:
+        """How often it runs, counting the scans around it."""
+        return math.prod(x.params["length"] for x in self.callers if x.primitive.name == "scan")
+
+    @property
+    def mapped(self) -> bool:
+        """Whether it lies in a `shard_map` of the model, and so sees one replica's arrays."""
+        return any(x.primitive.name == "shard_map" for x in self.callers)
+
+    @property
+    def line(self) -> str:
+        """The user's line that made it, or that called the function of JAX's that did."""
+        return next(filter(None, map(jaxprs.line, (self.eqn, *self.callers))), "an unknown line")
 
 
 @dataclasses.dataclass
@@ -105,7 +118,7 @@ class Graph:
         self.replica_axes = tuple(replica_axes)
         self.steps: list[Step] = []
         self.constants: dict[Value, Any] = {}
-        self._times, self._mapped = 1, False
+        self._callers: tuple[jaxprs.Equation, ...] = ()
         self.main = self._body(traced, _inputs(traced))
 
     def _body(self, traced: jaxprs.Traced, inputs: list[Value]) -> Body:
@@ -164,7 +177,13 @@ class Graph:
         inside = _inputs(traced)
         for name, source, target in zip(links, outside, inside, strict=True):
             self._add(name, eqn, [source], [target])
-        return self._body(traced, inside)
+        return self._inside(eqn, traced, inside)
+
+    def _inside(self, eqn: jaxprs.Equation, traced: jaxprs.Traced, inputs: list[Value]) -> Body:
+        self._callers = eqn, *self._callers
+        body = self._body(traced, inputs)
+        self._callers = self._callers[1:]
+        return body
 
     def _scan(self, eqn: jaxprs.Equation, inputs: list[Value], outputs: list[Value]) -> Body:
         inside = _inputs(jaxprs.callee(eqn))
@@ -174,9 +193,7 @@ class Graph:
         self._link(eqn, PEEL, scanned, slices)
         ends = zip(first, carry, outputs, strict=False)
         joins = [self._add(JOIN, eqn, [start], [each, last]) for start, each, last in ends]
-        times, self._times = self._times, self._times * eqn.params["length"]
-        body = self._body(jaxprs.callee(eqn), inside)
-        self._times = times
+        body = self._inside(eqn, jaxprs.callee(eqn), inside)
         for join, carried in zip(joins, body.outputs, strict=False):
             join.inputs.append(carried)
         self._link(eqn, PILE, body.outputs[len(carry) :], outputs[len(carry) :])
@@ -190,9 +207,7 @@ class Graph:
 
         inside = _inputs(jaxprs.callee(eqn))
         link(ENTER_MAP, inputs, inside, eqn.params["in_specs"])
-        self._mapped = True
-        body = self._body(jaxprs.callee(eqn), inside)
-        self._mapped = False
+        body = self._inside(eqn, jaxprs.callee(eqn), inside)
         link(LEAVE_MAP, body.outputs, outputs, eqn.params["out_specs"])
         return body
 
@@ -205,7 +220,7 @@ class Graph:
     def _add(
         self, name: str, eqn: jaxprs.Equation, inputs: list[Value], outputs: list[Value]
     ) -> Step:
-        step = Step(name, eqn, inputs, outputs, self._times, self._mapped)
+        step = Step(name, eqn, inputs, outputs, self._callers)
         for x in outputs:
             x.producer = step
         self.steps.append(step)

@@ -125,7 +125,8 @@ class Plan:
             names = set(step.eqn.params["axes"]) if step.name in rules.SUMS_OVER_REPLICAS else set()
             is_sum = names >= set(self.program.replica_axes) and len(step.inputs) == 1
             return () if is_sum else None
-        ranked, sums = [], rules.of(step).sums
+        ranked: list[tuple[bool, int, int, rules.Split]] = []
+        sums = rules.of(step).sums
         for split in sums(step) if sums else ():
             pairs = [
                 (x, axis) for x, axis in zip(step.inputs, split, strict=True) if axis is not None

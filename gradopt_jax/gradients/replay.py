@@ -1,4 +1,4 @@
-"""Runs a gradient's program again, by its plan. What the plan leaves alone runs as it was traced."""
+"""Runs a gradient's program again, by its plan. What the plan leaves alone runs as traced."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -9,7 +9,7 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec as P
 
-from gradopt_jax.backend import boxes, jaxprs
+from gradopt_jax.backend import boxes
 from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.gradients.call import Call, Result
 from gradopt_jax.gradients.fsdp import Traffic
@@ -54,7 +54,7 @@ class Rewrite:
             warnings.warn(
                 f'{self._call.loss.owner}: the gradient of "{paths[i]}"'
                 f"{f' and of {more} more leaves' * (more > 0)} is exact, but is not compressed. It "
-                f"passes through `{step.eqn.primitive.name}` at {jaxprs.line(step.eqn)}, where its "
+                f"passes through `{step.eqn.primitive.name}` at {step.line}, where its "
                 f"sum over the batch cannot be split into {self._axis.size} parts. Check that the "
                 "replicas divide the batch, and that this line is linear in the gradient.",
                 stacklevel=1,

@@ -216,7 +216,7 @@ def _on_replica(
 
 
 def mean_loss(axis: Axis, loss: jax.Array, share: jax.Array | None = None) -> jax.Array:
-    """Returns the mean of the replicas' losses. A replica whose `share` is 0 adds not even a NaN."""
+    """Returns the mean of the replicas' losses. One whose `share` is 0 adds not even a NaN."""
     wide = loss.astype(jnp.promote_types(loss.dtype, jnp.float32))
     wide = wide if share is None else jnp.where(share == 0, 0, share * wide)
     return Wire(axis).all_reduce(wide / axis.size).astype(loss.dtype)
