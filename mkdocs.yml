@@ -11,7 +11,6 @@ nav:
       - mid-run.md
   - Reference:
       - methods.md
-      - replica-parts.md
       - all-reduce.md
       - codecs.md
       - processing.md

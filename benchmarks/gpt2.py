@@ -164,12 +164,7 @@ METHODS = {
     ),
     "XLA's FSDP": Method(jax.value_and_grad(loss), specs=SHARDED),
     "FSDP, 4 and 8 bits": Method(
-        _synced(
-            4,
-            weights=gx.Quantize(8),
-            per_layer=lambda path: path.startswith("layers"),
-            param_specs=SHARDED,
-        ),
+        _synced(4, weights=gx.Quantize(8), param_specs=SHARDED),
         specs=SHARDED,
     ),
 }

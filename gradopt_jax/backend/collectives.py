@@ -19,6 +19,11 @@ def operand_bytes(platform: str, like: Any) -> int:
     )
 
 
+def overlap() -> bool:
+    """Whether the device computes while it sends. If not, more buckets only compile slower."""
+    return tiles.device_kind() != "cpu"
+
+
 def travels_alone(x: jax.Array) -> bool:
     """Whether an array is worth a collective of its own, which spares two copies.
 

@@ -1,5 +1,6 @@
 """Decides from shapes alone how each leaf is encoded, and with which others it travels."""
 
+import collections
 import dataclasses
 import functools
 import math
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 
+from gradopt_jax.backend import collectives
 from gradopt_jax.backend.pieces import Piece, Shape
 from gradopt_jax.backend.rows import Rows
 from gradopt_jax.codecs import floats
@@ -18,9 +20,12 @@ from gradopt_jax.codecs.trees import Leaf
 
 Item = TypeVar("Item")
 BUCKET_VALUES = 2**22, 2**26
-"""A bucket closes at a third of the model, within these bounds."""
+"""A bucket closes at a third of the model, within these bounds, if collectives overlap."""
 SMALL = 2**17
 """Smaller leaves are copied together into one piece."""
+# That piece joins the large leaves if each replica's part of it is at least this large. A group is
+# read in slices that are no larger than its smallest part.
+_LEAST_PART = 2**14
 # From this size on, a leaf is a group by itself, and its payload needs no copy.
 _HUGE = 2**23
 
@@ -110,13 +115,16 @@ def groups(
     def is_marked(i: int) -> bool:
         return leaves[i].codec.core.needs_marks(shape(i), rows[i], leaves[i].column_shards)
 
-    def key(i: int) -> Hashable:
+    def is_small(i: int) -> bool:
+        return leaves[i].like.size < SMALL
+
+    def traits(i: int) -> Hashable:
         """Returns what leaves must have in common to share a group. An index is unique."""
-        leaf, size = leaves[i], leaves[i].like.size
-        if size >= (SMALL if rows[i] is None else _HUGE):
+        leaf = leaves[i]
+        if leaf.like.size >= (SMALL if rows[i] is None else _HUGE):
             return i
         has_factor = leaf.codec.core.factor_like(leaf.like) is not None
-        facts = leaf.like.dtype, leaf.copies, rows[i], has_factor, is_thrifty(i), size < SMALL
+        facts = leaf.like.dtype, leaf.copies, rows[i], has_factor, is_thrifty(i)
         return identity(leaf.codec), facts
 
     def group(members: list[int]) -> Group:
@@ -129,7 +137,8 @@ def groups(
         dtype = jnp.finfo(leaf.like.dtype).dtype
         tiled = kernels and route is Route.RECODE and codec.core.has_kernels
         tiled = tiled and not thrifty and dtype in (jnp.float32, jnp.bfloat16)
-        piece_shapes = [tuple(shapes)] if leaf.like.size < SMALL else [(x,) for x in shapes]
+        large = len(members) - sum(map(is_small, members))
+        piece_shapes = filter(None, [*zip(shapes[:large]), tuple(shapes[large:])])
         pieces = tuple(Piece(x, row, count, tiled) for x in piece_shapes)
         kind = Kind(codec, identity(codec), route, dtype, Rows(pieces), thrifty)
         marked = tuple(filter(is_marked, members))
@@ -138,7 +147,14 @@ def groups(
         return Group(kind, tuple(members), size, marked)
 
     def grouped() -> list[Group]:
-        order = sorted(rows, key=lambda i: (leaves[i].like.size < SMALL, -i))
+        small: dict[Hashable, int] = collections.Counter()
+        for i in filter(is_small, rows):
+            small[traits(i)] += leaves[i].like.size
+
+        def key(i: int) -> Hashable:
+            return traits(i), is_small(i) and small[traits(i)] < _LEAST_PART * (replicas or 1)
+
+        order = sorted(rows, key=lambda i: (is_small(i), -i))
         return [group(x) for x in _runs(order, key, lambda i: leaves[i].like.size, limit)]
 
     for kind, members, size, _ in grouped() if replicas else ():
@@ -160,7 +176,8 @@ def buckets(planned: Sequence[Group]) -> list[Bucket]:
 
 
 def _limit(sizes: Iterable[int]) -> int:
-    return min(max(sum(sizes) // 3, BUCKET_VALUES[0]), BUCKET_VALUES[1])
+    least, most = BUCKET_VALUES
+    return min(max(sum(sizes) // 3, least), most) if collectives.overlap() else most
 
 
 def _runs(

@@ -41,12 +41,14 @@ class Units(NamedTuple):
             values. A GPU waits for a collective as late as it can, so to use the exact values it
             would have to hold the gradient until then.
         measures: The norms of the input and of the error are wanted.
+        gain: What each gradient is multiplied by as it is read.
     """
 
     replicas: int = 1
     mean: bool = True
     rounds_own: bool = False
     measures: bool = True
+    gain: int = 1
 
     @property
     def share(self) -> float:
@@ -118,7 +120,8 @@ class Merged(NamedTuple):
 @per_row_kind
 def corrected(kind: Kind, units: Units, terms: Terms, scalars: Scalars) -> jax.Array:
     """The weighted gradient plus the residual. A weight of 0 hides even a NaN."""
-    x = gradient = floats.widen(kind.codec.prepare(terms.gradient))
+    gradient = terms.gradient if units.gain == 1 else units.gain * terms.gradient
+    x = gradient = floats.widen(kind.codec.prepare(gradient))
     if scalars.weight is not None:
         gradient = jnp.where(scalars.weight == 0, 0, gradient) + 0 * scalars.weight
         x = scalars.weight * gradient

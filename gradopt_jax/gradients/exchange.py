@@ -85,13 +85,9 @@ class Exchange:
     def total(self, places: Sequence[Place], stacks: Arrays, salt: jax.Array) -> Arrays:
         """Returns the sums of stacks that have a part on each replica, sharded as `places` say."""
         specs = [place.spec for place in places]
-        # A codec is shown a part at the scale of the whole gradient, which a clip refers to. In
-        # float16 that could overflow where the sum does not.
-        mean = not any(stages.has_short_range(x.dtype) for x in stacks)
 
         def on_replica(own: Arrays, salt: Any) -> Arrays:
-            scale = self._axis(self._names).size if mean else 1
-            return self._reduce(places, [scale * x[0] for x in own], None, salt, mean)
+            return self._reduce(places, [x[0] for x in own], None, salt, mean=False)
 
         def lossy(stacks: Arrays, salt: Any) -> Arrays:
             given, split = (stacks, salt), (P(self.axis_name), P())
@@ -177,7 +173,7 @@ class Exchange:
             groups, inputs = _plan(self.gradients, places, arrays, n, salt)
             # A float16 gradient times its weight has to stay in range on the way.
             scalars = Scalars(weight, room=1.0 if weight is None else float(n))
-            inputs = inputs._replace(units=inputs.units._replace(mean=mean), scalars=scalars)
+            inputs = inputs._replace(units=_units(n, mean, arrays), scalars=scalars)
             return stateless.average(wire, groups, inputs)
 
         return self._by_layout(run, places, arrays, weight, salt)
@@ -191,9 +187,10 @@ class Exchange:
         ]
         firsts, n = [x[0] for x in stacks], wire.axis.size
         groups, inputs = _plan(self.gradients, places, firsts, n, salt, of_shards=True)
+        inputs = inputs._replace(units=_units(n, mean, arrays))
         if weight is not None:  # As shares of 1, the weights take no float16 value out of range.
-            inputs, mean = inputs._replace(scalars=Scalars(weight / n)), False
-        inputs = inputs._replace(units=inputs.units._replace(mean=mean))
+            units = inputs.units._replace(mean=False)
+            inputs = inputs._replace(units=units, scalars=Scalars(weight / n))
         terms = jax.vmap(lambda x: _inputs(self.gradients, inputs.leaves, x, 0).terms)(stacks)
         return stateless.scatter(wire, groups, inputs, terms)
 
@@ -281,6 +278,17 @@ def _plan(
         warn_of_dense_leaves(settings, leaves, groups, replicas)
     units = Units(replicas, measures=False)
     return groups, _inputs(settings, leaves, arrays, salt)._replace(units=units)
+
+
+def _units(replicas: int, mean: bool, arrays: Arrays) -> Units:
+    """Returns the units for the mean of `arrays`, or for their sum.
+
+    A sum is taken as the mean of its terms times their number, so that a codec sees the scale of
+    the whole gradient, which a clip refers to. In float16 that could overflow.
+    """
+    if mean or any(stages.has_short_range(x.dtype) for x in arrays):
+        return Units(replicas, mean, measures=False)
+    return Units(replicas, measures=False, gain=replicas)
 
 
 def _inputs(settings: Settings, leaves: Any, arrays: Arrays, salt: Any) -> step.Inputs:

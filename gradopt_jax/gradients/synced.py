@@ -104,6 +104,13 @@ def synced_value_and_grad(
         axis = axes.find(axis_name, owner)
         kept = axis.names if axis.bound else ()
         specs = shards.specs_of(owner, call.params, param_specs, kept=kept, concrete=True)
+        is_hidden = axis.bound or set(axis.names) & set(jax.sharding.get_abstract_mesh().auto_axes)
+        is_whole = param_specs is None and not any(map(exchange.sharded_over, specs))
+        if weights is not None and axis.size > 1 and is_hidden and is_whole:
+            raise ValueError(
+                f"{owner}: `weights` is the codec for sharded parameters, but here their types "
+                "cannot show how they are sharded. Pass their PartitionSpecs as param_specs."
+            )
         return compiled(call, _Specs(tuple(specs)))
 
     return loss.gradient_function(axis_name, run)

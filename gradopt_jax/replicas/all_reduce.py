@@ -40,8 +40,8 @@ def all_reduce(
     """Averages or sums the replicas' gradients, sending them compressed.
 
     Put it first in a chain, and compute the gradients with `gradopt_jax.value_and_grad`. Under
-    plain `jit`, `update` needs `params`. It also takes `replica_weight`, such as a token count,
-    which weights each replica's gradient.
+    plain `jit`, `update` needs `params`. It also takes `replica_weight`, which weights each
+    replica's gradient, as a token mean needs where the axis is bound.
 
     All replicas get the same bits. A NaN or an inf on one replica makes that leaf non-finite on
     all, and leaves every residual as it was.

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradopt_jax.backend import tiles
+from gradopt_jax.backend import ordering, tiles
 from gradopt_jax.codecs import noise, zero_rows
 from gradopt_jax.compression import plan, step
 from gradopt_jax.compression.plan import Bucket, Group
@@ -31,7 +31,8 @@ def average(wire: Wire, groups: Sequence[Group], inputs: Inputs) -> list[Any]:
         own = _seeded(bucket, inputs)
         merged += routes.exchange(wire, bucket, own, routes.start(wire, bucket, own)).merged
         ordered += bucket
-    return step.finish(ordered, inputs, merged)
+    # The CPU would otherwise decode them again in each of the optimizer's kernels.
+    return ordering.stored_on_cpu(step.finish(ordered, inputs, merged))
 
 
 def gather(wire: Wire, groups: Sequence[Group], inputs: Inputs) -> list[Any]:

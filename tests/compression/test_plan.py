@@ -3,6 +3,7 @@
 import jax
 
 import gradopt_jax as gx
+from gradopt_jax.backend import collectives
 from gradopt_jax.codecs import trees
 from gradopt_jax.codecs.base import Route
 from gradopt_jax.compression import plan
@@ -13,12 +14,19 @@ def planned(codec, shapes, replicas=4):
     return plan.groups(trees.describe(likes, trees.as_rule(codec, "")), replicas, 1024)
 
 
-def test_buckets_are_neighbouring_leaves_from_the_last_and_the_small_ones_come_after():
+def test_buckets_are_neighbouring_leaves_from_the_last_and_the_small_ones_come_after(monkeypatch):
+    monkeypatch.setattr(collectives, "overlap", lambda: True)
     groups = planned(gx.Quantize(4), [(1024, 2048), (2048,), (7,)] * 6)
     buckets = [[i for group in bucket for i in group.members] for bucket in plan.buckets(groups)]
     assert buckets[:2] == [[15, 12, 9], [6, 3, 0]]
     assert sorted(buckets[2:]) == [[16, 13, 10, 7, 4, 1], [17, 14, 11, 8, 5, 2]]
     assert groups[0].payload_bytes == 3 * 2**21 // 256 * (128 + 8)
+
+
+def test_small_leaves_join_the_large_ones_once_each_replicas_part_is_large_enough():
+    shapes = [(1024, 2048), (2**15,), (2**15,)]
+    members = [[x.members for x in planned(gx.Quantize(4), shapes, n)] for n in (4, 8)]
+    assert members == [[(0, 2, 1)], [(0,), (2, 1)]]
 
 
 def test_an_all_gather_is_given_up_once_it_would_send_more():

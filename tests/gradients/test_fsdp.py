@@ -190,6 +190,9 @@ def test_what_cannot_be_served_names_its_line_or_the_way():
         with pytest.raises(ValueError, match=r"shard_map at .*test_fsdp.py:\d+"):
             grad_fn = gx.value_and_grad(loss, "data", stacked_params=True)
             jax.eval_shape(grad_fn, np.ones(2), np.ones(8))
+        with pytest.raises(ValueError, match="as param_specs"):
+            grad_fn = gx.synced_value_and_grad(model, "data", weights=gx.Quantize(8))
+            jax.eval_shape(grad_fn, PARAMS, BATCH)
         with pytest.raises(ValueError, match="synced_value_and_grad"):
             gx.all_reduce("data", param_specs=specs("data")).init(PARAMS)
 
