@@ -242,7 +242,7 @@ def _with_derivative_of(
     """Returns `lossy(arrays, *others)`, with the derivative of `exact`, which is linear."""
 
     def rule(primals: Any, tangents: Any) -> tuple[Arrays, Arrays]:
-        return function(*primals), exact(tangents[0], *primals[1:])
+        return list(function(*primals)), exact(tangents[0], *primals[1:])
 
     function: Any = jax.custom_jvp(lambda *args: lossy(*args))
     function.defjvp(rule)
