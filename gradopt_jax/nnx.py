@@ -16,6 +16,7 @@ from gradopt_jax.backend import boxes
 from gradopt_jax.codecs.trees import CodecOrRule
 from gradopt_jax.gradients import stacked, synced
 from gradopt_jax.gradients.call import Argnums, Loss
+from gradopt_jax.gradients.pieces import Carried
 from gradopt_jax.mesh import shards
 from gradopt_jax.mesh.axes import AxisName
 
@@ -31,7 +32,9 @@ def synced_value_and_grad(
     *,
     argnums: Selection = 0,
     has_aux: bool = False,
+    microbatches: int = 1,
     weight: Callable[[Any], jax.typing.ArrayLike] | None = None,
+    local_replicas: int | None = None,
     weights: CodecOrRule = None,
     per_layer: Callable[[str], bool] | None = None,
     min_size: int = 1024,
@@ -41,7 +44,7 @@ def synced_value_and_grad(
 
     The arguments are those of `gradopt_jax.synced_value_and_grad`, and `argnums` may hold
     `nnx.DiffState`s. Without `param_specs`, the variables' sharding metadata says how they are
-    sharded over Auto axes.
+    sharded over Auto axes. With `microbatches`, each piece sees the state that the last one left.
     """
     loss = Loss.checked("nnx.synced_value_and_grad", fn, axis_name, _positions(argnums), has_aux)
 
@@ -53,7 +56,9 @@ def synced_value_and_grad(
             codec,
             argnums=loss.argnums,
             has_aux=True,
+            microbatches=microbatches,
             weight=weight,
+            local_replicas=local_replicas,
             weights=weights,
             per_layer=per_layer,
             min_size=min_size,
@@ -65,7 +70,7 @@ def synced_value_and_grad(
         return grad_fn(_declared_specs(params) if param_specs is None else None)(*args, **kwargs)
 
     grad_fn(None)  # A wrong argument fails here.
-    return _on_modules(loss, argnums, run)
+    return _on_modules(loss, argnums, run, stacks=microbatches > 1)
 
 
 def value_and_grad(
@@ -91,11 +96,12 @@ def _is_object(x: Any) -> bool:
 
 
 def _on_modules(
-    loss: Loss, argnums: Selection, run: Callable[..., Any]
+    loss: Loss, argnums: Selection, run: Callable[..., Any], stacks: bool = False
 ) -> Callable[..., tuple[Any, Any]]:
     """Wraps `run`, which differentiates `_pure`, to take modules.
 
     In the arguments, each module is replaced by the variables of it that are differentiated.
+    With `stacks`, `run` returns the changed variables for each of several pieces.
     """
     filters = [getattr(x, "filter", nnx.Param) for x in jax.tree.leaves(argnums)]
 
@@ -120,19 +126,20 @@ def _on_modules(
             params.get(i, nnx.State({})) if i in objects else x for i, (_, x) in enumerate(paths)
         ]
         args, kwargs = structure.unflatten(leaves)
-        shared = graph, state, structure, tuple(objects)
-        (value, (aux, changed)), grads = run(*args, named=kwargs, shared=shared)
+        shared, state = (graph, structure, tuple(objects)), Carried(dict(nnx.to_flat_state(state)))
+        (value, (aux, changed)), grads = run(*args, named=kwargs, shared=shared, state=state)
+        changed = jax.tree.map(lambda x: x[-1], changed) if stacks else changed
         nnx.update(objects, nnx.from_flat_state(changed))
         return (value, aux) if loss.has_aux else value, grads
 
     return value_and_gradients
 
 
-def _pure(loss: Loss, *args: Any, named: dict[str, Any], shared: Any) -> Any:
+def _pure(loss: Loss, *args: Any, named: dict[str, Any], shared: Any, state: Carried) -> Any:
     """Rebuilds the modules, calls the loss, and returns `loss, (aux, changed variables)`."""
-    graph, state, structure, places = shared
+    (graph, structure, places), others = shared, nnx.from_flat_state(state.entries)
     leaves = structure.flatten_up_to((args, named))
-    objects = nnx.merge(graph, nnx.State({i: leaves[i] for i in places}), state, copy=True)
+    objects = nnx.merge(graph, nnx.State({i: leaves[i] for i in places}), others, copy=True)
     before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(objects))}
     args, named = structure.unflatten(objects.get(i, x) for i, x in enumerate(leaves))
     value, aux = loss.split(loss.fn(*args, **named))

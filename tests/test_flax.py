@@ -118,6 +118,18 @@ def test_diff_state_and_metrics_are_those_of_nnx():
     assert list(found[0][1]) == ["lora"]
 
 
+def test_each_microbatch_sees_the_state_that_the_last_one_left():
+    grad_fn = gx.nnx.synced_value_and_grad(loss_fn, "data", has_aux=True, microbatches=2)
+    with jax.set_mesh(mesh_of(2, AxisType.Auto)):
+        plain, model = Model(), Model()
+        one = nnx.jit(nnx.value_and_grad(functools.partial(loss_fn, drop=True), has_aux=True))
+        pieces = [jax.device_get(one(plain, X[rows])) for rows in ([0, 1, 4, 5], [2, 3, 6, 7])]
+        (_, dropped), grads = nnx.jit(functools.partial(grad_fn, drop=True))(model, X)
+    assert_close(dropped, np.stack([aux for (_, aux), _ in pieces]))
+    assert_close(grads, jax.tree.map(lambda a, b: (a + b) / 2, pieces[0][1], pieces[1][1]))
+    assert_close(*(nnx.state(x, nnx.Not(nnx.RngKey)) for x in (model, plain)))
+
+
 def test_random_streams_among_the_arguments_advance():
     def noisy(model, x, rngs):
         return model(x).sum(), rngs.uniform((len(x),))

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 _HEADER = re.compile(r"(ENTRY )?(%[\w.\-]+) .*\{$")
@@ -30,6 +31,12 @@ class Instruction(NamedTuple):
         found = re.search(rf"\b{key}=([%\w.\-]+)", self.rest)
         return found[1] if found else ""
 
+    @property
+    def traced_as(self) -> str:
+        """The path of JAX's transformations and the primitive that it came from."""
+        found = re.search(r'op_name="(.*?)"', self.rest)
+        return found[1] if found else ""
+
 
 class Program:
     """Each computation's instructions by name, each one's root, and the name of the entry."""
@@ -38,8 +45,13 @@ class Program:
         self.computations: dict[str, dict[str, Instruction]] = {}
         self.roots: dict[str, Instruction] = {}
         self.entry = current = ""
+        self._tables: dict[str, list[str]] = {}
         for line in text.splitlines():
-            if header := _HEADER.match(line):
+            if line.isalpha():
+                table = self._tables[line] = [""]
+            elif line[:1].isdigit():
+                table.append(line.partition(" ")[2])
+            elif header := _HEADER.match(line):
                 current, self.computations[header[2]] = header[2], {}
                 self.entry = current if header[1] else self.entry
             elif found := _INSTRUCTION.match(line):
@@ -55,6 +67,15 @@ class Program:
     def operands(self, computation: str, instruction: Instruction) -> list[Instruction]:
         names = _NAME.findall(re.split(r"\)(?:, \w+=|$)", instruction.rest)[0])
         return [self.computations[computation][name] for name in names]
+
+    def frames(self, instruction: Instruction) -> Iterator[tuple[str, str]]:
+        """Yields the file and the line of each call that led to an instruction, innermost first."""
+        frame = int(instruction.attribute("stack_frame_id") or 0)
+        while 0 < frame < len(self._tables.get("StackFrames", ())):
+            place, parent = map(int, re.findall(r"\d+", self._tables["StackFrames"][frame]))
+            file, _, line = re.findall(r"\d+", self._tables["FileLocations"][place])[:3]
+            yield self._tables["FileNames"][int(file)].strip('"'), line
+            frame = parent - 1  # XLA prints a parent's number plus one.
 
     def trips(self, computation: str, loop: Instruction) -> int | None:
         """How often a `while` runs, if that is fixed."""

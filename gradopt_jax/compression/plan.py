@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Container, Hashable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
@@ -90,6 +90,7 @@ def groups(
     min_size: int = 0,
     kernels: bool = True,
     parts: bool = True,
+    only: Container[int] | None = None,
 ) -> list[Group]:
     """Sorts the leaves into groups, and returns the groups in the order that they travel.
 
@@ -102,8 +103,10 @@ def groups(
         min_size: Leaves of fewer values go dense.
         kernels: A TPU may run kernels, whose payloads only they can decode.
         parts: The replicas share out the adding up. Otherwise each payload travels whole.
+        only: The numbers of the leaves to plan for. By default, all.
     """
-    rows = {i: _row(x, replicas, min_size) for i, x in enumerate(leaves) if x.is_numeric}
+    chosen = (i for i, x in enumerate(leaves) if x.is_numeric and (only is None or i in only))
+    rows = {i: _row(leaves[i], replicas, min_size) for i in chosen}
     limit, row_bytes = _limit(leaves[i].like.size for i in rows), functools.cache(_row_bytes)
 
     def shape(i: int) -> Shape:

@@ -14,7 +14,7 @@ from gradopt_jax.backend import ordering, slices, sums, tiles
 from gradopt_jax.backend.pieces import Piece
 from gradopt_jax.backend.rows import Rows
 from gradopt_jax.codecs import floats, noise
-from gradopt_jax.codecs.base import Payload, Route, RowInfo
+from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo
 from gradopt_jax.compression.plan import Kind
 
 per_kind = functools.partial(jax.jit, static_argnums=(0, 1))
@@ -119,9 +119,13 @@ class Merged(NamedTuple):
 
 @per_row_kind
 def corrected(kind: Kind, units: Units, terms: Terms, scalars: Scalars) -> jax.Array:
+    return corrected_leaf(kind.codec, units, terms, scalars)
+
+
+def corrected_leaf(codec: BaseCodec, units: Units, terms: Terms, scalars: Scalars) -> jax.Array:
     """The weighted gradient plus the residual. A weight of 0 hides even a NaN."""
     gradient = terms.gradient if units.gain == 1 else units.gain * terms.gradient
-    x = gradient = floats.widen(kind.codec.prepare(gradient))
+    x = gradient = floats.widen(codec.prepare(gradient))
     if scalars.weight is not None:
         gradient = jnp.where(scalars.weight == 0, 0, gradient) + 0 * scalars.weight
         x = scalars.weight * gradient

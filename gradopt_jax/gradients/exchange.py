@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
@@ -18,12 +19,12 @@ from gradopt_jax.codecs import floats
 from gradopt_jax.codecs.base import Route
 from gradopt_jax.codecs.identity import Identity
 from gradopt_jax.codecs.trees import Leaf
-from gradopt_jax.compression import plan, stages, step
+from gradopt_jax.compression import stages, step
 from gradopt_jax.compression.stages import Scalars, Units
-from gradopt_jax.mesh import axes, layout, shards
+from gradopt_jax.mesh import axes, hosts, layout, shards
 from gradopt_jax.mesh.axes import AxisName
 from gradopt_jax.sync import stateless
-from gradopt_jax.sync.settings import Settings, warn_of_dense_leaves
+from gradopt_jax.sync.settings import Settings
 from gradopt_jax.sync.wire import Wire
 
 Names = tuple[Hashable, ...]
@@ -49,11 +50,15 @@ class Exchange:
 
     `gather` and `total` run under plain `jit`, and `whole` and `mean` where the axis is bound. To a
     derivative, each is the exact collective. Their lists have an entry for each `Place`.
+
+    Attributes:
+        local_replicas: The size of a group along the whole replica axis, or 1 for one level.
     """
 
     axis_name: AxisName
     gradients: Settings
     weights: Settings
+    local_replicas: int = 1
 
     def whole_shape(self, shape: Sequence[int], spec: P) -> tuple[int, ...]:
         return tuple(size * count for size, count in zip(shape, self._grid(spec), strict=True))
@@ -147,13 +152,20 @@ class Exchange:
     def _own(self, spec: P) -> P:
         return shards.only(spec, self._names)
 
+    def _along(self, names: Names, settings: Settings) -> tuple[Wire, Settings]:
+        """Returns the wire along some of the replica axes, and `settings` with its groups' size."""
+        sizes = [self._axis((name,)).size for name in self._names]
+        groups = np.arange(math.prod(sizes)).reshape(sizes) // self.local_replicas
+        count = hosts.neighbours(groups, self._names, names)
+        return Wire(self._axis(names)), dataclasses.replace(settings, local_replicas=count)
+
     def _whole(self, places: Sequence[Place], arrays: Arrays) -> Arrays:
         def run(names: Names, places: list[Place], arrays: Arrays) -> Arrays:
-            wire = Wire(self._axis(names))
+            wire, settings = self._along(names, self.weights)
             if wire.axis.size == 1:
                 return arrays
-            groups, inputs = _plan(self.weights, places, arrays, wire.axis.size, of_shards=True)
-            pairs = zip(stateless.gather(wire, groups, inputs), places, strict=True)
+            inputs = _inputs(settings, places, arrays, Units(wire.axis.size, measures=False))
+            pairs = zip(stateless.gather(wire, settings, inputs), places, strict=True)
             return wire.axis.varying([shards.joined(x, self._grid(p.spec)) for x, p in pairs])
 
         return self._by_layout(run, places, arrays)
@@ -168,31 +180,29 @@ class Exchange:
                 arrays, weight = self._scatter(names, places, arrays, weight, salt, mean), None
             if not (rest := tuple(name for name in self._names if name not in names)):
                 return arrays
-            wire = Wire(self._axis(rest))
+            wire, settings = self._along(rest, self.gradients)
             n = wire.axis.size
-            groups, inputs = _plan(self.gradients, places, arrays, n, salt)
+            inputs = _inputs(settings, places, arrays, _units(n, mean, arrays), salt)
             # A float16 gradient times its weight has to stay in range on the way.
             scalars = Scalars(weight, room=1.0 if weight is None else float(n))
-            inputs = inputs._replace(units=_units(n, mean, arrays), scalars=scalars)
-            return stateless.average(wire, groups, inputs)
+            return stateless.average(wire, settings, inputs._replace(scalars=scalars))
 
         return self._by_layout(run, places, arrays, weight, salt)
 
     def _scatter(
         self, names: Names, places: list[Place], arrays: Arrays, weight: Any, salt: Any, mean: bool
     ) -> Arrays:
-        wire = Wire(self._axis(names))
+        wire, settings = self._along(names, self.gradients)
         stacks = [
             shards.stacked(x, self._grid(p.spec)) for x, p in zip(arrays, places, strict=True)
         ]
-        firsts, n = [x[0] for x in stacks], wire.axis.size
-        groups, inputs = _plan(self.gradients, places, firsts, n, salt, of_shards=True)
-        inputs = inputs._replace(units=_units(n, mean, arrays))
+        units = _units(wire.axis.size, mean, arrays)
+        inputs = _inputs(settings, places, [x[0] for x in stacks], units, salt)
         if weight is not None:  # As shares of 1, the weights take no float16 value out of range.
-            units = inputs.units._replace(mean=False)
-            inputs = inputs._replace(units=units, scalars=Scalars(weight / n))
-        terms = jax.vmap(lambda x: _inputs(self.gradients, inputs.leaves, x, 0).terms)(stacks)
-        return stateless.scatter(wire, groups, inputs, terms)
+            scalars = Scalars(weight / wire.axis.size)
+            inputs = inputs._replace(units=units._replace(mean=False), scalars=scalars)
+        terms = jax.vmap(lambda x: _inputs(settings, places, x, units).terms)(stacks)
+        return stateless.scatter(wire, settings, inputs, terms)
 
     def _by_layout(
         self, fn: Callable[..., Arrays], places: Sequence[Place], arrays: Arrays, *shared: Any
@@ -241,43 +251,13 @@ def _with_derivative_of(
 ) -> Arrays:
     """Returns `lossy(arrays, *others)`, with the derivative of `exact`, which is linear."""
 
+    mixed = jax.custom_jvp(lambda *args: lossy(*args))
+
     def rule(primals: Any, tangents: Any) -> tuple[Arrays, Arrays]:
-        return list(function(*primals)), exact(tangents[0], *primals[1:])
+        return mixed(*primals), exact(tangents[0], *primals[1:])
 
-    function: Any = jax.custom_jvp(lambda *args: lossy(*args))
-    function.defjvp(rule)
-    return function(list(arrays), *others) if arrays else []
-
-
-def _plan(
-    settings: Settings,
-    places: Sequence[Place],
-    arrays: Arrays,
-    replicas: int,
-    salt: Any = 0,
-    of_shards: bool = False,
-) -> tuple[list[plan.Group], step.Inputs]:
-    """Returns the groups and the inputs of an exchange with no residuals.
-
-    With `of_shards`, the arrays are shards, whose payloads travel whole.
-    """
-
-    def leaf(place: Place, x: jax.Array) -> Leaf:
-        like = jax.ShapeDtypeStruct(x.shape, x.dtype)
-        check_sizes(settings.feedback.owner, {place.path: like})
-        codec = settings.rule(place.path, place.whole) if floats.is_float(x) else Identity()
-        return Leaf(place.path, like, codec)
-
-    leaves, least = list(map(leaf, places, arrays)), settings.min_size or 0
-    if of_shards:
-        # Each payload goes to one peer, as between two replicas.
-        groups = plan.groups(leaves, min(replicas, 2), math.ceil(least / replicas), parts=False)
-    else:
-        groups = plan.groups(leaves, replicas, least)
-    if replicas > 1:
-        warn_of_dense_leaves(settings, leaves, groups, replicas)
-    units = Units(replicas, measures=False)
-    return groups, _inputs(settings, leaves, arrays, salt)._replace(units=units)
+    mixed.defjvp(rule)
+    return mixed(list(arrays), *others) if arrays else []
 
 
 def _units(replicas: int, mean: bool, arrays: Arrays) -> Units:
@@ -291,6 +271,17 @@ def _units(replicas: int, mean: bool, arrays: Arrays) -> Units:
     return Units(replicas, measures=False, gain=replicas)
 
 
-def _inputs(settings: Settings, leaves: Any, arrays: Arrays, salt: Any) -> step.Inputs:
-    nothing: Any = [None] * len(leaves)
-    return step.inputs(leaves, arrays, nothing, nothing, settings.feedback, 0, salt)
+def _inputs(
+    settings: Settings, places: Sequence[Place], arrays: Arrays, units: Units, salt: Any = 0
+) -> step.Inputs:
+    """Returns the inputs of an exchange with no residuals."""
+
+    def leaf(place: Place, x: jax.Array) -> Leaf:
+        like = jax.ShapeDtypeStruct(x.shape, x.dtype)
+        check_sizes(settings.feedback.owner, {place.path: like})
+        codec = settings.rule(place.path, place.whole) if floats.is_float(x) else Identity()
+        return Leaf(place.path, like, codec)
+
+    leaves, nothing = list(map(leaf, places, arrays)), [None] * len(places)
+    inputs = step.inputs(leaves, arrays, [*nothing], [*nothing], settings.feedback, 0, salt)
+    return inputs._replace(units=units)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 import jax
@@ -43,12 +43,12 @@ class Rewrite:
         replay = Replay(self.plan, self._axis, traffic)
         return self._structure.unflatten(replay.run(self.plan.program.main, self._arrays))
 
-    def warn_of_uncompressed(self, exact: Collection[int] = ()) -> None:
-        """Names the large leaves that XLA will sum itself, but for those numbered in `exact`."""
+    def warn_of_uncompressed(self, lossy: Container[int]) -> None:
+        """Names the large leaves, of those numbered in `lossy`, that XLA will sum itself."""
         if self._axis.size == 1:
             return
         paths = [path_name(path) for path, _ in boxes.leaves_with_path(self._call.params)]
-        found = [(i, x) for i, x in self.plan.uncompressed(_WORTH_A_WARNING) if i not in exact]
+        found = [(i, x) for i, x in self.plan.uncompressed(_WORTH_A_WARNING) if i in lossy]
         if found:
             (i, step), more = found[0], len(found) - 1
             warnings.warn(

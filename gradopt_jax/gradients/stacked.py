@@ -71,7 +71,7 @@ def value_and_grad(
 
 def _in_parts(axis: Axis, call: Call) -> Result:
     rewrite = Rewrite(call, axis, call.arrays)
-    rewrite.warn_of_uncompressed()
+    rewrite.warn_of_uncompressed(range(len(call.arrays)))
     if rewrite.plan.divides_by_a_count():
         inputs.note_weighted_parts()
     value, found = rewrite.run()

@@ -12,16 +12,19 @@ from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import boxes
 from gradopt_jax.backend.tracing import jit_arrays
+from gradopt_jax.checks.arguments import check_static_count
 from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.codecs.base import BaseCodec
 from gradopt_jax.codecs.trees import CodecOrRule
 from gradopt_jax.gradients import fsdp, parts
 from gradopt_jax.gradients.call import Argnums, Call, Loss, Result
 from gradopt_jax.gradients.exchange import Exchange, Place, salt_from
+from gradopt_jax.gradients.parts import Parts
+from gradopt_jax.gradients.pieces import Pieces
 from gradopt_jax.gradients.rewrite import Rewrite
-from gradopt_jax.mesh import axes, shards
+from gradopt_jax.mesh import axes, hosts, shards
 from gradopt_jax.mesh.axes import Axis, AxisName
-from gradopt_jax.sync.settings import Settings, relative
+from gradopt_jax.sync.settings import Settings, check_local_replicas, relative
 from gradopt_jax.sync.wire import Wire
 
 
@@ -32,7 +35,9 @@ def synced_value_and_grad(
     *,
     argnums: Argnums = 0,
     has_aux: bool = False,
+    microbatches: int = 1,
     weight: Callable[[Any], jax.typing.ArrayLike] | None = None,
+    local_replicas: int | None = None,
     weights: CodecOrRule = None,
     per_layer: Callable[[str], bool] | None = None,
     min_size: int = 1024,
@@ -57,8 +62,14 @@ def synced_value_and_grad(
             codec`, or None to send everything exactly. For a coarser codec, use `all_reduce`.
         argnums: The position of the argument to differentiate, or a tuple of positions.
         has_aux: `fn` returns `(loss, aux)`.
-        weight: Where the axis is bound, `weight(batch)` is a replica's share in the means, such as
-            its token count. `batch` is the argument after the parameters. Plain `jit` needs none.
+        microbatches: Into how many pieces the argument after the parameters is split, to save
+            memory. The loss and the gradient are the pieces' means, and aux is stacked. The
+            gradient is sent once, and a key among the other arguments differs for each piece.
+        weight: `weight(piece)` is a piece's share in those means, such as its token count. Where
+            the axis is bound, it weights the replicas too.
+        local_replicas: How many neighbouring replicas share a fast link. They add up their
+            gradients exactly, and the codec serves only the link between such groups. By default
+            a group is a machine, or a TPU slice.
         weights: The codec or the rule for gathering sharded parameters. None is exact.
         per_layer: `per_layer(path)` says whether a leaf of stacked layers travels a layer at a
             time, which saves memory. By default the sharded leaves do.
@@ -84,43 +95,50 @@ def synced_value_and_grad(
         if given is not None and not callable(given):
             hint = " The codec for sharded parameters is `weights`." * (name == "weight")
             raise TypeError(f"{owner}: {name} must be a function, but it is {given!r}.{hint}")
-    exchange = Exchange(
+    check_static_count(owner, "microbatches", microbatches, 1)
+    check_local_replicas(owner, local_replicas)
+    pieces = Pieces(microbatches, weight)
+    one_level = Exchange(
         axis_name,
         _settings(owner, "codec", codec, min_size),
         _settings(owner, "weights", weights, min_size),
     )
 
     @functools.partial(jit_arrays, floats=False)
-    def compiled(call: Call, specs: _Specs) -> Result:
+    def compiled(call: Call, layout: _Layout) -> Result:
         axis = axes.find(axis_name, owner)
-        places = _places(exchange, axis, call, specs.each)
+        exchange = dataclasses.replace(one_level, local_replicas=layout.local_replicas)
+        places = _places(exchange, axis, call, layout.specs)
         if axis.bound:
-            return _on_replica(exchange, axis, call, places, weight)
-        return _on_whole_batch(exchange, axis, call, places, per_layer)
+            return _on_replica(exchange, axis, call, places, pieces)
+        return _on_whole_batch(exchange, axis, call, places, pieces, per_layer)
 
     def run(call: Call) -> Result:
         if axis_name is None:
-            return call.value_and_grad(call.arrays)
+            return pieces.mean(lambda own: own.value_and_grad(own.arrays), call)[0]
         axis = axes.find(axis_name, owner)
         kept = axis.names if axis.bound else ()
         specs = shards.specs_of(owner, call.params, param_specs, kept=kept, concrete=True)
         is_hidden = axis.bound or set(axis.names) & set(jax.sharding.get_abstract_mesh().auto_axes)
-        is_whole = param_specs is None and not any(map(exchange.sharded_over, specs))
+        is_whole = param_specs is None and not any(map(one_level.sharded_over, specs))
         if weights is not None and axis.size > 1 and is_hidden and is_whole:
             raise ValueError(
                 f"{owner}: `weights` is the codec for sharded parameters, but here their types "
                 "cannot show how they are sharded. Pass their PartitionSpecs as param_specs."
             )
-        return compiled(call, _Specs(tuple(specs)))
+        return compiled(
+            call, _Layout(tuple(specs), hosts.local_replicas(owner, axis, local_replicas))
+        )
 
     return loss.gradient_function(axis_name, run)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Specs:
-    """Each leaf's spec, as one static argument."""
+class _Layout:
+    """Each leaf's spec and the size of the replicas' groups, as one static argument."""
 
-    each: tuple[P, ...]
+    specs: tuple[P, ...]
+    local_replicas: int
 
 
 def _settings(owner: str, role: str, codec: CodecOrRule, min_size: int) -> Settings:
@@ -158,46 +176,74 @@ def _places(exchange: Exchange, axis: Axis, call: Call, specs: Sequence[P]) -> l
 
 
 def _on_whole_batch(
-    exchange: Exchange, axis: Axis, call: Call, places: list[Place], per_layer: Any
+    exchange: Exchange, axis: Axis, call: Call, places: list[Place], pieces: Pieces, per_layer: Any
 ) -> Result:
     """Runs the rewritten gradient under plain `jit`."""
     sharded = {i for i, x in enumerate(places) if axis.size > 1 and exchange.sharded_over(x.spec)}
     layered = {i for i, x in enumerate(places) if per_layer(x.path)} if per_layer else sharded
     arrays = dict(enumerate(call.arrays))
     arrays |= _exchanged(exchange.gather, places, {i: arrays[i] for i in sharded - layered})
+
+    def in_parts(call: Call) -> Result:
+        rewrite, by_layer = _traced(exchange, axis, call, places, arrays, sharded & layered)
+        plan, gradients = rewrite.plan, rewrite.gradients
+        small = plan.keep_small_sums_exact()
+        lossy = {i for i, x in enumerate(places) if exchange.is_lossy(exchange.gradients, x)}
+        rewrite.warn_of_uncompressed({i for i in lossy if gradients[i] not in small})
+        traffic = fsdp.Traffic(
+            plan,
+            exchange,
+            {rewrite.parameters[i]: places[i] for i in sorted(by_layer)},
+            {gradients[i]: places[i] for i in sorted(layered)},
+        )
+        value, found = rewrite.run(traffic)
+        found = list(map(parts.of, found))
+        if pieces.count == 1:
+            return value, found
+        # Nothing of a sharded gradient's full size is kept from one piece to the next.
+        sent = _totals(exchange, places, {i: found[i] for i in sorted(layered & sharded)}, value[0])
+        return value, [parts.of(sent.get(i, x)) for i, x in enumerate(found)]
+
+    (value, found), _ = pieces.mean(in_parts, call, axis)
+    return value, list(_totals(exchange, places, dict(enumerate(found)), value[0]).values())
+
+
+def _traced(
+    exchange: Exchange,
+    axis: Axis,
+    call: Call,
+    places: list[Place],
+    arrays: dict[int, jax.Array],
+    sharded: set[int],
+) -> tuple[Rewrite, set[int]]:
+    """Returns the traced gradient, and the numbers of the arrays that enter it sharded."""
     try:
-        rewrite = Rewrite(call, axis, list(arrays.values()))
+        return Rewrite(call, axis, list(arrays.values())), sharded
     except Exception as error:  # JAX's error for a sharding that it cannot infer is private.
-        if not (sharded & layered and jax.sharding.get_abstract_mesh().explicit_axes):
+        if not (sharded and jax.sharding.get_abstract_mesh().explicit_axes):
             raise
-        result = _on_whole_batch(exchange, axis, call, places, lambda _: False)
+        whole = arrays | _exchanged(exchange.gather, places, {i: arrays[i] for i in sharded})
+        rewrite = Rewrite(call, axis, list(whole.values()))
         warnings.warn(
             f"{call.loss.owner}: all layers are gathered at once, which takes more memory, because "
             f"JAX cannot run the model on sharded parameters: {str(error).splitlines()[0]}. Give "
             "that operation an out_sharding, or use Auto mesh axes.",
             stacklevel=1,
         )
-        return result
-    plan, gradients = rewrite.plan, rewrite.gradients
-    small = plan.keep_small_sums_exact()
-    lossy = [exchange.is_lossy(exchange.gradients, place) for place in places]
-    rewrite.warn_of_uncompressed({i for i, x in enumerate(gradients) if x in small or not lossy[i]})
-    value, found = rewrite.run(
-        fsdp.Traffic(
-            plan,
-            exchange,
-            {rewrite.parameters[i]: places[i] for i in sorted(layered & sharded)},
-            {gradients[i]: places[i] for i in sorted(layered)},
-        )
-    )
-    found = list(map(parts.of, found))
-    stacks = {i: x.stack for i, x in enumerate(found) if x.stack is not None}
-    totals = _exchanged(exchange.total, places, stacks, salt_from(value[0]))
-    for i, (_, rest) in enumerate(found):
+        return rewrite, set()
+
+
+def _totals(
+    exchange: Exchange, places: list[Place], found: dict[int, Parts], loss: jax.Array
+) -> dict[int, jax.Array]:
+    """Returns the gradients whose parts these are, sharded as their parameters."""
+    stacks = {i: x.stack for i, x in found.items() if x.stack is not None}
+    totals = _exchanged(exchange.total, places, stacks, salt_from(loss))
+    for i, (_, rest) in found.items():
         if rest is not None:
             rest = shards.placed(jnp.asarray(rest), places[i].spec)
             totals[i] = totals[i] + rest if i in totals else rest
-    return value, [totals[i] for i in range(len(places))]
+    return {i: totals[i] for i in found}
 
 
 def _exchanged(
@@ -209,15 +255,18 @@ def _exchanged(
 
 
 def _on_replica(
-    exchange: Exchange, axis: Axis, call: Call, places: list[Place], weight: Any
+    exchange: Exchange, axis: Axis, call: Call, places: list[Place], pieces: Pieces
 ) -> Result:
     """Takes one replica's gradient, and then the mean of all."""
-    share = None if weight is None else _share(axis, call, weight)
     arrays = dict(enumerate(call.arrays))
     sharded = {i: x for i, x in arrays.items() if exchange.sharded_over(places[i].spec)}
     arrays |= _exchanged(exchange.whole, places, sharded)
     # Were the parameters not typed as varying, JAX would sum their gradient itself, densely.
-    (loss, aux), grads = call.value_and_grad(axis.varying(list(arrays.values())))
+    own = axis.varying(list(arrays.values()))
+    ((loss, aux), grads), weight = pieces.mean(lambda x: x.value_and_grad(own), call, axis)
+    share = None
+    if weight is not None:
+        share = relative(Wire(axis).all_gather(weight), mean=True)[axis.index()]
     grads = list(exchange.mean(places, grads, share, salt_from(loss)))
     return (mean_loss(axis, loss, share), aux), grads
 
@@ -227,20 +276,3 @@ def mean_loss(axis: Axis, loss: jax.Array, share: jax.Array | None = None) -> ja
     wide = loss.astype(jnp.promote_types(loss.dtype, jnp.float32))
     wide = wide if share is None else jnp.where(share == 0, 0, share * wide)
     return Wire(axis).all_reduce(wide / axis.size).astype(loss.dtype)
-
-
-def _share(axis: Axis, call: Call, weight: Callable[[Any], Any]) -> jax.Array:
-    """Returns this replica's weight, where the weights' mean is 1."""
-    if call.batch_position is None:
-        raise TypeError(
-            f"{call.loss.owner}: weight(batch) needs a batch. Pass it by position after the "
-            "parameters."
-        )
-    own = jnp.asarray(weight(call.args[call.batch_position]), jnp.float32)
-    if own.size != 1:
-        raise ValueError(
-            f"{call.loss.owner}: weight(batch) must be one number, such as a count of tokens, but "
-            f"it has shape {own.shape}. Add it up."
-        )
-    weights = Wire(axis).all_gather(jax.lax.stop_gradient(own).reshape(()))
-    return relative(weights, mean=True)[axis.index()]

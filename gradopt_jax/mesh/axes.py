@@ -7,6 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 AxisName = Hashable
@@ -20,12 +21,14 @@ class Axis:
         bound: The code runs once a replica: in `shard_map`, `pmap` or `vmap`. Otherwise it runs
             under plain `jit`, and the axis is in the ambient mesh.
         checked: JAX tracks which values differ between replicas (`check_vma=True`).
+        groups: For one of an axis's `levels`, the replicas that take part in a collective together.
     """
 
     name: Any
     size: int
     bound: bool
     checked: bool
+    groups: tuple[tuple[int, ...], ...] | None = None
 
     @property
     def names(self) -> tuple[Hashable, ...]:
@@ -49,14 +52,39 @@ class Axis:
 
         return jax.tree.map(cast, tree)
 
-    def all_gather(self, x: jax.Array) -> jax.Array:
-        """Every replica's `x`, stacked, and typed as the same on all of them."""
-        if self.checked:
-            return lax.all_gather(self.varying(x), self.name, to="invarying")
-        return lax.all_gather(x, self.name)
+    def levels(self, local_replicas: int) -> tuple["Axis", ...]:
+        """Returns the axis within each run of `local_replicas` neighbours, and that across runs."""
+        grid = np.arange(self.size).reshape(-1, local_replicas)
+        return tuple(
+            dataclasses.replace(self, size=x.shape[1], groups=tuple(map(tuple, x.tolist())))
+            for x in (grid, grid.T)
+        )
 
     def index(self) -> jax.Array:
-        return jnp.asarray(0 if self.name is None else lax.axis_index(self.name))
+        index = jnp.asarray(0 if self.name is None else lax.axis_index(self.name))
+        if self.groups is None:
+            return index
+        stride = self.groups[0][1] if self.size > 1 else 1
+        return index // stride % self.size
+
+    def all_gather(self, x: jax.Array) -> jax.Array:
+        """Every replica's `x`, stacked. Over a whole axis it is typed as the same on all."""
+        if self.checked and self.groups is None:
+            return lax.all_gather(self.varying(x), self.name, to="invarying")
+        return lax.all_gather(x, self.name, axis_index_groups=self.groups)
+
+    def all_to_all(self, x: jax.Array) -> jax.Array:
+        return lax.all_to_all(x, self.name, 0, 0, axis_index_groups=self.groups)
+
+    def reduce_scatter(self, x: jax.Array) -> jax.Array:
+        return lax.psum_scatter(x, self.name, axis_index_groups=self.groups)
+
+    def all_reduce(self, x: jax.Array) -> jax.Array:
+        if not (self.checked and self.groups):
+            return lax.psum(x, self.name, axis_index_groups=self.groups)
+        # JAX has no checked `psum` over groups. Its two halves send the same bytes.
+        parts = jnp.pad(x.ravel(), (0, -x.size % self.size)).reshape(self.size, -1)
+        return self.all_gather(self.reduce_scatter(parts)).ravel()[: x.size].reshape(x.shape)
 
 
 def axis_names(axis_name: AxisName) -> tuple[Hashable, ...]:
@@ -109,7 +137,7 @@ def find(axis_name: AxisName, owner: str) -> Axis:
         situation = f"the mesh has the axes {quoted(known)}" if known else "no mesh is set"
         raise ValueError(
             f"{owner}: the axis {name} is unknown here, and {situation}. Call "
-            f"jax.set_mesh(jax.make_mesh((jax.device_count(),), ({name},))) first, or run inside "
+            f"jax.set_mesh(jax.sharding.Mesh(jax.devices(), ({name},))) first, or run inside "
             "a shard_map, pmap or vmap that names it. For no replicas, pass axis_name=None."
         )
     return axis

@@ -12,14 +12,14 @@ from jax import lax
 from gradopt_jax.checks.arguments import check_count
 from gradopt_jax.codecs.trees import CodecOrRule
 from gradopt_jax.compression import feedback
-from gradopt_jax.mesh import axes, inputs, layout
+from gradopt_jax.mesh import axes, hosts, inputs, layout
 from gradopt_jax.mesh.axes import Axis, AxisName
 from gradopt_jax.mesh.state_specs import is_placeholder, placeable
 from gradopt_jax.replicas import reduction
 from gradopt_jax.replicas.reduction import AllReduceState
 from gradopt_jax.replicas.sharded import Sharded, declared_specs
 from gradopt_jax.replicas.timing import Stopwatch
-from gradopt_jax.sync.settings import Settings
+from gradopt_jax.sync.settings import Settings, check_local_replicas
 from gradopt_jax.sync.wire import Wire
 
 
@@ -36,6 +36,7 @@ def all_reduce(
     param_specs: Any = None,
     equalize: bool = False,
     residual_dtype: Any = None,
+    local_replicas: int | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """Averages or sums the replicas' gradients, sending them compressed.
 
@@ -67,6 +68,9 @@ def all_reduce(
             whose codec is `Quantize` with at least 2 bits.
         residual_dtype: `jnp.bfloat16` halves the residual, which is then rounded without bias. By
             default it is at least float32.
+        local_replicas: How many neighbouring replicas share a fast link. They add up their
+            gradients exactly, and the codec serves only the link between such groups. By default
+            a group is a machine, or a TPU slice.
 
     Examples:
         >>> tx = gx.all_reduce("data", gx.Cast(jnp.bfloat16))
@@ -80,6 +84,7 @@ def all_reduce(
     if op not in ("mean", "sum"):
         raise ValueError(f'{owner}: op must be "mean" or "sum", but it is {op!r}.')
     check_count(owner, "warmup_steps", warmup_steps)
+    check_local_replicas(owner, local_replicas)
     settings = Settings.checked(owner, codec, error_feedback, min_size, seed, residual_dtype)
     chosen = settings.rule
     rule = (lambda path, like: chosen(path, like).equalized()) if equalize else chosen
@@ -126,11 +131,12 @@ def all_reduce(
             new = new._replace(distributed_totals=totals)
         return updates, new
 
-    @functools.partial(jax.jit, static_argnums=0)
+    @functools.partial(jax.jit, static_argnums=(0, 1))
     def step(
-        axis: Axis, gradients: optax.Updates, state: AllReduceState, weight: jax.Array | None
+        axis: Axis, local: int, gradients: optax.Updates, state: AllReduceState, weight: Any
     ) -> tuple[optax.Updates, AllReduceState]:
-        sharded = Sharded(owner, settings, axis, gradients, param_specs, lead=int(not axis.bound))
+        used = dataclasses.replace(settings, local_replicas=local)
+        sharded = Sharded(owner, used, axis, gradients, param_specs, lead=int(not axis.bound))
         return sharded.update(sync, gradients, state, weight)
 
     def update(
@@ -148,7 +154,9 @@ def all_reduce(
         inputs.check_reducible(owner, gradients)
         inputs.check_gradients(owner, axis, gradients, params)
         layout.check_replica_count(state.per_replica_residual, axis, owner)
-        return step(axis, gradients, state, inputs.replica_weight(owner, axis, replica_weight))
+        weight = inputs.replica_weight(owner, axis, replica_weight)
+        local = hosts.local_replicas(owner, axis, local_replicas)
+        return step(axis, local, gradients, state, weight)
 
     return optax.GradientTransformationExtraArgs(*placeable(init, update, axis_name))
 

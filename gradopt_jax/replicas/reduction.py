@@ -10,13 +10,13 @@ import optax
 from gradopt_jax.backend import ordering
 from gradopt_jax.checks.shapes import check_sizes
 from gradopt_jax.codecs.base import nbytes
-from gradopt_jax.compression import feedback, plan, slots, step
+from gradopt_jax.compression import feedback, slots, step
 from gradopt_jax.compression.stages import Scalars, Units
-from gradopt_jax.mesh import axes, layout
+from gradopt_jax.mesh import layout
 from gradopt_jax.mesh.axes import AxisName
 from gradopt_jax.stats.totals import CompressionTotals, DistributedTotals
 from gradopt_jax.sync import pipeline
-from gradopt_jax.sync.settings import Settings, relative, warn_of_dense_leaves
+from gradopt_jax.sync.settings import Settings, relative
 from gradopt_jax.sync.wire import Wire
 
 
@@ -91,18 +91,11 @@ def reduce(
     )
     inputs = inputs._replace(units=Units(replicas, settings.mean), scalars=scalars)
 
-    if settings.min_size is None:
-        groups = plan.groups(leaves)
-    else:
-        groups = plan.groups(leaves, replicas, settings.min_size)
-    if settings.min_size is not None and replicas > 1:
-        warn_of_dense_leaves(settings, leaves, groups, replicas)
-    shards = wire.over(axes.find(settings.shard_axes, "")) if settings.shard_axes else None
-    synced = pipeline.run(wire, groups, inputs, shards, active)
+    synced = pipeline.run(wire, settings, inputs, active)
 
     finite = synced.norms.finite
     original = nbytes([leaf.like for leaf in leaves if leaf.is_numeric])
-    sizes = state.compression_totals.with_sizes(original, sum(x.payload_bytes for x in groups))
+    sizes = state.compression_totals.with_sizes(original, synced.payload_bytes)
     traffic = state.distributed_totals.with_sync(finite & ~jnp.asarray(faulty))
     return structure.unflatten(synced.outputs), AllReduceState(
         step=optax.safe_increment(state.step),

@@ -1,13 +1,21 @@
 """`audit`: what a step sends and holds, read from the compiled program."""
 
 import dataclasses
+import html
+import math
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import jax
 
+from gradopt_jax.checks.shapes import path_name
+from gradopt_jax.codecs import floats
+from gradopt_jax.mesh import layout
 from gradopt_jax.reports.collectives import Collective, collectives
 from gradopt_jax.stats import display
+
+_ROWS = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -15,8 +23,7 @@ class Audit:
     """The cost of one call, for one device.
 
     Attributes:
-        collectives: One record for each collective in the program, with `kind`, `replicas`,
-            `buffer_bytes`, `times`, `conditional` and `bytes_sent`.
+        collectives: One `Collective` for each in the program.
         peak_bytes: Arguments, results and temporaries, less what donation lets them share. NaN if
             the backend does not say.
     """
@@ -34,23 +41,59 @@ class Audit:
         """What the others would send if each ran: all branches of a conditional added up."""
         return sum(each.bytes_sent for each in self.collectives if each.conditional)
 
+    @property
+    def host_bytes_sent(self) -> int:
+        """What a host sends to other hosts on every call, for all its devices together."""
+        return sum(each.host_bytes_sent for each in self.collectives if not each.conditional)
+
     def summary(self) -> str:
-        """The totals as lines of text."""
-        return display.text("Audit", self._totals())
+        """What goes uncompressed and why, the totals, and the largest collectives, as text."""
+        parts = *self._findings(), display.text("Audit", self._totals())
+        return "\n\n".join(parts + (display.text_table(self._cells()),) * bool(self.collectives))
 
     def _repr_html_(self) -> str:
-        return display.html("Audit", self._totals())
+        findings = "".join(f"<pre>{html.escape(x)}</pre>" for x in self._findings())
+        return findings + display.html("Audit", self._totals()) + display.html_table(self._cells())
+
+    def _findings(self) -> list[str]:
+        found: dict[str, list[Collective]] = {}
+        for each in self._largest_first():
+            if each.cause:
+                found.setdefault(each.cause, []).append(each)
+        return [
+            f"Uncompressed: {display.human_bytes(sum(x.bytes_sent for x in alike))} in "
+            f"{len(alike)} collective(s), most in the {alike[0].kind} from "
+            f"{alike[0].source or 'an unknown line'}.\n  {cause}"
+            for cause, alike in found.items()
+        ]
 
     def _totals(self) -> dict[str, float]:
-        names = "bytes_sent", "conditional_bytes_sent", "peak_bytes"
+        names = "bytes_sent", "host_bytes_sent", "conditional_bytes_sent", "peak_bytes"
         return {"collectives": len(self.collectives)} | {n: getattr(self, n) for n in names}
+
+    def _largest_first(self) -> list[Collective]:
+        return sorted(self.collectives, key=lambda x: (-x.host_bytes_sent, -x.bytes_sent))
+
+    def _cells(self) -> list[list[str]]:
+        rows = [
+            [
+                x.kind + " (conditional)" * x.conditional,
+                ", ".join(map(str, x.axes)),
+                display.human_bytes(x.bytes_sent),
+                display.human_bytes(x.host_bytes_sent) if x.leaves_host else "no",
+                x.source,
+            ]
+            for x in self._largest_first()[:_ROWS]
+        ]
+        return [["largest", "axes", "a device sends", "leaves the host", "source"], *rows]
 
 
 def audit(jitted_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Audit:
     """Compiles `jitted_fn` for these arguments, without running it, and reads off its cost.
 
     Args:
-        jitted_fn: The result of `jax.jit` or `jax.pmap`. Any other function is jitted first.
+        jitted_fn: The result of `jax.jit`, `jax.pmap`, `nnx.jit` or `eqx.filter_jit`. Any other
+            function is jitted first.
         *args: Its arguments, or their `jax.ShapeDtypeStruct`s.
         **kwargs: Likewise.
 
@@ -68,13 +111,28 @@ def audit(jitted_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Audit:
             "then its arguments, as in audit(step, params, state, batch)."
         )
     lower = jitted_fn.lower if hasattr(jitted_fn, "lower") else jax.jit(jitted_fn).lower
-    return audit_compiled(lower(*args, **kwargs).compile())
+    compiled = lower(*args, **kwargs).compile()
+    # Flax and Equinox wrap JAX's object.
+    return audit_compiled(getattr(compiled, "compiled", compiled))
 
 
 def audit_compiled(compiled: jax.stages.Compiled) -> Audit:
+    shardings = jax.tree.leaves_with_path((compiled.input_shardings, compiled.output_shardings))
+    meshes = (x.mesh for _, x in shardings if isinstance(x, jax.NamedSharding))
+    mesh = max(meshes, key=lambda x: x.size, default=None)
+    sizes = [math.prod(x.shape) for x in jax.tree.leaves(compiled.args_info) if floats.is_float(x)]
+    found = collectives(compiled.as_text() or "", mesh, sizes)
+    whole = [path for path, x in shardings if layout.is_per_replica(path) and x.is_fully_replicated]
+    if whole and any(x.kind == "all-gather" and x.cause for x in found):
+        warnings.warn(
+            f'audit: the step has "{path_name(whole[-1][1:])}" as replicated, but each replica has '
+            "its own, so it is gathered on every call. Place the state by "
+            "gradopt_jax.state_specs(state, axis_name).",
+            stacklevel=1,
+        )
     memory: Any = compiled.memory_analysis()
     peak = float("nan")
     if memory is not None:
         held = memory.argument_size_in_bytes + memory.output_size_in_bytes
         peak = held + memory.temp_size_in_bytes - memory.alias_size_in_bytes
-    return Audit(collectives(compiled.as_text() or ""), peak)
+    return Audit(found, peak)

@@ -1,11 +1,17 @@
-"""Counts the collectives of a compiled XLA program."""
+"""Finds the collectives of a compiled XLA program, and where each one's bytes go."""
 
 import dataclasses
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
-from gradopt_jax.backend import hlo
+import numpy as np
+
+from gradopt_jax.backend import hlo, replica_groups
+from gradopt_jax.mesh import hosts
+from gradopt_jax.reports import causes
 from gradopt_jax.sync import traffic
 
 _KINDS = (
@@ -19,6 +25,7 @@ _KINDS = (
 )
 # Signs that an instruction which is none of those sends data all the same.
 _OPAQUE = re.compile(r'replica_groups=|source_target_pairs=|"has_communication": ?true')
+_PACKAGE = str(Path(__file__).parents[1])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +38,10 @@ class Collective:
         buffer_bytes: The size of one device's operands.
         times: How often it runs in a call: more than once in a loop.
         conditional: It is in a branch, or in a loop of unknown length, so it may not run.
+        axes: The mesh axes along which those devices differ.
+        host_bytes_sent: What the busiest host sends to other hosts, over all the times it runs.
+        source: The line of your code that it came from, as "file:line", if the program says.
+        cause: If it sends something of a gradient's size uncompressed, the likely reason.
     """
 
     kind: str
@@ -38,62 +49,80 @@ class Collective:
     buffer_bytes: int
     times: int
     conditional: bool
+    axes: tuple[Hashable, ...]
+    host_bytes_sent: int
+    source: str
+    cause: str | None
 
     @property
     def bytes_sent(self) -> int:
         """What one device sends, over all the times it runs."""
         return self.times * traffic.bytes_sent(self.kind, self.buffer_bytes, self.replicas)
 
+    @property
+    def leaves_host(self) -> bool:
+        """Whether it crosses the link between machines, or between TPU slices."""
+        return self.host_bytes_sent > 0
 
-def collectives(text: str) -> tuple[Collective, ...]:
-    """The collectives between two or more devices, in the program's order."""
+
+def collectives(text: str, mesh: Any = None, sizes: Sequence[int] = ()) -> tuple[Collective, ...]:
+    """Returns the collectives between two or more devices, in the program's order.
+
+    Args:
+        mesh: The program's mesh, if it is known.
+        sizes: How many values each of its floating-point arguments has.
+    """
     program = hlo.Program(text)
     counts = re.findall(r"\b(?:num_partitions|replica_count)=(\d+)", text.partition("\n")[0])
-    devices = math.prod(map(int, counts))
+    devices, found = math.prod(map(int, counts)), []
+    for name, kind, each, times, conditional in _walk(program, program.entry, 1, False, set()):
+        groups = [x for x in replica_groups.of(each, devices) if len(set(x)) > 1]
+        if not groups:
+            continue
+        # A ragged all-to-all also takes its result's buffer and the offsets, which stay here.
+        operands = program.operands(name, each)[: 1 if kind.startswith("ragged") else None]
+        size, axes, leaving = sum(hlo.type_bytes(x.type) for x in operands), (), 0
+        if mesh is not None:
+            places = np.unravel_index(np.array(groups), mesh.axis_sizes)
+            axes = tuple(
+                x for x, at in zip(mesh.axis_names, places, strict=True) if np.ptp(at, 1).any()
+            )
+            leaving = times * traffic.leaving(kind, size, hosts.of(mesh.devices)[places])
+        frames = [x for x in program.frames(each) if not x[0].startswith(_PACKAGE)]
+        own = [x for x in frames if "-packages" not in x[0]] or frames
+        source, replicas = ":".join(own[0]) if own else "", len(groups[0])
+        cause = causes.of(kind, each, operands, replicas, sizes)
+        found.append(
+            Collective(kind, replicas, size, times, conditional, axes, leaving, source, cause)
+        )
+    return tuple(found)
 
-    def walk(name: str, times: int, conditional: bool, chains: set[str]) -> Iterator[Collective]:
-        for each in program.computations[name].values():
-            kind = each.operation.removesuffix("-start")
-            if kind in _KINDS:
-                # A TPU prints an overlapped collective in each of the fusions that it spans.
-                chain = re.search(r'chain_id="(\d+)"', each.rest)
-                if chain and chain[1] in chains:
-                    continue
-                chains.update(chain.groups() if chain else ())
-                # It also prints a reduce-scatter as an all-reduce and a slice, fused.
-                kind = "reduce-scatter" if name.startswith("%all-reduce-scatter") else kind
-                size = sum(hlo.type_bytes(x.type) for x in program.operands(name, each))
-                yield Collective(kind, _group_size(each.rest, devices), size, times, conditional)
-            elif each.operation.endswith(("-done", "-update")):
+
+def _walk(
+    program: hlo.Program, name: str, times: int, conditional: bool, chains: set[str]
+) -> Iterator[tuple[str, str, hlo.Instruction, int, bool]]:
+    """Yields each collective after its computation and kind, with its `times` and `conditional`."""
+    for each in program.computations[name].values():
+        kind = each.operation.removesuffix("-start")
+        if kind in _KINDS:
+            # A TPU prints an overlapped collective in each of the fusions that it spans.
+            chain = re.search(r'chain_id="(\d+)"', each.rest)
+            if chain and chain[1] in chains:
                 continue
-            elif _OPAQUE.search(each.rest) or (
-                kind == "send" and "is_host_transfer" not in each.rest
-            ):
-                raise ValueError(
-                    f"audit: the program's {each.name}, a {each.operation}, sends data in a way "
-                    "that audit cannot count. Audit a function that leaves this operation out."
-                )
-            else:
-                trips = program.trips(name, each) if kind == "while" else 1
-                unsure = conditional or kind == "conditional" or trips is None
-                for callee in each.callees:
-                    seen = chains if kind == "fusion" else set()
-                    yield from walk(callee, times * (trips or 1), unsure, seen)
-
-    return tuple(x for x in walk(program.entry, 1, False, set()) if x.replicas > 1)
-
-
-def _group_size(attributes: str, devices: int) -> int:
-    """XLA writes groups as lists, as a reshaped range, or as axes of a mesh."""
-    groups = attributes.partition("replica_groups=")[2]
-    if listed := re.match(r"\{\{([\d,]+)\}", groups):
-        return listed[1].count(",") + 1
-    if reshaped := re.match(r"\[\d+,(\d+)\]<=", groups):
-        return int(reshaped[1])
-    if meshed := re.match(r"mesh\[(.*?)\].*?\{(.*?)\}", groups):
-        sizes = dict(re.findall(r"'(.*?)'=(\d+)", meshed[1]))
-        used = re.findall(r"'(.*?)'(?::\(\d+\)(\d+))?", meshed[2])
-        return math.prod(int(part or sizes[name]) for name, part in used)
-    if groups and not groups.startswith("{}"):
-        raise ValueError(f"audit: it cannot read replica_groups={groups[:60]}. Try an older JAX.")
-    return devices
+            chains.update(chain.groups() if chain else ())
+            # It also prints a reduce-scatter as an all-reduce and a slice, fused.
+            kind = "reduce-scatter" if name.startswith("%all-reduce-scatter") else kind
+            yield name, kind, each, times, conditional
+        elif each.operation.endswith(("-done", "-update")):
+            continue
+        elif _OPAQUE.search(each.rest) or (kind == "send" and "is_host_transfer" not in each.rest):
+            raise ValueError(
+                f"audit: the program's {each.name}, a {each.operation}, sends data in a way "
+                "that audit cannot count. Audit a function that leaves this operation out."
+            )
+        else:
+            trips = program.trips(name, each) if kind == "while" else 1
+            unsure = conditional or kind == "conditional" or trips is None
+            for callee in each.callees if trips != 0 else ():
+                seen = chains if kind == "fusion" else set()
+                yield from _walk(program, callee, times * (trips or 1), unsure, seen)

@@ -1,6 +1,7 @@
 """`tune`: which codec pays on these links and these shapes."""
 
 import dataclasses
+import functools
 import math
 import statistics
 import time
@@ -88,6 +89,7 @@ def tune(
     *,
     gradients: optax.Updates | None = None,
     param_specs: Any = None,
+    local_replicas: int | None = None,
 ) -> Tuning:
     """Times an `all_reduce` with each codec, and a dense one, on the ambient mesh.
 
@@ -100,6 +102,7 @@ def tune(
         gradients: A sample, shaped like the parameters or stacked by `value_and_grad`. Without
             one, codecs are ranked by their error on random values.
         param_specs: As for `all_reduce`.
+        local_replicas: Likewise.
     """
     axes.check_axis_name("tune", axis_name)
     owner = axes.label("tune", axis_name)
@@ -113,7 +116,8 @@ def tune(
     has_gradient = jax.tree.map(floats.is_numeric, params)
     params, gradients = _only(has_gradient, params), _only(has_gradient, gradients)
     others = [c for c in (_CANDIDATES if codecs is None else codecs) if c not in (None, dense)]
-    txs = [(c, all_reduce(axis_name, c, param_specs=param_specs)) for c in (dense, *others)]
+    reducer = functools.partial(all_reduce, param_specs=param_specs, local_replicas=local_replicas)
+    txs = [(c, reducer(axis_name, c)) for c in (dense, *others)]
     stacked = _stacked(owner, params, gradients, axis, param_specs)
     likes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), params)
     trials = [_try(codec, tx, tx.init(params), likes, stacked) for codec, tx in txs]

@@ -10,6 +10,19 @@ from gradopt_jax.checks.arguments import unknown
 from gradopt_jax.stats import counter, records, search, totals
 
 
+def _on_all(x: Any) -> jax.Array:
+    """Returns `x` with all replicas' entries on each device, so that any process can print it."""
+    mesh = x.sharding.mesh if _is_placed(x) else jax.typeof(x).sharding.mesh
+    if not x.ndim or mesh.empty or mesh.manual_axes:
+        return x
+    place = jax.sharding.reshard if mesh.explicit_axes else jax.lax.with_sharding_constraint
+    return place(x, jax.NamedSharding(mesh, jax.P()))
+
+
+def _is_placed(x: jax.Array) -> bool:
+    return not isinstance(x, jax.core.Tracer) and isinstance(x.sharding, jax.NamedSharding)
+
+
 class _Kind(NamedTuple):
     prefix: str
     field: str
@@ -18,7 +31,7 @@ class _Kind(NamedTuple):
     kept_by: str
 
     def read(self, holder: search.Holder, *args: Any) -> Any:
-        return self.record(self.totals(**holder.entries(self.field)), *args)
+        return jax.tree.map(_on_all, self.record(self.totals(**holder.entries(self.field)), *args))
 
     def only(self, state: Any, owner: str) -> search.Holder:
         return search.only(state, self.field, owner, "such statistics", self.kept_by)
@@ -116,6 +129,7 @@ def last_norms(state: Any, before: Any = None) -> dict[str, jax.Array]:
     if not rows:
         return {}
     each = jnp.take_along_axis(last, jnp.stack(list(rows.values()), -1), -1)
+    each = _on_all(each)
     return dict(zip(rows, jnp.unstack(each, axis=-1), strict=True))
 
 

@@ -1,9 +1,10 @@
 """One sync, as one device runs it: plan, start, exchange, finish and commit."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from gradopt_jax.backend import ordering, sums, tiles
 from gradopt_jax.codecs import floats
@@ -12,8 +13,10 @@ from gradopt_jax.compression import plan, step
 from gradopt_jax.compression.feedback import Slots
 from gradopt_jax.compression.plan import Group
 from gradopt_jax.compression.step import Inputs
+from gradopt_jax.mesh import axes
 from gradopt_jax.stats.norms import StepNorms
-from gradopt_jax.sync import routes
+from gradopt_jax.sync import levels, routes
+from gradopt_jax.sync.settings import Settings
 from gradopt_jax.sync.wire import Wire
 
 
@@ -24,41 +27,70 @@ class Synced(NamedTuple):
     residuals: Slots
     factors: Slots
     norms: StepNorms
+    payload_bytes: int
 
 
-def run(
-    wire: Wire,
-    groups: Sequence[Group],
-    inputs: Inputs,
-    shards: Wire | None = None,
-    active: Any = None,
-) -> Synced:
+def run(wire: Wire, settings: Settings, inputs: Inputs, active: Any = None) -> Synced:
     """The replicas' mean or sum, and what this replica keeps for the next step.
 
     Args:
-        shards: The wire between the devices of one replica, if its leaves are sharded.
         active: If it is false, the outputs are zeros and nothing is kept.
     """
-    buckets = plan.buckets(groups)
+    count = settings.local_replicas
+    if not (chosen := levels.members(inputs, count)):
+        return _one_level(wire, settings, inputs, active)
+    slices = levels.Slices(wire, count, inputs, chosen)
+    own, across = slices.inputs, slices.wire
+    groups = settings.planned(own.leaves, across.axis.size, count, only=set(chosen))
+    groups, merged, squares = _exchanged(across, plan.buckets(groups), own)
+    outputs = step.finish(groups, own, merged, active)
+    norms = _with_overflow(step.norms(groups, own, squares), groups, own, merged, outputs)
+    errors = step.commit(groups, own, merged, outputs, jnp.bool_(True))
+
+    rest = _one_level(wire, settings, inputs, active, set(chosen), norms)
+    valid, outputs = _is_valid(rest.norms, active), slices.gathered(outputs, rest.outputs)
+    return Synced(
+        outputs,
+        slices.residuals(errors, rest.residuals, valid),
+        step.next_factors(groups, own._replace(factors=rest.factors), merged, outputs, valid),
+        rest.norms,
+        rest.payload_bytes + count * sum(x.payload_bytes for x in groups),
+    )
+
+
+def _one_level(
+    wire: Wire,
+    settings: Settings,
+    inputs: Inputs,
+    active: Any,
+    done: Collection[int] = (),
+    done_norms: StepNorms | None = None,
+) -> Synced:
+    """Syncs the leaves that are not `done`, and adds this device's norms of those to the step's."""
+
+    def own_norms(squares: Sequence[jax.Array]) -> StepNorms:
+        norms = step.norms(groups, inputs, squares)
+        return norms if done_norms is None else jax.tree.map(jnp.add, norms, done_norms)
+
+    wanted = set(range(len(inputs.leaves))).difference(done)
+    buckets = plan.buckets(settings.planned(inputs.leaves, wire.axis.size, only=wanted))
     # The norms travel with the last bucket that is all-reduced, if there is one.
     closing = next((x for x in buckets[::-1] if x[0].kind.route in routes.ADDING), [])
-    others = [bucket for bucket in buckets if bucket is not closing]
-    exchanged = [routes.exchange(wire, x, inputs, routes.start(wire, x, inputs)) for x in others]
-    groups = [group for bucket in (*others, closing) for group in bucket]
-    merged = [x for each in exchanged for x in each.merged]
-    squares = [x for each in exchanged for x in each.squares]
+    groups, merged, squares = _exchanged(wire, [x for x in buckets if x is not closing], inputs)
+    groups += closing
     if closing:
         started = routes.start(wire, closing, inputs)
-        own = step.norms(groups, inputs, squares + [each.squares for each in started])
+        own = own_norms(squares + [each.squares for each in started])
         last, norms = routes.add(wire, closing, inputs, started, own)
         merged += last
     else:
-        norms = wire.all_reduce(step.norms(groups, inputs, squares))
+        norms = wire.all_reduce(own_norms(squares))
 
     outputs = step.finish(groups, inputs, merged, active)
-    norms = norms._replace(input=norms.input + _overflow(groups, inputs, merged, outputs))
-    norms = shards.all_reduce(norms) if shards else norms
-    valid = norms.finite if active is None else norms.finite & active
+    norms = _with_overflow(norms, groups, inputs, merged, outputs)
+    if settings.shard_axes:
+        norms = wire.over(axes.find(settings.shard_axes, "")).all_reduce(norms)
+    valid = _is_valid(norms, active)
     residuals = step.commit(groups, inputs, merged, outputs, valid)
     if tiles.is_gpu() and any(map(floats.is_narrow, jax.tree.leaves(residuals))):
         # A GPU would write narrow residuals last of all, and so hold the gradients until the
@@ -66,15 +98,34 @@ def run(
         residuals, results = ordering.stored((residuals, [each.result for each in merged]))
         merged = [each._replace(result=x) for each, x in zip(merged, results, strict=True)]
         outputs = step.finish(groups, inputs, merged, active)
-    return Synced(
-        outputs, residuals, step.next_factors(groups, inputs, merged, outputs, valid), norms
+    factors = step.next_factors(groups, inputs, merged, outputs, valid)
+    return Synced(outputs, residuals, factors, norms, sum(x.payload_bytes for x in groups))
+
+
+def _exchanged(
+    wire: Wire, buckets: Sequence[plan.Bucket], inputs: Inputs
+) -> tuple[list[Group], list[Any], list[jax.Array]]:
+    """Returns the buckets' groups, with each one's result and `Started.squares`."""
+    exchanged = [routes.exchange(wire, x, inputs, routes.start(wire, x, inputs)) for x in buckets]
+    return (
+        [group for bucket in buckets for group in bucket],
+        [x for each in exchanged for x in each.merged],
+        [x for each in exchanged for x in each.squares],
     )
 
 
-def _overflow(
-    groups: Sequence[Group], inputs: Inputs, merged: Sequence[Any], outputs: list[Any]
-) -> jax.Array | float:
-    """Returns NaN if adding up the replicas gave a value that is not finite, and else 0.
+def _is_valid(norms: StepNorms, active: Any) -> jax.Array:
+    return norms.finite if active is None else norms.finite & active
+
+
+def _with_overflow(
+    norms: StepNorms,
+    groups: Sequence[Group],
+    inputs: Inputs,
+    merged: Sequence[Any],
+    outputs: list[Any],
+) -> StepNorms:
+    """Returns `norms`, marked as not finite if adding up the replicas gave such a value.
 
     For a mean only the dense groups are checked, since an encoded mean cannot overflow.
     """
@@ -83,4 +134,5 @@ def _overflow(
         outputs = [
             each.result["values"] for group, each in pairs if group.kind.route is Route.DENSE
         ]
-    return sum(sums.fault(floats.widen(x)) for x in outputs if floats.is_numeric(x))
+    faults = (sums.fault(floats.widen(x)) for x in jax.tree.leaves(outputs) if floats.is_numeric(x))
+    return norms._replace(input=norms.input + sum(faults))

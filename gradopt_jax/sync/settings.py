@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ from gradopt_jax.checks.arguments import check_count, check_static_count
 from gradopt_jax.codecs import floats, trees
 from gradopt_jax.codecs.base import Route
 from gradopt_jax.codecs.trees import Leaf
-from gradopt_jax.compression import feedback
+from gradopt_jax.compression import feedback, plan
 from gradopt_jax.compression.feedback import Setting
 
 _WORTH_A_WARNING = 2**15
@@ -27,6 +27,7 @@ class Settings:
         decay: What the residual is multiplied by before it is added.
         shard_axes: The bound mesh axes, other than the replicas', over which leaves are split.
         layouts: By path, the fields of `Leaf` that say how it lies along those axes.
+        local_replicas: How many neighbouring replicas first add up their gradients exactly.
         warned: The leaves that the user has been told go dense.
     """
 
@@ -38,6 +39,7 @@ class Settings:
     decay: float | jax.Array | None = None
     shard_axes: tuple[Hashable, ...] = ()
     layouts: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    local_replicas: int = 1
     warned: set[str] = dataclasses.field(default_factory=set)
 
     @classmethod
@@ -60,9 +62,20 @@ class Settings:
         leaves = trees.describe(tree, self.rule)
         return [dataclasses.replace(x, **self.layouts.get(x.path, {})) for x in leaves]
 
+    def planned(
+        self, leaves: Sequence[Leaf], replicas: int, shards: int = 1, **options: Any
+    ) -> list[plan.Group]:
+        """Returns `plan.groups`, for arrays that are each one of so many `shards` of a leaf."""
+        if self.min_size is None:
+            return plan.groups(leaves)
+        groups = plan.groups(leaves, replicas, -(-self.min_size // shards), **options)
+        if replicas > 1:
+            _warn_of_dense_leaves(self, leaves, groups, replicas)
+        return groups
 
-def warn_of_dense_leaves(
-    settings: Settings, leaves: list[Leaf], groups: Any, replicas: int
+
+def _warn_of_dense_leaves(
+    settings: Settings, leaves: Sequence[Leaf], groups: list[plan.Group], replicas: int
 ) -> None:
     """Says once which large leaves go dense although the user chose a codec for them."""
     least = max(_WORTH_A_WARNING, settings.min_size or 0)
@@ -79,6 +92,11 @@ def warn_of_dense_leaves(
             f"not by {leaf.codec!r}, because {reason}, or have a rule return None for this leaf.",
             stacklevel=1,
         )
+
+
+def check_local_replicas(owner: str, given: int | None) -> None:
+    if given is not None:
+        check_static_count(owner, "local_replicas", given, 1)
 
 
 def relative(weights: jax.Array, mean: bool) -> jax.Array:

@@ -16,15 +16,28 @@ from gradopt_jax.compression import plan, step
 from gradopt_jax.compression.plan import Bucket, Group
 from gradopt_jax.compression.stages import Collected, Merged, Terms
 from gradopt_jax.compression.step import Inputs
-from gradopt_jax.sync import routes
+from gradopt_jax.sync import levels, routes
+from gradopt_jax.sync.settings import Settings
 from gradopt_jax.sync.wire import Wire
 
 # Along each axis. To read all values would be another pass over the gradient.
 _SAMPLES = 5
 
 
-def average(wire: Wire, groups: Sequence[Group], inputs: Inputs) -> list[Any]:
+def average(wire: Wire, settings: Settings, inputs: Inputs) -> list[Any]:
     """The replicas' mean, with the same bits on all."""
+    count = settings.local_replicas
+    chosen = levels.members(inputs, count)
+    others = set(range(len(inputs.leaves))).difference(chosen)
+    outputs = _average(wire, settings.planned(inputs.leaves, wire.axis.size, only=others), inputs)
+    if not chosen:
+        return outputs
+    slices = levels.Slices(wire, count, inputs, chosen)
+    groups = settings.planned(slices.inputs.leaves, slices.wire.axis.size, count, only=set(chosen))
+    return slices.gathered(_average(slices.wire, groups, slices.inputs), outputs)
+
+
+def _average(wire: Wire, groups: Sequence[Group], inputs: Inputs) -> list[Any]:
     ordered, merged = [], []
     inputs = inputs._replace(units=inputs.units._replace(rounds_own=tiles.is_gpu()))
     for bucket in plan.buckets(groups):
@@ -35,23 +48,37 @@ def average(wire: Wire, groups: Sequence[Group], inputs: Inputs) -> list[Any]:
     return ordering.stored_on_cpu(step.finish(ordered, inputs, merged))
 
 
-def gather(wire: Wire, groups: Sequence[Group], inputs: Inputs) -> list[Any]:
+def gather(wire: Wire, settings: Settings, inputs: Inputs) -> list[Any]:
     """Each replica's shard of each leaf, decoded and stacked. Its own is decoded too."""
 
     def decoded(payloads: list[Any]) -> list[Any]:
         return step.finish(groups, inputs, [Merged(None, x) for x in payloads])
 
-    own = _seeded(list(groups), inputs) if groups else inputs
+    groups = _for_shards(settings, inputs, wire.axis.size)
+    own = _seeded(groups, inputs) if groups else inputs
     own = own._replace(seed=noise.fold_in(own.seed, wire.axis.index()))
-    return jax.vmap(decoded)(wire.all_gather([x.payload for x in step.start(groups, own)]))
+    payloads = [x.payload for x in step.start(groups, own)]
+    if settings.local_replicas == 1:
+        return jax.vmap(decoded)(wire.all_gather(payloads))
+    # A shard reaches another group once, at its peer there, which passes it on.
+    local, across = wire.levels(settings.local_replicas)
+    arrived = local.all_gather(across.all_gather(payloads))
+    return jax.vmap(decoded)(jax.tree.map(lambda x: lax.collapse(x.swapaxes(0, 1), 0, 2), arrived))
 
 
-def scatter(
-    wire: Wire, groups: Sequence[Group], inputs: Inputs, stacked: Sequence[Terms]
-) -> list[Any]:
+def scatter(wire: Wire, settings: Settings, inputs: Inputs, stacked: Sequence[Terms]) -> list[Any]:
     """This replica's shard of the mean, given each leaf's gradient as a stack of shards."""
+    count = wire.axis.size
+    if settings.local_replicas > 1:
+        local, wire = wire.levels(settings.local_replicas)
+        by_place = jax.tree.map(
+            lambda x: x.reshape(wire.axis.size, local.axis.size, *x.shape[1:]).swapaxes(0, 1),
+            dict(enumerate(stacked)),
+        )
+        sums, inputs = levels.added_up(local, inputs, by_place)
+        stacked = list(map(Terms, sums.values()))
     ordered, merged = [], []
-    for bucket in plan.buckets(groups):
+    for bucket in plan.buckets(_for_shards(settings, inputs, count)):
 
         def encoded(terms: Sequence[Terms], seed: jax.Array, bucket: Bucket = bucket) -> Any:
             own = inputs._replace(terms=terms, seed=seed)
@@ -67,6 +94,11 @@ def scatter(
         merged += step.with_marks(bucket, inputs, results, zero_rows.union(marks))
         ordered += bucket
     return step.finish(ordered, inputs, merged)
+
+
+def _for_shards(settings: Settings, inputs: Inputs, count: int) -> list[Group]:
+    """Plans for shards. Each payload travels whole to one peer, as between two replicas."""
+    return settings.planned(inputs.leaves, min(inputs.units.replicas, 2), count, parts=False)
 
 
 def fingerprint(arrays: Sequence[jax.Array]) -> jax.Array:

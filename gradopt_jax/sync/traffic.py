@@ -2,6 +2,8 @@
 
 import fractions
 
+import numpy as np
+
 
 def bytes_sent(kind: str, buffer_bytes: int, replicas: int) -> int:
     """The bytes that one replica sends, given the size of its own operand.
@@ -14,6 +16,24 @@ def bytes_sent(kind: str, buffer_bytes: int, replicas: int) -> int:
         "all-reduce": 2 * others,
         "all-gather": replicas - 1,
         "all-to-all": others,
+        "ragged-all-to-all": others,
         "reduce-scatter": others,
     }
     return round(buffer_bytes * factors.get(kind, 1))
+
+
+def leaving(kind: str, buffer_bytes: int, hosts: np.ndarray) -> int:
+    """The bytes that the busiest host sends to others.
+
+    An all-to-all sends straight to each peer, and a permutation from the first of a pair to the
+    second. In the other collectives, each replica sends to the next one of a ring.
+
+    Args:
+        hosts: A row for each group of replicas, with the host of each.
+    """
+    replicas = hosts.shape[1]
+    shifts = range(1, replicas) if kind.endswith("all-to-all") else [1]
+    shares = np.mean([hosts != np.roll(hosts, -shift, 1) for shift in shifts], axis=0)
+    shares[:, 1:] *= not kind.endswith(("permute", "broadcast"))
+    busiest = np.bincount(hosts.ravel(), shares.ravel()).max()
+    return round(busiest * bytes_sent(kind, buffer_bytes, replicas))

@@ -18,20 +18,27 @@ from gradopt_jax.stats import counter
 from gradopt_jax.sync import traffic
 
 BUFFER_BYTES = 32 * 2**20
+SCOPE, WITHIN_GROUP = "gradopt_jax_wire", "gradopt_jax_group"
+"""The names by which `audit` knows these collectives, and those on a group's fast link."""
 
 
 class Wire:
     """The collectives of one trace. With one replica, none is emitted."""
 
-    def __init__(self, axis: Axis) -> None:
-        self.axis = axis
+    def __init__(self, axis: Axis, scope: str = SCOPE) -> None:
+        self.axis, self._scope = axis, scope
         self._sent: list[tuple[str, Any, int]] = []
 
-    def over(self, axis: Axis) -> "Wire":
+    def over(self, axis: Axis, scope: str = SCOPE) -> "Wire":
         """A wire along another axis, whose traffic counts with this one's."""
-        other = Wire(axis)
+        other = Wire(axis, scope)
         other._sent = self._sent
         return other
+
+    def levels(self, local_replicas: int) -> tuple["Wire", "Wire"]:
+        """The wire within this replica's group, and that to its peers in the other groups."""
+        local, across = self.axis.levels(local_replicas)
+        return self.over(local, WITHIN_GROUP), self.over(across)
 
     @property
     def collectives(self) -> int:
@@ -49,7 +56,11 @@ class Wire:
 
     def all_reduce(self, tree: Any) -> Any:
         """The sum of `tree` over the replicas."""
-        return self._run("all-reduce", lambda x: lax.psum(x, self.axis.name), tree)
+        return self._run("all-reduce", self.axis.all_reduce, tree)
+
+    def reduce_scatter(self, tree: Any) -> Any:
+        """The sum of row i of each array over the replicas, for replica i."""
+        return self._run("reduce-scatter", self.axis.reduce_scatter, tree)
 
     def all_gather(self, tree: Any) -> Any:
         """Every replica's `tree`, stacked on a new first axis."""
@@ -57,7 +68,7 @@ class Wire:
 
     def all_to_all(self, tree: Any) -> Any:
         """Sends row i of each array to replica i. Row i of the result is from replica i."""
-        return self._move("all-to-all", lambda x: lax.all_to_all(x, self.axis.name, 0, 0), tree)
+        return self._move("all-to-all", self.axis.all_to_all, tree)
 
     def _move(self, kind: str, collective: Callable[[jax.Array], jax.Array], tree: Any) -> Any:
         """Moves arrays of any dtypes as unsigned integers, which no backend widens or rounds."""
@@ -71,7 +82,8 @@ class Wire:
         arrays, structure = jax.tree.flatten(tree)
         # `before` counts the leading axes of an operand that number the replicas, and `after` is
         # the shape of those axes in a result.
-        before, after = int(kind == "all-to-all"), (self.axis.size,) * (kind != "all-reduce")
+        before = int(kind in ("all-to-all", "reduce-scatter"))
+        after = (self.axis.size,) * (kind in ("all-to-all", "all-gather"))
         results = [
             jnp.zeros((*after, *x.shape[before:]), x.dtype) if not x.size else x for x in arrays
         ]
@@ -81,7 +93,8 @@ class Wire:
                 self._sent.append((kind, jax.typeof(buffer), self.axis.size))
             elif not self.axis.checked:
                 return buffer.reshape(*after, *buffer.shape[before:])
-            return collective(self.axis.varying(buffer))
+            with jax.named_scope(self._scope):
+                return collective(self.axis.varying(buffer))
 
         if kind == "all-gather":
             send = functools.partial(collectives.padded, send)
@@ -89,7 +102,7 @@ class Wire:
             if len(members) == 1:
                 results[members[0]] = send(arrays[members[0]])
                 continue
-            parts = [arrays[i].reshape(*after[:before], -1) for i in members]
+            parts = [arrays[i].reshape(*arrays[i].shape[:before], -1) for i in members]
             ends = list(itertools.accumulate(x.shape[-1] for x in parts))
             arrived = jnp.split(send(jnp.concatenate(parts, axis=-1)), ends[:-1], axis=-1)
             for i, x in zip(members, arrived, strict=True):

@@ -109,6 +109,35 @@ def test_it_equals_jax_on_two_axes_with_constraints(kind, axis, layout):
         )
 
 
+@pytest.mark.parametrize(
+    ("axis", "layout"),
+    [
+        (("data", "other"), specs(("data", "other")) | {"embed": P()}),
+        (("data", "other"), specs("other")),
+        (("data", "other"), specs("data")),
+        (("data", "other"), specs(None)),
+        ("data", specs("data", "other")),
+    ],
+    ids=["all", "within a group", "across groups", "replicated", "model"],
+)
+def test_in_two_levels_it_equals_jax(axis, layout):
+    codecs = {"codec": gx.Quantize(24), "weights": gx.Quantize(24), "min_size": 64}
+    with jax.set_mesh(mesh(AxisType.Auto, data=4, other=2)):
+        local = 2 if axis == "data" else 4
+        found = synced(model, axis, layout, AxisType.Auto, local_replicas=local, **codecs)[1]
+    assert_close(found, expected(), 1e-4)
+
+
+def test_a_weight_reaches_another_group_once():
+    settings = {"codec": gx.Quantize(4), "weights": gx.Quantize(8), "per_layer": lambda _: False}
+    layout = specs("data") | {"embed": P()}
+    with jax.set_mesh(mesh_of(8, AxisType.Auto)):
+        compiled, _ = synced(model, "data", layout, AxisType.Auto, local_replicas=4, **settings)
+    between = sum(x.bytes_sent for x in audit_compiled(compiled).collectives if x.replicas == 2)
+    # Half of the 8-bit weights and half of the 4-bit gradients belong to the other group.
+    assert 0.75 < 4 * between / (2 * PARAMS["layers"]["up"].size) < 0.8
+
+
 def test_codecs_shrink_both_directions_beside_a_model_axis():
     def run(**codecs):
         compiled, (_, grads) = synced(

@@ -111,6 +111,19 @@ def test_rounding_is_unbiased_and_the_replicas_agree(codec, dtype, fewer):
     assert sent < 1.5 * params.nbytes / fewer
 
 
+@each("check_vma", [None, True])
+def test_in_two_levels_rounding_is_unbiased_and_the_replicas_agree(check_vma):
+    params, batch = normal((65, 63)), normal((4, 65, 63), 1)
+    grad_fn = gx.synced_value_and_grad(linear, "data", gx.Quantize(4), local_replicas=2)
+    if check_vma:
+        grad_fn = jax.shard_map(grad_fn, in_specs=(P(), P("data")), out_specs=P())
+    with jax.set_mesh(mesh_of(4, AxisType.Auto)):
+        step = jax.jit(lambda scale: grad_fn(params * scale, batch)[1])
+        grads = [step(1.05**i).block_until_ready() for i in range(64)]
+    errors = np.float64(grads) - batch.mean(0)
+    assert len(copies(grads[0])) == 1 and 0 < errors.mean(0).std() < errors.std() / 5
+
+
 @each("codec", [None, gx.Quantize(4), EveryOther()])
 @each("spec", [P(), P(None, "data")])
 def test_a_nan_on_one_replica_reaches_the_gradient(codec, spec):

@@ -1,14 +1,19 @@
 """`audit`, on programs whose cost is known by construction."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
-from support import mesh_of
+from support import import_nnx, mesh_of
 
 import gradopt_jax as gx
+from gradopt_jax.backend import hlo, replica_groups
+from gradopt_jax.mesh import hosts
 from gradopt_jax.reports.collectives import collectives
 
 pytestmark = pytest.mark.versions
@@ -36,6 +41,7 @@ def psum(x):
         (lambda x: lax.ppermute(x, "data", [(i, (i + 1) % 4) for i in range(4)]), 1),
         (lambda x: lax.fori_loop(0, 5, lambda _, x: psum(jnp.sin(x)), x), 7.5),
         (jnp.sin, 0),
+        (lambda x: lax.ppermute(x, "data", [(i, i) for i in range(4)]), 0),
     ],
 )
 def test_bytes_are_counted_by_kind_and_by_trip(body, factor):
@@ -60,7 +66,8 @@ def test_collectives_that_the_compiler_adds_are_found_with_their_groups():
     with jax.set_mesh(jax.make_mesh((2, 4), ("a", "b"))):
         x = jnp.ones((8, 8), out_sharding=P("a", "b"))
         sizes = [gx.audit(lambda x, axis=axis: x.sum(axis), x).collectives for axis in (0, 1)]
-    assert [[(c.replicas, c.buffer_bytes) for c in each] for each in sizes] == [[(2, 8)], [(4, 16)]]
+    found = [[(c.replicas, c.buffer_bytes, c.axes) for c in each] for each in sizes]
+    assert found == [[(2, 8, ("a",))], [(4, 16, ("b",))]]
 
 
 def test_pmap_and_peak_bytes():
@@ -81,3 +88,105 @@ def test_a_program_that_cannot_be_read_is_not_counted_as_zero(line, message):
     text = f"ENTRY %main (x: f32[8]) -> f32[8] {{\n  %x = f32[8] parameter(0)\n  ROOT {line}\n}}"
     with pytest.raises(ValueError, match=message):
         collectives(text)
+
+
+def test_a_ragged_all_to_all_counts_only_its_input():
+    text = """ENTRY %main (x: f32[64]) -> f32[64] {
+  %x = f32[64]{0} parameter(0)
+  %n = s64[4]{0} parameter(1)
+  ROOT %y = f32[64]{0} ragged-all-to-all(%x, %x, %n, %n, %n, %n), replica_groups={{0,1,2,3}}
+}"""
+    assert collectives(text)[0].bytes_sent == 192
+
+
+@pytest.mark.parametrize(
+    ("text", "groups"),
+    [
+        ("{{0,3},{2,1}}", [[0, 3], [2, 1]]),
+        ("[2,2]<=[4]", [[0, 1], [2, 3]]),
+        ("[3,2]<=[2,3]T(1,0)", [[0, 3], [1, 4], [2, 5]]),
+        ("mesh['a'=2,'b'=3] {'a'}", [[0, 3], [1, 4], [2, 5]]),
+        ("mesh['a'=2,'b'=2] {'b','a'}", [[0, 2, 1, 3]]),
+        ("mesh['a'=8] {'a':(2)2}", [[0, 2], [1, 3], [4, 6], [5, 7]]),
+        ("mesh['a'=2,'b'=2], device_ids=([2,2]T(1,0)) {'b'}", [[0, 2], [1, 3]]),
+        ("mesh['a'=2,'b'=2], device_ids=(3,1,0,2) {'b'}", [[3, 1], [0, 2]]),
+    ],
+    ids=range(8),
+)
+def test_each_form_of_groups_is_read(text, groups):
+    rest = f"%x), replica_groups={text}, metadata={{op_name='psum'}}"
+    assert replica_groups.of(hlo.Instruction("%y", "f32[]", "all-reduce", rest), 8) == groups
+
+
+@pytest.mark.parametrize(
+    ("body", "factor"),
+    [
+        (psum, 1.5),
+        (lambda x: lax.all_to_all(x, "data", 0, 0), 1),
+        (lambda x: lax.psum(x, "data", axis_index_groups=[[0, 1], [2, 3]]), 0),
+        (lambda x: lax.psum(x, "data", axis_index_groups=[[0, 2], [1, 3]]), 2),
+        (lambda x: lax.ppermute(x, "data", [(0, 2), (1, 3), (2, 0)]), 2),
+    ],
+)
+def test_what_leaves_a_host_is_counted_for_all_its_devices(monkeypatch, body, factor):
+    monkeypatch.setattr(hosts, "of", np.vectorize(lambda device: device.id // 2))
+    report = audited(body)
+    assert report.host_bytes_sent == factor * LOCAL_BYTES
+    assert [x.leaves_host for x in report.collectives] == [factor > 0]
+
+
+W, X = np.ones((64, 64), np.float32), np.ones((8, 64), np.float32)
+
+
+def loss(w, x):
+    return jnp.tanh(x @ w).mean()
+
+
+SYNCED = gx.synced_value_and_grad(loss, "data", gx.Quantize(4))
+
+
+def left_in(w, x):
+    return lax.pmean(SYNCED(w, x), "data")
+
+
+@pytest.mark.parametrize(
+    ("step", "line", "cause"),
+    [
+        (jax.grad(loss), loss.__code__.co_firstlineno + 1, "JAX sums a gradient itself"),
+        (
+            jax.shard_map(left_in, in_specs=(P(), P("data")), out_specs=P(), check_vma=False),
+            left_in.__code__.co_firstlineno + 1,
+            "A pmean or psum",
+        ),
+        (gx.synced_value_and_grad(loss, "data"), "", "no codec"),
+    ],
+    ids=["plain", "pmean", "no codec"],
+)
+def test_the_summary_starts_with_a_dense_gradient_its_line_and_its_cause(step, line, cause):
+    with jax.set_mesh(mesh_of(4, AxisType.Auto)):
+        report = gx.audit(step, W, jax.device_put(X, P("data")))
+    first, second, *_ = report.summary().splitlines()
+    assert first.startswith("Uncompressed: 24.6 kB") and f"test_audit.py:{line}" in first
+    assert cause in second and cause in report._repr_html_()
+
+
+@pytest.mark.parametrize(
+    "jit", [lambda: eqx.filter_jit, lambda: import_nnx().jit], ids=["eqx", "nnx"]
+)
+def test_a_compressed_step_of_any_framework_has_no_finding(jit):
+    def step(w, x):
+        return gx.synced_value_and_grad(loss, "data", gx.Quantize(4), local_replicas=2)(w, x)
+
+    with jax.set_mesh(mesh_of(4, AxisType.Auto)):
+        x = jax.device_put(X, P("data"))
+        report = gx.audit(jit()(step), jnp.asarray(W), x)
+        assert report.bytes_sent == gx.audit(step, W, x).bytes_sent > 0
+    assert report.summary().startswith("Audit") and "test_audit.py" in report.summary()
+
+
+def test_a_residual_that_is_placed_as_replicated_is_named():
+    tx = optax.chain(gx.all_reduce("data", gx.Quantize(4)))
+    with jax.set_mesh(mesh_of(4, AxisType.Auto)):
+        state, step = tx.init(W), jax.jit(tx.update, out_shardings=P())
+        with pytest.warns(UserWarning, match="per_replica_residual.*state_specs"):
+            assert "state_specs" in gx.audit(step, np.stack([W] * 4), state, W).summary()
