@@ -65,6 +65,15 @@ def stored_on_tpu(tree: Tree) -> Tree:
     return lax.platform_dependent(tpu=lambda: stored(tree), default=lambda: tree)
 
 
+def in_turn_on_gpu(first: Any, tree: Tree) -> tuple[Any, Tree]:
+    """Returns its arguments. On a GPU, nothing reads `tree` before `first` has been computed.
+
+    A GPU's scheduler takes small collectives to be free, so it would run them all last, and hold
+    every gradient until then.
+    """
+    return _barriers((first, tree)) if tiles.is_gpu() else (first, tree)
+
+
 def only_if(wanted: jax.Array, change: Callable[[Tree], Tree], tree: Tree) -> Tree:
     """`change(tree)` if `wanted`, and else `tree`, in the same buffers.
 

@@ -98,6 +98,14 @@ def row_maxima(tree: Any) -> Any:
     return jax.tree.map(lambda x: x[:, None], found)
 
 
+def row_range(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The least and the largest value in each row, as columns. A GPU finds both in one pass."""
+    if not tiles.is_gpu():
+        return x.min(1, keepdims=True), x.max(1, keepdims=True)
+    least, largest = row_maxima((-x, x))
+    return -least, largest
+
+
 def fault(x: jax.Array) -> jax.Array:
     """0 if all of `x` is finite, and else NaN. Unlike `isfinite`, it needs no array of flags."""
     return 0 * jnp.sum(x * _SCALES[0]).astype(jnp.float32)

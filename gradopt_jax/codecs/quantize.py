@@ -83,7 +83,7 @@ class Quantize(BaseCodec):
         return self.round_trip(x, info)[0]
 
     def round_trip(self, x: jax.Array, info: RowInfo) -> tuple[Payload, jax.Array]:
-        low, high = x.min(1, keepdims=True), x.max(1, keepdims=True)
+        low, high = sums.row_range(x)
         peak = jnp.maximum(high, -low)
         faults = sums.row_faults(x, peak)
         # In units of a power of two near the peak, nothing below overflows or underflows. The unit

@@ -31,6 +31,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--text", type=Path, metavar="FILE", help="in any encoding (default: Python's help topics)")
     add("--steps", type=_positive, default=300, metavar="N", help="of each run (default: 300)")
     add("--processes", type=_positive, default=2, metavar="N", help="in all (default: 2)")
+    add("--devices", type=_positive, default=1, metavar="N", help="of each process (default: 1)")
     add(
         "--codec",
         nargs="+",
@@ -68,6 +69,7 @@ def _job(args: argparse.Namespace) -> launcher.Job:
         names=["dense", *dict.fromkeys(args.codec or NAMES)],
         steps=args.steps,
         processes=args.processes,
+        devices=args.devices,
         address=args.coordinator or launcher.free_address(),
         here=[args.process_id] if args.coordinator else list(range(args.processes)),
         checkpoint=args.checkpoint and str(args.checkpoint.absolute()),

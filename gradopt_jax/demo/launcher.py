@@ -26,6 +26,7 @@ class Job:
     """What the workers are to do.
 
     Attributes:
+        devices: How many each process has.
         address: The coordinator's, which process 0 listens on.
         here: The processes that this machine runs.
         race: Time how soon each method reaches the dense run's loss.
@@ -34,6 +35,7 @@ class Job:
     names: list[str]
     steps: int
     processes: int
+    devices: int
     address: str
     here: list[int]
     checkpoint: str | None
@@ -49,7 +51,7 @@ def run(job: Job, text: bytes, on_report: Callable[[dict[str, Any]], None]) -> N
         (folder / "reports").touch()
         workers = []
         for process_id in job.here:
-            workers.append(stack.enter_context(_start(folder, process_id)))
+            workers.append(stack.enter_context(_start(folder, process_id, job.devices)))
             stack.callback(workers[-1].kill)
 
         seen = 0
@@ -73,25 +75,25 @@ def free_address() -> str:
         return f"127.0.0.1:{probe.getsockname()[1]}"
 
 
-def environment() -> dict[str, str]:
-    """The environment of a worker with one CPU device."""
+def environment(devices: int = 1) -> dict[str, str]:
+    """The environment of a worker with that many CPU devices."""
     # gRPC would send even loopback traffic to a proxy.
     inherited = {name: x for name, x in os.environ.items() if not name.lower().endswith("_proxy")}
     return inherited | {
         "JAX_PLATFORMS": "cpu",
-        "JAX_NUM_CPU_DEVICES": "1",
+        "JAX_NUM_CPU_DEVICES": str(devices),
         "JAX_ENABLE_PREEMPTION_SERVICE": "0",  # It would swallow SIGTERM.
     }
 
 
-def _start(folder: Path, process_id: int) -> subprocess.Popen[bytes]:
+def _start(folder: Path, process_id: int, devices: int) -> subprocess.Popen[bytes]:
     with (folder / f"{process_id}.log").open("wb") as log:
         return subprocess.Popen(
             [sys.executable, "-m", "gradopt_jax.demo.worker", str(folder), str(process_id)],
             stdin=subprocess.PIPE,
             stdout=log,
             stderr=log,
-            env=environment(),
+            env=environment(devices),
         )
 
 

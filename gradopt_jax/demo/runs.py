@@ -18,7 +18,7 @@ SEQUENCES_A_REPLICA = 8
 HELD_OUT_SEQUENCES = 128
 
 _init = jax.jit(model.init)
-_evaluate = jax.jit(lambda params, batch: gx.value_and_grad(model.loss, "data")(params, batch)[0])
+_evaluate = jax.jit(model.loss)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Run:
     def train(self, tokens: np.ndarray) -> Iterator[dict[str, Any]]:
         """Yields the reports, starting with those from before a restart."""
         text, held_out = corpus.split(tokens)
-        test_batch = _batch(held_out, -(-HELD_OUT_SEQUENCES // jax.process_count()), 0)
+        test_batch = _batch(held_out, -(-HELD_OUT_SEQUENCES // jax.device_count()), 0)
         local, specs = (
             self.name == "diloco",
             training.sharded_specs() if self.name == "fsdp" else None,
@@ -51,8 +51,9 @@ class Run:
         yield from reports
         params = gx.stack_replicas(params, "data") if local else params
         last = reports[-1] if reports else {"step": 0, "seconds": 0}
-        # FSDP keeps no statistics, so its bytes are read from the compiled step.
-        report = specs and gx.audit(step, params, state, _batch(text, SEQUENCES_A_REPLICA, 0))
+        # FSDP keeps no statistics, and those of the others count a host's own traffic too.
+        is_audited = specs or jax.local_device_count() > 1
+        report = is_audited and gx.audit(step, params, state, _batch(text, SEQUENCES_A_REPLICA, 0))
         seconds = []
         for done in range(last["step"] + 1, self.steps + 1):
             batch = _batch(text, SEQUENCES_A_REPLICA, done)
@@ -63,7 +64,7 @@ class Run:
                 continue
             agreed = gx.global_params(state) if local else params
             sent = (
-                done * report.bytes_sent
+                _bytes_sent(report, done, done // min(training.SYNC_EVERY, self.steps))
                 if report
                 else gx.distributed_stats(state).total_bytes_communicated
             )
@@ -87,6 +88,15 @@ class Run:
             yield reports[-1]
 
 
+def _bytes_sent(report: Any, steps: int, rare_syncs: int) -> int:
+    """What a host has sent to others, or on a single host, what a device has sent."""
+    several = any(each.leaves_host for each in report.collectives)
+    return sum(
+        (rare_syncs if x.conditional else steps) * (x.host_bytes_sent if several else x.bytes_sent)
+        for x in report.collectives
+    )
+
+
 def _sharding(spec: P) -> jax.NamedSharding:
     return jax.NamedSharding(jax.sharding.get_mesh(), spec)
 
@@ -96,6 +106,7 @@ def _placed(x: np.ndarray, spec: P) -> jax.Array:
 
 
 def _batch(tokens: np.ndarray, count: int, step: int) -> jax.Array:
-    """A batch of which each process draws its own part."""
-    own = corpus.sequences(tokens, count, np.random.default_rng([jax.process_index(), step]))
+    """A batch of `count` sequences a device, of which each process draws its own part."""
+    rng = np.random.default_rng([jax.process_index(), step])
+    own = corpus.sequences(tokens, count * jax.local_device_count(), rng)
     return jax.make_array_from_process_local_data(_sharding(P("data")), own)

@@ -41,7 +41,7 @@ def join(address: str, processes: int, process_id: int) -> None:
         cluster_detection_method="deactivate",
         heartbeat_timeout_seconds=_HEARTBEAT_SECONDS,
     )
-    jax.set_mesh(jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType.Auto,)))
+    jax.set_mesh(jax.sharding.Mesh(jax.devices(), ("data",)))
 
 
 def _reports(job: Job, tokens: np.ndarray) -> Iterator[dict[str, Any]]:

@@ -184,9 +184,14 @@ def _on_whole_batch(
     arrays = dict(enumerate(call.arrays))
     arrays |= _exchanged(exchange.gather, places, {i: arrays[i] for i in sharded - layered})
 
+    order = list(arrays)
+
     def in_parts(call: Call) -> Result:
         rewrite, by_layer = _traced(exchange, axis, call, places, arrays, sharded & layered)
         plan, gradients = rewrite.plan, rewrite.gradients
+        # Buckets are filled from the last leaf on, so those that are finished first go last here.
+        finished: dict[Any, int] = {step: i for i, step in enumerate(plan.program.steps)}
+        order.sort(key=lambda i: -finished.get(gradients[i].producer, 0))
         small = plan.keep_small_sums_exact()
         lossy = {i for i, x in enumerate(places) if exchange.is_lossy(exchange.gradients, x)}
         rewrite.warn_of_uncompressed({i for i in lossy if gradients[i] not in small})
@@ -205,7 +210,8 @@ def _on_whole_batch(
         return value, [parts.of(sent.get(i, x)) for i, x in enumerate(found)]
 
     (value, found), _ = pieces.mean(in_parts, call, axis)
-    return value, list(_totals(exchange, places, dict(enumerate(found)), value[0]).values())
+    totals = _totals(exchange, places, {i: found[i] for i in order}, value[0])
+    return value, [totals[i] for i in arrays]
 
 
 def _traced(
@@ -243,7 +249,7 @@ def _totals(
         if rest is not None:
             rest = shards.placed(jnp.asarray(rest), places[i].spec)
             totals[i] = totals[i] + rest if i in totals else rest
-    return {i: totals[i] for i in found}
+    return totals
 
 
 def _exchanged(

@@ -41,7 +41,12 @@ def _average(wire: Wire, groups: Sequence[Group], inputs: Inputs) -> list[Any]:
     ordered, merged = [], []
     inputs = inputs._replace(units=inputs.units._replace(rounds_own=tiles.is_gpu()))
     for bucket in plan.buckets(groups):
-        own = _seeded(bucket, inputs)
+        own = inputs
+        if merged:
+            terms = {i: inputs.terms[i] for group in bucket for i in group.members}
+            merged[-1], terms = ordering.in_turn_on_gpu(merged[-1], terms)
+            own = inputs._replace(terms=[terms.get(i, x) for i, x in enumerate(inputs.terms)])
+        own = _seeded(bucket, own)
         merged += routes.exchange(wire, bucket, own, routes.start(wire, bucket, own)).merged
         ordered += bucket
     # The CPU would otherwise decode them again in each of the optimizer's kernels.

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 
 import compilers
 import jax
@@ -235,6 +236,38 @@ def test_the_first_bucket_does_not_wait_for_the_last_gradient(mesh, monkeypatch)
         products[x] = {x.name}.union(*earlier) if is_product else set().union(*earlier)
     waits = [found for x, found in products.items() if x.operation.startswith("all-to-all")]
     assert 0 < len(min(waits, key=len)) < len(max(waits, key=len))
+
+
+@pytest.mark.skipif(compilers.target() != "gpu", reason="The schedule is a GPU's.")
+def test_a_4_bit_step_sends_during_the_backward_pass_and_moves_and_holds_less(mesh):
+    def loss(params, x):
+        return jnp.square(
+            functools.reduce(lambda x, k: jnp.tanh(x @ params[k]), "dafbec", x)
+        ).mean()
+
+    def step(grad_fn):
+        shapes = zip("dafbec", [(1536, 6144), (6144, 1536)] * 3, strict=True)
+        params = {name: jax.ShapeDtypeStruct(shape, "float32") for name, shape in shapes}
+        method, batch = scanned.Method(P(), grad_fn), jax.ShapeDtypeStruct((64, 1536), "float32")
+        arguments = params, jax.eval_shape(method.tx.init, params), batch
+        arguments = compilers.placed(mesh, arguments, (P(), P(), P("data")))
+        return jax.jit(method.step, donate_argnums=(0, 1)).lower(*arguments).compile()
+
+    ours = step(gx.synced_value_and_grad(loss, "data", gx.Quantize(4)))
+    plain = step(jax.value_and_grad(loss))
+    assert memory_traffic.of(ours.as_text()).moved <= memory_traffic.of(plain.as_text()).moved
+    assert audit_compiled(ours).peak_bytes <= 0.9 * audit_compiled(plain).peak_bytes
+    program, letters = (
+        hlo.Program(ours.as_text()),
+        {"all-to-all-start": "s", "all-gather-start": "("},
+    )
+    letters |= {"all-gather-done": ")"}
+    schedule = "".join(
+        "p" if "gemm" in x.rest and "transpose(" in x.traced_as else letters.get(x.operation, "")
+        for x in program.computations[program.entry].values()
+    )
+    # Each bucket but the last is on its way while later products of the backward pass run.
+    assert re.fullmatch(r"p+(s+\(p+\)p*){2}s+\(\)", schedule), schedule
 
 
 @each("dtype", [jnp.float16, jnp.float8_e4m3fn])

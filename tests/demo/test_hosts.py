@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import cluster
+import host_links
 import pytest
 
 from gradopt_jax.demo import link
@@ -61,6 +63,40 @@ def test_a_host_dies_the_other_says_so_and_fewer_resume(tmp_path):
     assert sign["held_out_loss"] < 3.5 and 0 < sign["bytes_sent"] < dense["bytes_sent"] / 27
     other = subprocess.run([*job, "--steps", "9"], **pipes, timeout=60)
     assert "another --steps" in other.stderr
+
+
+@pytest.fixture
+def simulated_hosts():
+    if reason := cluster.obstacle():
+        pytest.skip(f"Cannot simulate hosts: {reason}")
+
+
+@pytest.mark.long
+def test_it_runs_on_two_machines_with_two_devices_each(tmp_path, simulated_hosts):
+    flags = (
+        "--steps",
+        "8",
+        "--codec",
+        "int4",
+        "--devices",
+        "2",
+        "--coordinator",
+        cluster.COORDINATOR,
+    )
+    own = 'exec "$@" --process-id $HOST_NUMBER --out $HOST_NUMBER'
+    command = cluster.on_hosts(2, ["sh", "-c", own, "sh", *DEMO, *flags])
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, timeout=600)
+    assert done.returncode == 0, done.stderr
+    dense, int4 = json.loads((tmp_path / "1/results.json").read_text())
+    assert int4["held_out_loss"] < 5 and 0 < 7 * int4["bytes_sent"] < dense["bytes_sent"]
+
+
+@pytest.mark.long
+def test_by_default_only_4_bits_a_value_cross_a_hosts_link_and_audit_says_so(simulated_hosts):
+    rows = host_links.table(["XLA's data parallelism", "one line, 4 bits"], "2x2", None)
+    (_, dense, dense_audited), (_, ours, ours_audited) = rows.values()
+    assert 0.5 < ours < 0.58 and 9 * ours < dense
+    assert (dense_audited, ours_audited) == pytest.approx((dense, ours), rel=0.1)
 
 
 @pytest.mark.long
