@@ -5,6 +5,7 @@ nav:
   - index.md
   - Tasks:
       - synced.md
+      - porting.md
       - chunks.md
       - diloco.md
       - statistics.md

@@ -35,7 +35,7 @@ def step(model: eqx.Module, state: Any, scale: jax.Array, batch: Any) -> tuple[A
 
 def train() -> tuple[list[float], Any]:
     x = np.random.default_rng(0).standard_normal((16 * jax.device_count(), 32), np.float32)
-    with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("data",))):
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices(), ("data",))):
         model = eqx.nn.MLP(32, 1, width_size=64, depth=1, key=jax.random.key(0))
         state = tx.init(eqx.filter(model, eqx.is_inexact_array))
         scale, losses = jnp.float32(2**22), []

@@ -43,7 +43,7 @@ def step(state: TrainState, batch: Any) -> tuple[TrainState, jax.Array]:
 def train() -> tuple[list[float], Any]:
     x = np.random.default_rng(0).standard_normal((16 * jax.device_count(), 32), np.float32)
     tx = optax.chain(gx.all_reduce("data", gx.Quantize(4)), gx.track_gradients(), optax.adam(0.02))
-    with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("data",))):
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices(), ("data",))):
         variables = Model().init(jax.random.key(0), x, False)
         state, losses = TrainState.create(apply_fn=Model().apply, tx=tx, **variables), []
         for _ in range(40):

@@ -39,7 +39,7 @@ def step(model: Model, optimizer: nnx.Optimizer, batch: Any) -> jax.Array:
 def train() -> tuple[list[float], Any]:
     x = np.random.default_rng(0).standard_normal((16 * jax.device_count(), 32), np.float32)
     tx = optax.chain(gx.track_gradients(), optax.adam(0.02))
-    with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("data",))):
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices(), ("data",))):
         model = Model(nnx.Rngs(0))
         optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
         losses = [float(step(model, optimizer, (x, x[:, :1]))) for _ in range(40)]

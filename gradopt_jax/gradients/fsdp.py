@@ -57,7 +57,7 @@ class Traffic:
         self.sent = dict(x for pair in gradients.items() for x in self._layers(*pair))
 
     def origin(self, value: Value) -> tuple[Value, list[Step]]:
-        """Returns the value to gather for `value`, and the transposes and casts that lead from it.
+        """Returns the value to gather for `value`, and the changes of shape and dtype since.
 
         Going back lets a tied embedding be gathered once, a recurrent weight outside its loop, and
         a layer's weights together. With no codec a cast comes first, since it may save bytes.
@@ -65,7 +65,7 @@ class Traffic:
         is_lossy = self.exchange.is_lossy(self.exchange.weights, self._sharded[value])
         names = graph.PASS, "transpose", *["convert_element_type"] * is_lossy
         steps: list[Step] = []
-        while (step := value.producer) and step.name in names:
+        while (step := value.producer) and (step.name in names or _adds_unit_axes(step)):
             steps, value = [step] * (step.name != graph.PASS) + steps, step.inputs[0]
         return value, steps
 
@@ -132,6 +132,14 @@ class Traffic:
             return False
         is_typed = any(shards.only(shards.spec_of_type(step.inputs[i].type), self._names))
         return step.name in _ANY_SHARDING or not is_typed
+
+
+def _adds_unit_axes(step: Step) -> bool:
+    """Whether a step changes only axes of size 1, as it does to a bias before that is added."""
+    if step.name not in ("reshape", "broadcast_in_dim") or step.eqn.params.get("dimensions"):
+        return False
+    old, new = ([size for size in x.shape if size != 1] for x in (step.inputs[0], *step.outputs))
+    return old == new
 
 
 def _moved(spec: P, old: Value, new: Value, axes: rules.Axes, names: Sequence[object]) -> P | None:

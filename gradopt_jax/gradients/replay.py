@@ -110,7 +110,8 @@ class Replay:
             whole = self._wholes[source]
             for each in changes:
                 order = each.eqn.params.get("permutation", range(whole.ndim))
-                whole = lax.transpose(whole, order).astype(each.outputs[0].type.dtype)
+                like = each.outputs[0].type
+                whole = lax.transpose(whole, order).reshape(like.shape).astype(like.dtype)
             return whole
         # Before it scatters under Explicit axes, JAX may gather the whole batch.
         is_batch = step in self._plan.births and self._plan.has_batch_axis(value)

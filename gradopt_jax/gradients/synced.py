@@ -53,7 +53,8 @@ def synced_value_and_grad(
     and its gradient is reduce-scattered through `codec`.
 
     Where `shard_map`, `pmap` or `vmap` binds the axis, `fn` sees one replica's batch. The loss and
-    the gradient are then the replicas' means, and aux is this replica's.
+    the gradient are then the replicas' means, and aux is this replica's. Delete the step's own
+    `pmean` of the gradient, which would send it again, uncompressed.
 
     Args:
         fn: The loss function, as for `jax.value_and_grad`.

@@ -152,6 +152,23 @@ def test_codecs_shrink_both_directions_beside_a_model_axis():
     assert dense > 4.2 * sent
 
 
+@each("kind", KINDS)
+def test_sharded_biases_share_a_gather(kind):
+    def loss(biases, x):
+        return functools.reduce(lambda x, bias: jnp.tanh(x + bias), biases, x).mean()
+
+    biases, x = list(normal((16, 64))), normal((8, 64), 1)
+    with jax.set_mesh(mesh_of(2, kind)):
+        args = jax.device_put((biases, x), P("data"))
+        step = jax.jit(gx.synced_value_and_grad(loss, "data", param_specs=P("data")))
+        kinds, found = (
+            [c.kind for c in gx.audit(step, *args).collectives],
+            jax.device_get(step(*args)),
+        )
+    assert kinds.count("all-gather") == 2
+    assert_close(found, jax.value_and_grad(loss)(biases, x))
+
+
 def test_replicated_layers_are_sent_in_the_backward_scan():
     with jax.set_mesh(mesh_of(4, AxisType.Auto)):
         settings = {"codec": gx.Quantize(16), "per_layer": lambda path: "layers" in path}
