@@ -38,7 +38,8 @@ def average(wire: Wire, settings: Settings, inputs: Inputs) -> list[Any]:
 
 
 def _average(wire: Wire, groups: Sequence[Group], inputs: Inputs) -> list[Any]:
-    ordered, merged = [], []
+    ordered: list[Group] = []
+    merged: list[Merged] = []
     inputs = inputs._replace(units=inputs.units._replace(rounds_own=tiles.is_gpu()))
     for bucket in plan.buckets(groups):
         own = inputs
