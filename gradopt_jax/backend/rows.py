@@ -120,14 +120,25 @@ class Rows:
             first = 0 if only is None else only * piece.part
             return tiles.read(combined_fn, piece.view, first, piece.matrices(terms), sides, scalars)
 
-        if not self.is_sliced():
-            return self.together(self._each(plain, kernel, terms, sides))
-        parts = self.pieces[0].parts
-        wanted = jnp.arange(parts) if but is None else (but + jnp.arange(1, parts)) % parts
-        wanted = wanted if only is None else jnp.full(1, only)
-        return slices.read(
-            lambda x: combine(x, scalars), fn, self.pieces, self.by_piece(terms), sides, wanted
-        )
+        def at_once() -> Any:
+            """Serves a program that is traced for the CPU but exported for another platform."""
+            rows = self.together(self.split(terms))
+            if only is not None:
+                rows = jax.tree.map(lambda x: slices.take(x, only * self.part, self.part), rows)
+            return combined_fn(rows, sides, scalars)
+
+        def sliced() -> Any:
+            parts = self.pieces[0].parts
+            wanted = jnp.arange(parts) if but is None else (but + jnp.arange(1, parts)) % parts
+            wanted = wanted if only is None else jnp.full(1, only)
+            terms_by_piece = self.by_piece(terms)
+            return slices.read(
+                lambda x: combine(x, scalars), fn, self.pieces, terms_by_piece, sides, wanted
+            )
+
+        if self.is_sliced():
+            return lax.platform_dependent(cpu=sliced, default=at_once)
+        return self.together(self._each(plain, kernel, terms, sides))
 
     def write(
         self,

@@ -69,15 +69,16 @@ class Slices:
     """This replica's slices of its group's sums.
 
     Attributes:
+        local: The wire within the group.
         wire: To the replicas that have the same slices in the other groups.
         inputs: For syncing the slices. The other leaves are as they were.
     """
 
     def __init__(self, wire: Wire, local_replicas: int, inputs: Inputs, chosen: list[int]) -> None:
-        self._local, self.wire = wire.levels(local_replicas)
+        self.local, self.wire = wire.levels(local_replicas)
         self._whole, self._chosen = inputs, chosen
         stacks = {i: self._stacked(i, inputs.terms[i]) for i in chosen}
-        sums, sliced = added_up(self._local, inputs, stacks)
+        sums, sliced = added_up(self.local, inputs, stacks)
         leaves, terms, residuals = list(sliced.leaves), list(inputs.terms), list(inputs.residuals)
         for i, x in sums.items():
             like = jax.ShapeDtypeStruct(x.shape, jnp.finfo(leaves[i].like.dtype).dtype)
@@ -85,15 +86,15 @@ class Slices:
             leaves[i] = dataclasses.replace(leaves[i], like=like, column_shards=columns)
             # The old residual is in the sum already.
             residuals[i] = None if residuals[i] is None else jnp.zeros_like(x)
-            scales = jax.tree.map(lambda x: x[self._local.axis.index()], stacks[i].scales)
+            scales = jax.tree.map(lambda x: x[self.local.axis.index()], stacks[i].scales)
             terms[i] = Terms(x, residuals[i], scales)
         self.inputs = sliced._replace(leaves=leaves, terms=terms, residuals=residuals)
 
-    def gathered(self, outputs: Sequence[Any], others: Sequence[Any]) -> list[Any]:
-        """Returns `others`, with the whole outputs of the sliced leaves in their places."""
-        found, axis = list(others), self._local.axis
-        for i, stack in self._local.all_gather({i: outputs[i] for i in self._chosen}).items():
-            whole = agreement.agreed(self._joined(i, stack), axis.names)
+    def joined(self, stacks: Any, others: Sequence[Any]) -> list[Any]:
+        """Returns `others`, with the sliced leaves' outputs made of the group's stacked slices."""
+        found = list(others)
+        for i in self._chosen:
+            whole = agreement.agreed(self._joined(i, stacks[i]), self.local.axis.names)
             found[i] = floats.narrow(whole, self._whole.leaves[i].like)
         return found
 
@@ -103,7 +104,7 @@ class Slices:
         A residual keeps its leaf's shape, so that a state fits any grouping. It is 0 outside this
         replica's slice.
         """
-        found, axis = list(others), self._local.axis
+        found, axis = list(others), self.local.axis
         for i in self._chosen:
             if (error := errors[i]) is None or (old := self._whole.residuals[i]) is None:
                 continue
@@ -119,7 +120,7 @@ class Slices:
 
     def _grid(self, i: int) -> tuple[int, ...]:
         """Into how many slices each axis is cut: the first that divides evenly, or the longest."""
-        shape, count = self._shape(i), self._local.axis.size
+        shape, count = self._shape(i), self.local.axis.size
         cut = next((axis for axis, x in enumerate(shape) if x % count == 0), np.argmax(shape))
         return tuple(count if axis == cut else 1 for axis in range(len(shape)))
 

@@ -48,7 +48,8 @@ def run(wire: Wire, settings: Settings, inputs: Inputs, active: Any = None) -> S
     errors = step.commit(groups, own, merged, outputs, jnp.bool_(True))
 
     rest = _one_level(wire, settings, inputs, active, set(chosen), norms)
-    valid, outputs = _is_valid(rest.norms, active), slices.gathered(outputs, rest.outputs)
+    outputs = slices.joined(slices.local.all_gather({i: outputs[i] for i in chosen}), rest.outputs)
+    valid = _is_valid(rest.norms, active)
     return Synced(
         outputs,
         slices.residuals(errors, rest.residuals, valid),

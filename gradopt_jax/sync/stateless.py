@@ -3,6 +3,7 @@
 The lists have an entry for each leaf. Their rounding noise is seeded from the values.
 """
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -29,15 +30,22 @@ def average(wire: Wire, settings: Settings, inputs: Inputs) -> list[Any]:
     count = settings.local_replicas
     chosen = levels.members(inputs, count)
     others = set(range(len(inputs.leaves))).difference(chosen)
-    outputs = _average(wire, settings.planned(inputs.leaves, wire.axis.size, only=others), inputs)
-    if not chosen:
-        return outputs
-    slices = levels.Slices(wire, count, inputs, chosen)
-    groups = settings.planned(slices.inputs.leaves, slices.wire.axis.size, count, only=set(chosen))
-    return slices.gathered(_average(slices.wire, groups, slices.inputs), outputs)
+    groups = settings.planned(inputs.leaves, wire.axis.size, only=others)
+    outputs = _decoded(inputs, *_exchanged(wire, groups, inputs))
+    if chosen:
+        slices = levels.Slices(wire, count, inputs, chosen)
+        groups = settings.planned(slices.inputs.leaves, slices.wire.axis.size, count, only=chosen)
+        groups, merged = _exchanged(slices.wire, groups, slices.inputs)
+        # The group gathers payloads, and each of its replicas decodes them all.
+        arrived = slices.local.all_gather([Merged(None, x.result, used=x.used) for x in merged])
+        stacks = jax.vmap(functools.partial(_decoded, slices.inputs, groups))(arrived)
+        outputs = slices.joined(stacks, outputs)
+    return outputs
 
 
-def _average(wire: Wire, groups: Sequence[Group], inputs: Inputs) -> list[Any]:
+def _exchanged(
+    wire: Wire, groups: Sequence[Group], inputs: Inputs
+) -> tuple[list[Group], list[Merged]]:
     ordered: list[Group] = []
     merged: list[Merged] = []
     inputs = inputs._replace(units=inputs.units._replace(rounds_own=tiles.is_gpu()))
@@ -50,8 +58,12 @@ def _average(wire: Wire, groups: Sequence[Group], inputs: Inputs) -> list[Any]:
         own = _seeded(bucket, own)
         merged += routes.exchange(wire, bucket, own, routes.start(wire, bucket, own)).merged
         ordered += bucket
+    return ordered, merged
+
+
+def _decoded(inputs: Inputs, groups: Sequence[Group], merged: Sequence[Merged]) -> list[Any]:
     # The CPU would otherwise decode them again in each of the optimizer's kernels.
-    return ordering.stored_on_cpu(step.finish(ordered, inputs, merged))
+    return ordering.stored_on_cpu(step.finish(groups, inputs, merged))
 
 
 def gather(wire: Wire, settings: Settings, inputs: Inputs) -> list[Any]:

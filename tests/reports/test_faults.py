@@ -74,7 +74,7 @@ def test_a_tracker_of_the_mean_names_only_the_leaf():
 
 def test_a_nan_that_has_spread_through_the_parameters_is_traced_to_its_start():
     def loss(params, x):
-        return jnp.sum(params["a"] * x[0, 0]) + jnp.tanh(params["a"].sum() + params["b"].sum())
+        return jnp.mean(params["a"].ravel() * x) + jnp.tanh(params["a"].sum() + params["b"].sum())
 
     tx = optax.chain(TRACKED, optax.sgd(0.1))
     with jax.set_mesh(mesh_of(N)):
