@@ -31,7 +31,7 @@ METHOD = f"""\
 A whole step of clipped AdamW for {LAYERS} MLP layers with {SIZE / 1e6:.1f}M parameters, and
 {EXAMPLES} examples a device, on simulated hosts over gloo. All hosts share this machine's cores.
 Bytes are those a parameter that the busiest host sends, by its link's counter and by gx.audit.
-Medians of 5 steps. {{machine}}.
+Medians of 9 steps, on the slowest host. {{machine}}.
 """
 
 
@@ -59,12 +59,12 @@ def measured(step: Callable[[], Any], barrier: Callable[[], Any]) -> list[float]
     """The ms of a step, and the bytes a parameter that this host sent in it."""
     step()
     seconds, sent = [], []
-    for _ in range(5):
+    for _ in range(9):
         barrier()
         start, before = time.perf_counter(), cluster.sent_bytes()
         step()
-        barrier()
         seconds.append(time.perf_counter() - start)
+        barrier()
         sent.append(cluster.sent_bytes() - before)
     return [1000 * statistics.median(seconds), statistics.median(sent) / SIZE]
 
