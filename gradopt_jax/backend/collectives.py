@@ -24,6 +24,11 @@ def overlap() -> bool:
     return tiles.device_kind() != "cpu"
 
 
+def scatters_slowly() -> bool:
+    """Whether an all-to-all and a sum beat a reduce-scatter, as they do over gloo."""
+    return tiles.device_kind() == "cpu"
+
+
 def travels_alone(x: jax.Array) -> bool:
     """Whether an array is worth a collective of its own, which spares two copies.
 

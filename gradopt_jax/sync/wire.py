@@ -60,6 +60,9 @@ class Wire:
 
     def reduce_scatter(self, tree: Any) -> Any:
         """The sum of row i of each array over the replicas, for replica i."""
+        if collectives.scatters_slowly():
+            arrived = self._run("all-to-all", self.axis.all_to_all, tree)
+            return jax.tree.map(lambda x: x.sum(0), arrived)
         return self._run("reduce-scatter", self.axis.reduce_scatter, tree)
 
     def all_gather(self, tree: Any) -> Any:

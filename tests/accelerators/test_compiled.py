@@ -1,5 +1,6 @@
 """Programs as XLA compiles them for four H100s or four TPU v5e chips: `make test-accelerators`."""
 
+import collections
 import functools
 import math
 import re
@@ -81,6 +82,24 @@ def test_a_sync_sends_what_its_statistics_say(mesh, counted, codec, kinds, fewer
     assert {x.kind for x in report.collectives} == {*kinds, "all-reduce"}
     assert report.bytes_sent == pytest.approx(sum(counted), rel=0.02)
     assert 6 * sum(map(math.prod, SMALL.values())) > fewer * report.bytes_sent
+
+
+@each("stateless", [False, True])
+def test_two_levels_add_up_exactly_within_a_group(mesh, stateless):
+    codec, like = gx.Quantize(4), jax.ShapeDtypeStruct((1024, 1024), "float32")
+    if stateless:
+        grad_fn = gx.synced_value_and_grad(
+            lambda w, x: jnp.tanh(x @ w).mean(), "data", codec, local_replicas=2
+        )
+        report = gx.audit(grad_fn, *compilers.placed(mesh, (like, like), (P(), P("data"))))
+    else:
+        tx = gx.all_reduce("data", codec, local_replicas=2)
+        report = audit_compiled(compiled(mesh, tx, {"w": like.shape}))
+    sent = collections.Counter()
+    for x in report.collectives:
+        sent[x.kind] += x.bytes_sent / like.size
+    assert sent["reduce-scatter"] == 2 and sent["all-to-all"] == pytest.approx(0.53 / 4, rel=0.02)
+    assert not any(x.cause for x in report.collectives)
 
 
 def test_rare_and_decoupled_syncs_send_what_their_statistics_say(mesh, counted):

@@ -124,7 +124,7 @@ def test_groups_are_read_from_the_devices_of_the_mesh(monkeypatch, layout, count
     tx, grads = gx.all_reduce("data", param_specs=P()), normal((len(layout), 1024))
     with jax.set_mesh(jax.sharding.Mesh(devices, ("data", "model"))):
         report = gx.audit(tx.update, grads, tx.init(grads[0]), grads[0])
-    sizes = [x.replicas for x in report.collectives if x.kind == "reduce-scatter"]
+    sizes = [x.replicas for x in report.collectives if x.kind == "all-gather"]
     assert sizes == [count] * (count > 1)
 
 
