@@ -45,6 +45,18 @@ def _picked(load: Callable[[Any], Any], sources: Sequence[Any], number: Any, *wh
     return lax.switch(number, [functools.partial(one, rows) for rows in sources])
 
 
+def _lengths(piece: Piece, least: int) -> np.ndarray:
+    """How many rows of each part are read. Zero rows are left out, unless too few would remain."""
+    lengths = np.minimum(sum(piece.counts) - piece.part * np.arange(piece.parts), piece.part)
+    is_short = 2 * lengths[-1] < piece.part or lengths[-1] < least
+    return np.full_like(lengths, piece.part) if is_short else lengths
+
+
+def _with_rows_in_front(count: int, parts: int, x: jax.Array) -> jax.Array:
+    by_part = x.reshape(parts, -1, *x.shape[1:])
+    return lax.collapse(jnp.pad(by_part, [(0, 0), (count, 0), *[(0, 0)] * (x.ndim - 1)]), 0, 2)
+
+
 def read(
     load: Callable[[Any], Any],
     fn: Callable[[Any, Any], Any],
@@ -60,25 +72,27 @@ def read(
         parts: The numbers of the parts to read. The results of other parts, and of zero rows that
             the loop skips, are zeros.
     """
-    sources, runs = [], []
-    for piece, piece_terms in zip(pieces, terms, strict=True):
-        starts = piece.part * np.arange(piece.parts)
-        lengths = np.minimum(sum(piece.counts) - starts, piece.part)
-        padded = 2 * lengths[-1] < piece.part
-        sources.append(jax.tree.map(_as_words, piece.split(piece_terms, padded)))
-        runs.append((starts, np.maximum(lengths, piece.part * padded)))
-    most = max(1, min(SLICE_VALUES // pieces[0].length, *(lengths[-1] for _, lengths in runs)))
+    first = pieces[0]
+    most = max(1, min(SLICE_VALUES // first.length, _lengths(first, 0)[-1]))
     # Among the heights above half the largest, take the one that repeats the fewest rows.
     size = int(min(range(most, most // 2, -1), key=lambda n: sum(-x.part % n for x in pieces)))
 
     # For each part, the steps (piece, row there, row in the part). A last slice moves back to fit.
-    offsets = [0, *itertools.accumulate(piece.part for piece in pieces)]
-    steps = [
-        [np.full_like(at, i), starts + at, offsets[i] + at]
-        for i, (starts, lengths) in enumerate(runs)
-        for row in range(0, pieces[i].part, size)
-        for at in [np.minimum(row, lengths - size)]
-    ]
+    # A piece that is lower than a slice gets zero rows in front, whose results the pieces before it
+    # overwrite.
+    offsets, sources = [0, *itertools.accumulate(piece.part for piece in pieces)], []
+    steps: list[Any] = []
+    for i, (piece, piece_terms) in enumerate(zip(pieces, terms, strict=True)):
+        lengths, front = _lengths(piece, size), max(size - piece.part, 0)
+        source = piece.split(piece_terms, padded=lengths[-1] == piece.part)
+        raised = functools.partial(_with_rows_in_front, front, piece.parts)
+        sources.append(jax.tree.map(_as_words, jax.tree.map(raised, source) if front else source))
+        starts = (piece.part + front) * np.arange(piece.parts)
+        steps[:0] = [
+            [np.full_like(at, i), starts + at, offsets[i] - front + at]
+            for row in range(0, piece.part, size)
+            for at in [np.minimum(row, lengths + front - size)]
+        ]
     table, rows = np.array(steps, np.int32).transpose(2, 0, 1), len(jax.tree.leaves(sides)[0])
     if rows > offsets[-1]:
         table[..., 2] += offsets[-1] * np.arange(len(table), dtype=np.int32)[:, None]

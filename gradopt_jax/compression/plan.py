@@ -1,6 +1,5 @@
 """Decides from shapes alone how each leaf is encoded, and with which others it travels."""
 
-import collections
 import dataclasses
 import functools
 import math
@@ -23,9 +22,6 @@ BUCKET_VALUES = 2**22, 2**26
 """A bucket closes at a third of the model, within these bounds, if collectives overlap."""
 SMALL = 2**17
 """Smaller leaves are copied together into one piece."""
-# That piece joins the large leaves if each replica's part of it is at least this large. A group is
-# read in slices that are no larger than its smallest part.
-_LEAST_PART = 2**14
 # From this size on, a leaf is a group by itself, and its payload needs no copy.
 _HUGE = 2**23
 
@@ -121,7 +117,7 @@ def groups(
     def is_small(i: int) -> bool:
         return leaves[i].like.size < SMALL
 
-    def traits(i: int) -> Hashable:
+    def key(i: int) -> Hashable:
         """Returns what leaves must have in common to share a group. An index is unique."""
         leaf = leaves[i]
         if leaf.like.size >= (SMALL if rows[i] is None else _HUGE):
@@ -150,13 +146,6 @@ def groups(
         return Group(kind, tuple(members), size, marked)
 
     def grouped() -> list[Group]:
-        small: dict[Hashable, int] = collections.Counter()
-        for i in filter(is_small, rows):
-            small[traits(i)] += leaves[i].like.size
-
-        def key(i: int) -> Hashable:
-            return traits(i), is_small(i) and small[traits(i)] < _LEAST_PART * (replicas or 1)
-
         order = sorted(rows, key=lambda i: (is_small(i), -i))
         return [group(x) for x in _runs(order, key, lambda i: leaves[i].like.size, limit)]
 

@@ -32,15 +32,21 @@ def of(x: Any) -> Parts:
     return x if isinstance(x, Parts) else Parts(rest=x)
 
 
-def born(step: Step, split: rules.Split, inputs: Sequence[Any], axis: Axis) -> Parts:
-    """Runs a step that sums over the batch, with each replica summing only its own examples."""
+def born(
+    step: Step, split: rules.Split, inputs: Sequence[Any], axis: Axis, order: Any = None
+) -> Parts:
+    """Runs a step that sums over the batch, with each replica summing only its own examples.
+
+    With `order`, the result's axes are permuted so.
+    """
     if step.mapped:
         others = tuple(x for x in step.eqn.params["axes"] if x not in axis.names)
         return Parts(lax.psum(inputs[0], others)[None])
 
     def on_replica(own: dict[int, jax.Array]) -> jax.Array:
         operands = [own[i] if i in own else _zeros(x, axis) for i, x in enumerate(step.inputs)]
-        return jaxprs.apply(step.eqn, operands, **_unpinned(step, axis))[0][None]
+        (part,) = jaxprs.apply(step.eqn, operands, **_unpinned(step, axis))
+        return lax.transpose(part, order or range(part.ndim))[None]
 
     # Under `vmap`, XLA would gather the operands of a convolution.
     specs = {i: P(*[None] * at, axis.name) for i, at in enumerate(split) if at is not None}

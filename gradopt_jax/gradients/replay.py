@@ -96,12 +96,27 @@ class Replay:
         inputs = [self._read(step, i) for i in range(len(step.inputs))]
         if step not in self._plan.steps:
             return list(map(parts.retyped, jaxprs.apply(step.eqn, inputs), step.outputs))
+        if step.name == "transpose" and (folded := self._in_product(step)):
+            return [folded]
         for i in rules.terms(step):
             if step not in self._plan.births or i == 0 and step.name == "scatter-add":
                 inputs[i] = Parts() if self._is_zero(step.inputs[i]) else inputs[i]
         if step in self._plan.births:
             return [parts.born(step, self._plan.births[step], inputs, self._here(step))]
         return parts.carried(step, inputs, self._here(step))
+
+    def _in_product(self, step: Step) -> Parts | None:
+        """Returns a transpose of a product's parts, as one product, if that is what a step is.
+
+        XLA folds the two only if nothing stands between them, and else copies the gradient.
+        """
+        order = np.arange(len(step.outputs[0].shape))
+        while step.name == "transpose" and (before := step.inputs[0].producer):
+            order, step = np.array(step.eqn.params["permutation"], int)[order], before
+        if step.name != "dot_general" or step not in self._plan.births:
+            return None
+        operands = [self._read(step, i) for i in (0, 1)]
+        return parts.born(step, self._plan.births[step], operands, self._axis, order.tolist())
 
     def _read(self, step: Step, i: int) -> Any:
         value = step.inputs[i]

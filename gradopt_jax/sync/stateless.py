@@ -31,14 +31,15 @@ def average(wire: Wire, settings: Settings, inputs: Inputs) -> list[Any]:
     chosen = levels.members(inputs, count)
     others = set(range(len(inputs.leaves))).difference(chosen)
     groups = settings.planned(inputs.leaves, wire.axis.size, only=others)
-    outputs = _decoded(inputs, *_exchanged(wire, groups, inputs))
+    groups, merged = _exchanged(wire, groups, inputs)
+    outputs = step.finish(groups, inputs, merged)
     if chosen:
         slices = levels.Slices(wire, count, inputs, chosen)
         groups = settings.planned(slices.inputs.leaves, slices.wire.axis.size, count, only=chosen)
         groups, merged = _exchanged(slices.wire, groups, slices.inputs)
         # The group gathers payloads, and each of its replicas decodes them all.
         arrived = slices.local.all_gather([Merged(None, x.result, used=x.used) for x in merged])
-        stacks = jax.vmap(functools.partial(_decoded, slices.inputs, groups))(arrived)
+        stacks = jax.vmap(functools.partial(step.finish, groups, slices.inputs))(arrived)
         outputs = slices.joined(stacks, outputs)
     return outputs
 
@@ -59,11 +60,6 @@ def _exchanged(
         merged += routes.exchange(wire, bucket, own, routes.start(wire, bucket, own)).merged
         ordered += bucket
     return ordered, merged
-
-
-def _decoded(inputs: Inputs, groups: Sequence[Group], merged: Sequence[Merged]) -> list[Any]:
-    # The CPU would otherwise decode them again in each of the optimizer's kernels.
-    return ordering.stored_on_cpu(step.finish(groups, inputs, merged))
 
 
 def gather(wire: Wire, settings: Settings, inputs: Inputs) -> list[Any]:

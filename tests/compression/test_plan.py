@@ -23,10 +23,9 @@ def test_buckets_are_neighbouring_leaves_from_the_last_and_the_small_ones_come_a
     assert groups[0].payload_bytes == 3 * 2**21 // 256 * (128 + 8)
 
 
-def test_small_leaves_join_the_large_ones_once_each_replicas_part_is_large_enough():
-    shapes = [(1024, 2048), (2**15,), (2**15,)]
-    members = [[x.members for x in planned(gx.Quantize(4), shapes, n)] for n in (4, 8)]
-    assert members == [[(0, 2, 1)], [(0,), (2, 1)]]
+def test_small_leaves_join_the_large_ones_as_one_piece():
+    (group,) = planned(gx.Quantize(4), [(2048,), (1024, 2048), (4096,)])
+    assert [x.shapes for x in group.kind.rows.pieces] == [((1024, 2048),), ((4096,), (2048,))]
 
 
 def test_an_all_gather_is_given_up_once_it_would_send_more():
