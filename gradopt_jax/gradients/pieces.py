@@ -10,6 +10,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.checks.shapes import path_name
+from gradopt_jax.codecs import floats
 from gradopt_jax.gradients.call import Call, Result
 from gradopt_jax.mesh import axes, layout
 from gradopt_jax.mesh.axes import Axis
@@ -53,13 +54,12 @@ class Pieces:
         def add(carry: Any, each: Any) -> Any:
             (totals, carried), (own, number, share) = carry, each
             (loss, aux), grads = on_piece(own, number, carried)
-            # A piece with no tokens has the weight 0, and its mean over them may be NaN.
-            terms = jax.tree.map(lambda x: jnp.where(share == 0, 0, share * x), (loss, grads))
+            totals = jax.tree.map(lambda a, b: a + weighted(share, b), totals, (loss, grads))
             carried = {
                 name: Carried({key: aux[-1].get(key, x) for key, x in old.entries.items()})
                 for name, old in carried.items()
             }
-            return (jax.tree.map(jnp.add, totals, terms), carried), aux
+            return (totals, carried), aux
 
         weights = jnp.ones(self.count, jnp.float32)
         if self.weight:
@@ -120,6 +120,12 @@ class Pieces:
         return layout.map_shards(on_replica, axis.names, [x], [P(axis.name)], P(None, axis.name))
 
 
+def weighted(share: jax.Array, x: jax.Array) -> jax.Array:
+    """Returns `share * x`, in at least 32 bits. A share of 0 hides the NaN of a mean of nothing."""
+    dtype = jnp.float32 if floats.is_narrow(x) else x.dtype
+    return jnp.where(share == 0, 0, share.astype(dtype) * x.astype(dtype))
+
+
 def _is_raw_key(x: Any) -> bool:
     return layout.is_array(x) and (x.shape, x.dtype) == ((2,), jnp.uint32)
 
@@ -143,4 +149,4 @@ def _with_fresh_keys(call: Call, number: jax.Array, carried: dict[str, Carried])
 
 
 def _in_float32(like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:
-    return like.update(dtype=jnp.promote_types(like.dtype, jnp.float32), weak_type=False)
+    return like.update(dtype=jnp.float32 if floats.is_narrow(like) else like.dtype, weak_type=False)

@@ -12,8 +12,8 @@ from gradopt_jax.backend.tracing import jit_arrays
 from gradopt_jax.checks.shapes import path_name, shapes_by_path
 from gradopt_jax.gradients import parts
 from gradopt_jax.gradients.call import Argnums, Call, Loss, Result, has_gradient
+from gradopt_jax.gradients.flows import mean_loss
 from gradopt_jax.gradients.rewrite import Rewrite
-from gradopt_jax.gradients.synced import mean_loss
 from gradopt_jax.mesh import axes, constraints, inputs, layout
 from gradopt_jax.mesh.axes import Axis, AxisName
 

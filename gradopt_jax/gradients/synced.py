@@ -2,12 +2,10 @@
 
 import dataclasses
 import functools
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import boxes
@@ -16,16 +14,13 @@ from gradopt_jax.checks.arguments import check_static_count
 from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.codecs.base import BaseCodec
 from gradopt_jax.codecs.trees import CodecOrRule
-from gradopt_jax.gradients import fsdp, parts
+from gradopt_jax.gradients import flows
 from gradopt_jax.gradients.call import Argnums, Call, Loss, Result
-from gradopt_jax.gradients.exchange import Exchange, Place, salt_from
-from gradopt_jax.gradients.parts import Parts
+from gradopt_jax.gradients.exchange import Exchange, Place
 from gradopt_jax.gradients.pieces import Pieces
-from gradopt_jax.gradients.rewrite import Rewrite
 from gradopt_jax.mesh import axes, hosts, shards
 from gradopt_jax.mesh.axes import Axis, AxisName
-from gradopt_jax.sync.settings import Settings, check_local_replicas, relative
-from gradopt_jax.sync.wire import Wire
+from gradopt_jax.sync.settings import Settings, check_local_replicas
 
 
 def synced_value_and_grad(
@@ -111,8 +106,8 @@ def synced_value_and_grad(
         exchange = dataclasses.replace(one_level, local_replicas=layout.local_replicas)
         places = _places(exchange, axis, call, layout.specs)
         if axis.bound:
-            return _on_replica(exchange, axis, call, places, pieces)
-        return _on_whole_batch(exchange, axis, call, places, pieces, per_layer)
+            return flows.on_replica(exchange, axis, call, places, pieces)
+        return flows.on_whole_batch(exchange, axis, call, places, pieces, per_layer)
 
     def run(call: Call) -> Result:
         if axis_name is None:
@@ -174,112 +169,3 @@ def _places(exchange: Exchange, axis: Axis, call: Call, specs: Sequence[P]) -> l
         shape = exchange.whole_shape(x.shape, spec) if axis.bound else x.shape
         places.append(Place(path_name(path), jax.ShapeDtypeStruct(shape, x.dtype), spec))
     return places
-
-
-def _on_whole_batch(
-    exchange: Exchange, axis: Axis, call: Call, places: list[Place], pieces: Pieces, per_layer: Any
-) -> Result:
-    """Runs the rewritten gradient under plain `jit`."""
-    sharded = {i for i, x in enumerate(places) if axis.size > 1 and exchange.sharded_over(x.spec)}
-    layered = {i for i, x in enumerate(places) if per_layer(x.path)} if per_layer else sharded
-    arrays = dict(enumerate(call.arrays))
-    arrays |= _exchanged(exchange.gather, places, {i: arrays[i] for i in sharded - layered})
-
-    order = list(arrays)
-
-    def in_parts(call: Call) -> Result:
-        rewrite, by_layer = _traced(exchange, axis, call, places, arrays, sharded & layered)
-        plan, gradients = rewrite.plan, rewrite.gradients
-        # Buckets are filled from the last leaf on, so those that are finished first go last here.
-        finished: dict[Any, int] = {step: i for i, step in enumerate(plan.program.steps)}
-        order.sort(key=lambda i: -finished.get(gradients[i].producer, 0))
-        small = plan.keep_small_sums_exact()
-        lossy = {i for i, x in enumerate(places) if exchange.is_lossy(exchange.gradients, x)}
-        rewrite.warn_of_uncompressed({i for i in lossy if gradients[i] not in small})
-        traffic = fsdp.Traffic(
-            plan,
-            exchange,
-            {rewrite.parameters[i]: places[i] for i in sorted(by_layer)},
-            {gradients[i]: places[i] for i in sorted(layered)},
-        )
-        value, found = rewrite.run(traffic)
-        found = list(map(parts.of, found))
-        if pieces.count == 1:
-            return value, found
-        # Nothing of a sharded gradient's full size is kept from one piece to the next.
-        sent = _totals(exchange, places, {i: found[i] for i in sorted(layered & sharded)}, value[0])
-        return value, [parts.of(sent.get(i, x)) for i, x in enumerate(found)]
-
-    (value, found), _ = pieces.mean(in_parts, call, axis)
-    totals = _totals(exchange, places, {i: found[i] for i in order}, value[0])
-    return value, [totals[i] for i in arrays]
-
-
-def _traced(
-    exchange: Exchange,
-    axis: Axis,
-    call: Call,
-    places: list[Place],
-    arrays: dict[int, jax.Array],
-    sharded: set[int],
-) -> tuple[Rewrite, set[int]]:
-    """Returns the traced gradient, and the numbers of the arrays that enter it sharded."""
-    try:
-        return Rewrite(call, axis, list(arrays.values())), sharded
-    except Exception as error:  # JAX's error for a sharding that it cannot infer is private.
-        if not (sharded and jax.sharding.get_abstract_mesh().explicit_axes):
-            raise
-        whole = arrays | _exchanged(exchange.gather, places, {i: arrays[i] for i in sharded})
-        rewrite = Rewrite(call, axis, list(whole.values()))
-        warnings.warn(
-            f"{call.loss.owner}: all layers are gathered at once, which takes more memory, because "
-            f"JAX cannot run the model on sharded parameters: {str(error).splitlines()[0]}. Give "
-            "that operation an out_sharding, or use Auto mesh axes.",
-            stacklevel=1,
-        )
-        return rewrite, set()
-
-
-def _totals(
-    exchange: Exchange, places: list[Place], found: dict[int, Parts], loss: jax.Array
-) -> dict[int, jax.Array]:
-    """Returns the gradients whose parts these are, sharded as their parameters."""
-    stacks = {i: x.stack for i, x in found.items() if x.stack is not None}
-    totals = _exchanged(exchange.total, places, stacks, salt_from(loss))
-    for i, (_, rest) in found.items():
-        if rest is not None:
-            rest = shards.placed(jnp.asarray(rest), places[i].spec)
-            totals[i] = totals[i] + rest if i in totals else rest
-    return totals
-
-
-def _exchanged(
-    method: Callable[..., Any], places: list[Place], arrays: dict[int, jax.Array], *others: Any
-) -> dict[int, jax.Array]:
-    """Applies a method of `Exchange` to some of the leaves, which are given by their numbers."""
-    results = method([places[i] for i in arrays], list(arrays.values()), *others)
-    return dict(zip(arrays, results, strict=True))
-
-
-def _on_replica(
-    exchange: Exchange, axis: Axis, call: Call, places: list[Place], pieces: Pieces
-) -> Result:
-    """Takes one replica's gradient, and then the mean of all."""
-    arrays = dict(enumerate(call.arrays))
-    sharded = {i: x for i, x in arrays.items() if exchange.sharded_over(places[i].spec)}
-    arrays |= _exchanged(exchange.whole, places, sharded)
-    # Were the parameters not typed as varying, JAX would sum their gradient itself, densely.
-    own = axis.varying(list(arrays.values()))
-    ((loss, aux), grads), weight = pieces.mean(lambda x: x.value_and_grad(own), call, axis)
-    share = None
-    if weight is not None:
-        share = relative(Wire(axis).all_gather(weight), mean=True)[axis.index()]
-    grads = list(exchange.mean(places, grads, share, salt_from(loss)))
-    return (mean_loss(axis, loss, share), aux), grads
-
-
-def mean_loss(axis: Axis, loss: jax.Array, share: jax.Array | None = None) -> jax.Array:
-    """Returns the mean of the replicas' losses. One whose `share` is 0 adds not even a NaN."""
-    wide = loss.astype(jnp.promote_types(loss.dtype, jnp.float32))
-    wide = wide if share is None else jnp.where(share == 0, 0, share * wide)
-    return Wire(axis).all_reduce(wide / axis.size).astype(loss.dtype)

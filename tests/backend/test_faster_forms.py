@@ -65,6 +65,11 @@ def test_slices_give_the_result_of_the_whole_across_replicas(codec, n, monkeypat
     assert_nearly_all_close(*both_ways(monkeypatch, run, (slices, "SLICE_VALUES", 512)))
 
 
+def test_a_piece_that_is_lower_than_a_slice_spoils_no_other(monkeypatch):
+    run = two_syncs(gx.Quantize(16), SHAPES | {"small": (1100,)}, 3)
+    assert_close(*both_ways(monkeypatch, run, (slices, "SLICE_VALUES", 2048)), 2e-4)
+
+
 @pytest.mark.versions
 @pytest.mark.parametrize(
     ("codec", "n", "dtype", "settings"),
