@@ -92,20 +92,10 @@ def torch_row(rank: int, count: int) -> list[float]:
     import torch
     import torch.distributed as dist
     from torch.distributed.algorithms.ddp_comm_hooks import default_hooks
-    from torch.utils.checkpoint import checkpoint
-
-    class Layer(torch.nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.up = torch.nn.Linear(WIDTH, 4 * WIDTH, bias=False)
-            self.down = torch.nn.Linear(4 * WIDTH, WIDTH, bias=False)
-
-        def forward(self, x: Any) -> Any:
-            return x + checkpoint(lambda x: self.down(self.up(x).relu()), x, use_reentrant=False)
 
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"tcp://{cluster.COORDINATOR}", world_size=count, rank=rank)
-    layers = torch.nn.Sequential(*(Layer() for _ in range(LAYERS)))
+    layers = scanned.in_torch(LAYERS, WIDTH)
     model, batch = torch.nn.parallel.DistributedDataParallel(layers), torch.randn(EXAMPLES, WIDTH)
     model.register_comm_hook(None, default_hooks.fp16_compress_hook)
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)

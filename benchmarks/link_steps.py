@@ -53,22 +53,12 @@ def torch_worker(names: list[str]) -> dict[str, Any]:
     import torch
     import torch.distributed as dist
     from torch.distributed import fsdp
-    from torch.utils.checkpoint import checkpoint
 
     barrier, count = link.join_torch(), dist.get_world_size()
     mesh, batch = dist.init_device_mesh("cpu", (count,)), torch.randn(EXAMPLES // count, WIDTH)
 
-    class Layer(torch.nn.Module):
-        def __init__(self) -> None:
-            super().__init__()
-            self.up = torch.nn.Linear(WIDTH, 4 * WIDTH, bias=False)
-            self.down = torch.nn.Linear(4 * WIDTH, WIDTH, bias=False)
-
-        def forward(self, x: Any) -> Any:
-            return x + checkpoint(lambda x: self.down(self.up(x).relu()), x, use_reentrant=False)
-
     def timed(wire: str | None) -> dict[str, float]:
-        model = torch.nn.Sequential(*(Layer() for _ in range(LAYERS)))
+        model = scanned.in_torch(LAYERS, WIDTH)
         policy = fsdp.MixedPrecisionPolicy(wire and getattr(torch, wire))
         for module in (*model, model):
             fsdp.fully_shard(module, mesh=mesh, mp_policy=policy)

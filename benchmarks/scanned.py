@@ -36,6 +36,23 @@ def loss(params: Any, x: jax.Array, wire: Any = None) -> jax.Array:
     return jnp.square(lax.scan(layer, x, params)[0]).mean()
 
 
+def in_torch(layers: int, width: int) -> Any:
+    """The same layers as a PyTorch module."""
+    import torch
+    from torch.utils.checkpoint import checkpoint
+
+    class Layer(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.up = torch.nn.Linear(width, 4 * width, bias=False)
+            self.down = torch.nn.Linear(4 * width, width, bias=False)
+
+        def forward(self, x: Any) -> Any:
+            return x + checkpoint(lambda x: self.down(self.up(x).relu()), x, use_reentrant=False)
+
+    return torch.nn.Sequential(*(Layer() for _ in range(layers)))
+
+
 @dataclasses.dataclass(frozen=True)
 class Method:
     specs: Any

@@ -83,7 +83,8 @@ def rounded_at_random(x: jax.Array, dtype: Any, words: jax.Array) -> jax.Array:
     result = lax.bitcast_convert_type(raised & ~dropped, x.dtype)
     # The subnormal numbers of a type with less range are evenly spaced, so bits cannot round them.
     if target.minexp > jnp.finfo(x.dtype).minexp:
-        step, chance = float(target.smallest_subnormal), (words >> 16).astype(jnp.int32) * 2.0**-16
+        step = float(target.smallest_subnormal)
+        chance = (words >> 16).astype(jnp.int32).astype(x.dtype) * 2.0**-16
         tiny = jnp.floor(x * (1 / step) + chance) * step
         result = jnp.where(jnp.abs(x) < float(target.smallest_normal), tiny, result)
     return jnp.where(jnp.abs(x) < jnp.inf, result, x)

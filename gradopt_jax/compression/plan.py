@@ -19,7 +19,7 @@ from gradopt_jax.codecs.trees import Leaf
 
 Item = TypeVar("Item")
 BUCKET_VALUES = 2**22, 2**26
-"""A bucket closes at a third of the model, within these bounds, if collectives overlap."""
+"""A bucket closes at a third of the model, within these bounds. The CPU's first is 4 times this."""
 SMALL = 2**17
 """Smaller leaves are copied together into one piece."""
 # From this size on, a leaf is a group by itself, and its payload needs no copy.
@@ -169,7 +169,7 @@ def buckets(planned: Sequence[Group]) -> list[Bucket]:
 
 def _limit(sizes: Iterable[int]) -> int:
     least, most = BUCKET_VALUES
-    return min(max(sum(sizes) // 3, least), most) if collectives.overlap() else most
+    return min(max(sum(sizes) // 3, least if collectives.overlap() else 4 * least), most)
 
 
 def _runs(

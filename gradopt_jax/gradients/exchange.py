@@ -37,11 +37,13 @@ class Place(NamedTuple):
     Attributes:
         whole: The parameter's shape and dtype, for a rule.
         spec: How the array is sharded, with an entry for each of its axes.
+        in_group: The array is what `Exchange.within_group` has left of a gradient.
     """
 
     path: str
     whole: jax.ShapeDtypeStruct
     spec: P
+    in_group: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,9 +103,33 @@ class Exchange:
             return list(map(shards.placed, found, specs))
 
         def exact(stacks: Arrays, _: Any) -> Arrays:
-            return list(map(shards.placed, (x.sum(0) for x in stacks), specs))
+            return list(map(shards.placed, map(self._exact_total, places, stacks), specs))
 
         return _with_derivative_of(exact, lossy, stacks, salt)
+
+    def has_groups(self, place: Place) -> bool:
+        """Whether `within_group` serves a place: one axis of it is sharded, in two levels."""
+        entries = [P(entry) for entry in place.spec if self.sharded_over(P(entry))]
+        is_plain = len(entries) == 1 and entries[0] == self._own(entries[0])
+        names = self.sharded_over(place.spec)
+        return is_plain and self._along(names, self.gradients)[1].local_replicas > 1
+
+    def within_group(self, place: Place, stack: jax.Array) -> jax.Array:
+        """Runs the first level of `total`, which is exact and stays off the slow link.
+
+        Each replica is left with its group's sum of its own shard and of its peers' shards.
+        """
+
+        def on_replica(own: jax.Array) -> jax.Array:
+            (local, across), cut = self._levels(place), 1 + int(np.argmax(self._grid(place.spec)))
+            counts = across.axis.size, local.axis.size, -1
+            pieces = own.reshape(*own.shape[:cut], *counts, *own.shape[cut + 1 :])
+            return lax.collapse(
+                local.reduce_scatter(jnp.moveaxis(pieces, cut + 1, 0)), cut, cut + 2
+            )
+
+        split = P(self.axis_name)
+        return layout.map_shards(on_replica, self._names, [stack], [split], split)
 
     def whole(self, places: Sequence[Place], arrays: Arrays) -> Arrays:
         """Returns the whole arrays of which these are this replica's shards."""
@@ -159,12 +185,34 @@ class Exchange:
         count = hosts.neighbours(groups, self._names, names)
         return Wire(self._axis(names)), dataclasses.replace(settings, local_replicas=count)
 
+    def _levels(self, place: Place) -> tuple[Wire, Wire]:
+        wire, settings = self._along(self.sharded_over(place.spec), self.gradients)
+        return wire.levels(settings.local_replicas)
+
+    def _shards(self, place: Place, x: jax.Array) -> jax.Array:
+        """Returns the shards that one replica's gradient holds, stacked."""
+        grid = self._grid(place.spec)
+        if place.in_group:
+            grid = tuple(min(count, self._levels(place)[1].axis.size) for count in grid)
+        return shards.stacked(x, grid)
+
+    def _exact_total(self, place: Place, stack: jax.Array) -> jax.Array:
+        def on_replica(own: jax.Array) -> jax.Array:
+            names = self.sharded_over(place.spec)
+            shard = self._levels(place)[1].reduce_scatter(self._shards(place, own[0]))
+            return lax.psum(shard, tuple(name for name in self._names if name not in names))
+
+        if not place.in_group:
+            return stack.sum(0)
+        specs = [P(self.axis_name)], self._own(place.spec)
+        return layout.map_shards(on_replica, self._names, [stack], *specs)
+
     def _whole(self, places: Sequence[Place], arrays: Arrays) -> Arrays:
         def run(names: Names, places: list[Place], arrays: Arrays) -> Arrays:
             wire, settings = self._along(names, self.weights)
             if wire.axis.size == 1:
                 return arrays
-            inputs = _inputs(settings, places, arrays, Units(wire.axis.size, measures=False))
+            inputs = _inputs(settings, places, arrays, wire.axis.size)
             pairs = zip(stateless.gather(wire, settings, inputs), places, strict=True)
             return wire.axis.varying([shards.joined(x, self._grid(p.spec)) for x, p in pairs])
 
@@ -182,7 +230,7 @@ class Exchange:
                 return arrays
             wire, settings = self._along(rest, self.gradients)
             n = wire.axis.size
-            inputs = _inputs(settings, places, arrays, _units(n, mean, arrays), salt)
+            inputs = _inputs(settings, places, arrays, n, mean, salt)
             # A float16 gradient times its weight has to stay in range on the way.
             scalars = Scalars(weight, room=1.0 if weight is None else float(n))
             return stateless.average(wire, settings, inputs._replace(scalars=scalars))
@@ -193,15 +241,15 @@ class Exchange:
         self, names: Names, places: list[Place], arrays: Arrays, weight: Any, salt: Any, mean: bool
     ) -> Arrays:
         wire, settings = self._along(names, self.gradients)
-        stacks = [
-            shards.stacked(x, self._grid(p.spec)) for x, p in zip(arrays, places, strict=True)
-        ]
-        units = _units(wire.axis.size, mean, arrays)
-        inputs = _inputs(settings, places, [x[0] for x in stacks], units, salt)
+        if places[0].in_group:
+            wire, settings = self._levels(places[0])[1], self.gradients
+        stacks = list(map(self._shards, places, arrays))
+        n = wire.axis.size
+        inputs = _inputs(settings, places, [x[0] for x in stacks], n, mean, salt)
         if weight is not None:  # As shares of 1, the weights take no float16 value out of range.
-            scalars = Scalars(weight / wire.axis.size)
-            inputs = inputs._replace(units=units._replace(mean=False), scalars=scalars)
-        terms = jax.vmap(lambda x: _inputs(settings, places, x, units).terms)(stacks)
+            units = inputs.units._replace(mean=False)
+            inputs = inputs._replace(units=units, scalars=Scalars(weight / n))
+        terms = jax.vmap(lambda x: _inputs(settings, places, x, n).terms)(stacks)
         return stateless.scatter(wire, settings, inputs, terms)
 
     def _by_layout(
@@ -219,7 +267,8 @@ class Exchange:
         on_devices = set(self._names) <= set(mesh.axis_names)  # It may be an axis of `vmap`.
         alike: dict[Any, list[int]] = collections.defaultdict(list)
         for i, place in enumerate(places):
-            alike[self.sharded_over(place.spec), frozenset(shards.names_in([specs[i]]))] += [i]
+            split = frozenset(shards.names_in([specs[i]]))
+            alike[self.sharded_over(place.spec), split, place.in_group] += [i]
 
         def results(names: Names, split: frozenset[Hashable], members: list[int]) -> Arrays:
             def some(numbers: Sequence[int], arrays: Arrays, shared: Any) -> Arrays:
@@ -236,7 +285,7 @@ class Exchange:
             return run(*given)
 
         found: dict[int, jax.Array] = {}
-        for (names, split), members in alike.items():
+        for (names, split, _), members in alike.items():
             found |= zip(members, results(names, split, members), strict=True)
         return [found[i] for i in range(len(places))]
 
@@ -260,21 +309,15 @@ def _with_derivative_of(
     return mixed(list(arrays), *others) if arrays else []
 
 
-def _units(replicas: int, mean: bool, arrays: Arrays) -> Units:
-    """Returns the units for the mean of `arrays`, or for their sum.
-
-    A sum is taken as the mean of its terms times their number, so that a codec sees the scale of
-    the whole gradient, which a clip refers to. In float16 that could overflow.
-    """
-    if mean or any(stages.has_short_range(x.dtype) for x in arrays):
-        return Units(replicas, mean, measures=False)
-    return Units(replicas, measures=False, gain=replicas)
-
-
 def _inputs(
-    settings: Settings, places: Sequence[Place], arrays: Arrays, units: Units, salt: Any = 0
+    settings: Settings,
+    places: Sequence[Place],
+    arrays: Arrays,
+    replicas: int,
+    mean: bool = True,
+    salt: Any = 0,
 ) -> step.Inputs:
-    """Returns the inputs of an exchange with no residuals."""
+    """Returns the inputs of an exchange with no residuals, for the arrays' mean or their sum."""
 
     def leaf(place: Place, x: jax.Array) -> Leaf:
         like = jax.ShapeDtypeStruct(x.shape, x.dtype)
@@ -284,4 +327,9 @@ def _inputs(
 
     leaves, nothing = list(map(leaf, places, arrays)), [None] * len(places)
     inputs = step.inputs(leaves, arrays, [*nothing], [*nothing], settings.feedback, 0, salt)
-    return inputs._replace(units=units)
+    # A clip or a user's codec is to see the scale of the whole gradient, so the sum is then the
+    # mean of its terms times their number. In float16 that could overflow.
+    sees_scale = any(x.codec is not x.codec.core or x.codec.route is Route.COLLECT for x in leaves)
+    if not mean and sees_scale and not any(stages.has_short_range(x.dtype) for x in arrays):
+        return inputs._replace(units=Units(replicas, measures=False, gain=replicas))
+    return inputs._replace(units=Units(replicas, mean, measures=False))

@@ -44,16 +44,19 @@ def on_whole_batch(
             exchange,
             {rewrite.parameters[i]: places[i] for i in sorted(by_layer)},
             {gradients[i]: places[i] for i in sorted(layered)},
+            waits=pieces.count > 1,
         )
         value, found = rewrite.run(traffic)
         found = list(map(parts.of, found))
-        if pieces.count == 1:
-            return value, found
-        # Nothing of a sharded gradient's full size is kept from one piece to the next.
-        sent = _totals(exchange, places, {i: found[i] for i in sorted(layered & sharded)}, value[0])
-        return value, [parts.of(sent.get(i, x)) for i, x in enumerate(found)]
+        if pieces.count > 1:
+            own = {i: found[i] for i in sorted(layered & sharded)}
+            found = list(
+                (dict(enumerate(found)) | _shrunk(exchange, places, own, value[0])).values()
+            )
+        return value, found
 
     (value, found), _ = pieces.mean(in_parts, call, axis)
+    places = [x._replace(in_group=_is_in_group(x, y)) for x, y in zip(places, found, strict=True)]
     totals = _totals(exchange, places, {i: found[i] for i in order}, value[0])
     return value, [totals[i] for i in arrays]
 
@@ -81,6 +84,29 @@ def _traced(
             stacklevel=1,
         )
         return rewrite, set()
+
+
+def _is_in_group(place: Place, gradient: Parts) -> bool:
+    return gradient.stack is not None and gradient.stack.shape[1:] != place.whole.shape
+
+
+def _shrunk(
+    exchange: Exchange, places: list[Place], found: dict[int, Parts], loss: jax.Array
+) -> dict[int, Parts]:
+    """Returns sharded gradients in a form that is small enough to keep until the next piece.
+
+    With two levels that is a group's sum, and else the total.
+    """
+    whole = {
+        i: x for i, x in found.items() if x.stack is not None and not _is_in_group(places[i], x)
+    }
+    grouped = {
+        i: x._replace(stack=exchange.within_group(places[i], x.stack))
+        for i, x in whole.items()
+        if exchange.has_groups(places[i])
+    }
+    totals = _totals(exchange, places, {i: x for i, x in whole.items() if i not in grouped}, loss)
+    return found | grouped | {i: Parts(rest=x) for i, x in totals.items()}
 
 
 def _totals(

@@ -5,7 +5,7 @@ is gathered where it meets the batch. A gradient of stacked layers is sent befor
 only the layer that is in use is ever whole.
 """
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 
 from jax.sharding import PartitionSpec as P
 
@@ -28,11 +28,13 @@ class Traffic:
     Args:
         parameters: The inputs that are sharded.
         gradients: The outputs whose layers are sent one at a time.
+        waits: The slow link is crossed later, for several micro-batches at once.
 
     Attributes:
         gathered: The values that are gathered, in the order of their first use.
         reads: For each step that reads whole values, the numbers of those operands.
-        sent: The values whose parts are summed as soon as they are computed.
+        sent: The values whose parts are summed as soon as they are computed. Those whose place is
+            `in_group` are summed only within a group, and reach their gradient in that form.
     """
 
     def __init__(
@@ -41,6 +43,7 @@ class Traffic:
         exchange: Exchange,
         parameters: Mapping[Value, Place],
         gradients: Mapping[Value, Place],
+        waits: bool,
     ) -> None:
         self.exchange, self._plan, self._names = exchange, plan, plan.program.replica_axes
         self._sharded = dict(parameters)
@@ -54,7 +57,11 @@ class Traffic:
                     self.reads.setdefault(step, []).append(i)
                     source = self.origin(step.inputs[i])[0]
                     self.gathered[source] = self._sharded[source]
-        self.sent = dict(x for pair in gradients.items() for x in self._layers(*pair))
+        self.sent: dict[Value, Place] = {}
+        for gradient, place in gradients.items():
+            layers = dict(self._layers(gradient, place))
+            in_group = waits and exchange.has_groups(place) and _is_only_stacked(gradient, layers)
+            self.sent |= {x: own._replace(in_group=in_group) for x, own in layers.items()}
 
     def origin(self, value: Value) -> tuple[Value, list[Step]]:
         """Returns the value to gather for `value`, and the changes of shape and dtype since.
@@ -132,6 +139,15 @@ class Traffic:
             return False
         is_typed = any(shards.only(shards.spec_of_type(step.inputs[i].type), self._names))
         return step.name in _ANY_SHARDING or not is_typed
+
+
+def _is_only_stacked(value: Value, layers: Container[Value]) -> bool:
+    """Whether the steps from one of `layers` to `value` would also run on arrays of other sizes."""
+    while (step := value.producer) and value not in layers:
+        if step.name not in (graph.PASS, graph.PILE, "transpose"):
+            return False
+        value = step.inputs[0]
+    return value in layers
 
 
 def _adds_unit_axes(step: Step) -> bool:

@@ -74,12 +74,16 @@ class Replay:
         ready = [x for x in self._waiting if x in self._sent and self._values[x].stack is not None]
         if set(ready).isdisjoint(read):
             return
+        self._waiting = [x for x in self._waiting if x not in ready]
+        for x in (x for x in ready if self._sent[x].in_group):
+            stack = traffic.exchange.within_group(self._sent[x], self._values[x].stack)
+            self._values[x] = self._values[x]._replace(stack=stack)
+        ready = [x for x in ready if not self._sent[x].in_group]
         places, stacks = [self._sent[x] for x in ready], [self._values[x].stack for x in ready]
         salt = salt_from(self._values.get(self._plan.program.main.outputs[0], 0.0))
         for x, total in zip(ready, traffic.exchange.total(places, stacks, salt), strict=True):
             total, rest = parts.retyped(total, x), self._values[x].rest
             self._values[x] = Parts(rest=total if rest is None else total + rest)
-        self._waiting = [x for x in self._waiting if x not in ready]
 
     def _node(self, node: Node) -> Sequence[Any]:
         inputs, name = [self._values[x] for x in node.inputs], node.eqn.primitive.name

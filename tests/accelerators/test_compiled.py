@@ -225,6 +225,9 @@ def test_scanned_fsdp_sends_a_fraction_of_xlas_own_in_no_more_memory(mesh):
     if compilers.target() == "gpu":
         plain = report("XLA's FSDP")
         assert 4.5 * ours.bytes_sent < plain.bytes_sent and ours.peak_bytes < 1.1 * plain.peak_bytes
+        assert (
+            report("replicated, 4 bits").peak_bytes <= report("XLA's data parallelism").peak_bytes
+        )
 
 
 def test_the_first_bucket_does_not_wait_for_the_last_gradient(mesh, monkeypatch):

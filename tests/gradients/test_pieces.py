@@ -67,6 +67,35 @@ def test_with_fsdp_nothing_of_full_size_is_kept():
     assert "f32[3,16,64]" in text and "3,64,64]" not in text and "3,1,64,64]" not in text
 
 
+@each("kind", [AxisType.Auto, AxisType.Explicit])
+@each("over", [("hosts", "local"), "local"])
+def test_with_fsdp_a_gradient_leaves_its_group_once(kind, over):
+    axis, specs = (
+        ("hosts", "local"),
+        {"layers": P(None, over), "b": P(over) if kind == AxisType.Auto else P()},
+    )
+
+    def between_groups(count):
+        grad_fn = synced(gx.Quantize(4), axis, microbatches=count, **settings)
+        found = gx.audit(grad_fn, params, BATCH).collectives
+        return sum(x.bytes_sent for x in found if "hosts" in x.axes and x.kind == "all-to-all")
+
+    def slope(grad_fn):
+        return jax.grad(lambda p: (grad_fn(p, BATCH)[1]["layers"] * PARAMS["layers"]).sum())
+
+    settings, plain = {"param_specs": specs, "local_replicas": 2}, jax.value_and_grad(token_mean)
+    with jax.set_mesh(jax.make_mesh((2, 2), axis, (kind,) * 2, devices=jax.devices()[:4])):
+        params, exact = (
+            jax.device_put(PARAMS, specs),
+            synced(None, axis, microbatches=3, **settings),
+        )
+        step = jax.jit(exact).lower(params, BATCH).compile()
+        found = jax.device_get((step(params, BATCH), jax.jit(slope(exact))(params)))
+        assert between_groups(6) == between_groups(1) > 0
+    assert_close(found, (plain(PARAMS, BATCH), slope(plain)(PARAMS)))
+    assert "3,64,64]" not in step.as_text() and "3,1,64,64]" not in step.as_text()
+
+
 def test_narrow_gradients_are_added_up_in_float32():
     x = np.ones((1024, 1), jnp.bfloat16)
     grad_fn = gx.synced_value_and_grad(lambda w, x: (w * x).mean(), "data", microbatches=512)

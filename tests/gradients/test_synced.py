@@ -111,6 +111,15 @@ def test_rounding_is_unbiased_and_the_replicas_agree(codec, dtype, fewer):
     assert sent < 1.5 * params.nbytes / fewer
 
 
+@each("local_replicas", [1, 2])
+def test_a_clip_sees_each_replicas_gradient_at_the_scale_of_the_mean(local_replicas):
+    batch, codec = normal((4, 64, 64), 1), gx.Clipped(gx.Quantize(24), 0.5)
+    grad_fn = gx.synced_value_and_grad(linear, "data", codec, local_replicas=local_replicas)
+    with jax.set_mesh(mesh_of(4)):
+        found = np.asarray(jax.jit(grad_fn)(batch[0], batch)[1])
+    assert_close(found, batch.clip(-0.5, 0.5).mean(0))
+
+
 @each("check_vma", [None, True])
 def test_in_two_levels_rounding_is_unbiased_and_the_replicas_agree(check_vma):
     params, batch = normal((65, 63)), normal((4, 65, 63), 1)
