@@ -130,6 +130,19 @@ def test_each_microbatch_sees_the_state_that_the_last_one_left():
     assert_close(*(nnx.state(x, nnx.Not(nnx.RngKey)) for x in (model, plain)))
 
 
+def test_with_microbatches_the_last_piece_is_sown():
+    def loss(model, x):
+        model.sow(Seen, "seen", x.sum())
+        return model(x).mean()
+
+    step = nnx.jit(gx.nnx.synced_value_and_grad(loss, "data", microbatches=2))
+    with jax.set_mesh(mesh_of(2, AxisType.Auto)):
+        model = nnx.Linear(32, 2, rngs=nnx.Rngs(0))
+        step(model, X), step(model, 2 * X)
+    last = X[[2, 3, 6, 7]].sum()
+    assert_close(model.seen.get_value(), (last, 2 * last), 1e-4)
+
+
 def test_random_streams_among_the_arguments_advance():
     def noisy(model, x, rngs):
         return model(x).sum(), rngs.uniform((len(x),))

@@ -22,32 +22,46 @@ class Marks:
     Attributes:
         data: The arrays that the program reads and does not differentiate.
         pinned: The bits of the candidates that a type or a constraint puts on the replica axis.
-        fixed: The bits of the candidates that are constants of the step, as a table or a mask is.
+        tables: The bits of the candidates that look like a table or a mask: they are constants of
+            the step, or they line up with a later axis of another input, as positions do.
     """
 
     def __init__(self, program: Graph, replicas: int) -> None:
         self._names, self._replicas = program.replica_axes, replicas
         self._marks: dict[Value, list[int]] = {}
         self._by_size: dict[int, int] = collections.defaultdict(int)
-        self._count = self.pinned = self.fixed = 0
+        self._count = self.pinned = self.tables = self._scanned = 0
         self.data = [x for x in program.constants if x.shape]
         self._from_params = program.downstream(program.main.inputs)
+        # An input has a bit for each axis that could be split. All but its candidate's are spare.
+        self._spare, bits = 0, {}
         for x in self.data:
             self._pin(x, shards.spec_of_type(x.type))
         for x in () if self.pinned else self.data:
-            for axis in self._divisible(x)[:1]:
-                self._add(x, axis, self._new(x.shape[axis]))
-            self.fixed |= 0 if isinstance(program.constants[x], jax.core.Tracer) else self.on(x)
+            bits[x] = [self._new(x.shape[axis]) for axis in self._divisible(x)]
+            for axis, bit in zip(self._divisible(x), bits[x], strict=True):
+                self._add(x, axis, bit)
+            self._spare |= sum(bits[x][1:])
         # A loop can carry a mark back to an earlier step.
         while sum(map(self._follow, program.steps)):
             pass
+        for own in bits.values():
+            if len(own) > 1 and own[0] & self._scanned:  # That axis is time.
+                self._spare ^= own[0] | own[1]
+        layouts = set(map(tuple, self._marks.values()))
+        for x, own in bits.items():
+            first, later = sum(own) & ~self._spare, sum(own) & self._spare
+            self.tables |= 0 if isinstance(program.constants[x], jax.core.Tracer) else first
+            for marks in (marks for marks in layouts if any(each & first for each in marks)):
+                for each in (each for each in marks if each & later and not each & first):
+                    self.tables |= each & ~self._spare
 
     def on(self, value: Value, axis: int | None = None) -> int:
-        """Returns the bits on one axis of a value, or by default on any."""
+        """Returns the candidates' bits on one axis of a value, or by default on any."""
         marks, found = self._marks.get(value, ()), 0
         for bits in marks if axis is None else marks[axis : axis + 1]:
             found |= bits
-        return found
+        return found & ~self._spare
 
     def _new(self, size: int) -> int:
         self._count += 1
@@ -59,14 +73,15 @@ class Marks:
 
     def _add(self, value: Value, axis: int | None, bits: int) -> bool:
         """Marks an axis, and returns whether that is news."""
-        if axis is None or value.shape[axis] <= 1 or not bits & ~self.on(value, axis):
+        marks = self._marks.get(value) or [0] * len(value.shape)
+        if axis is None or value.shape[axis] <= 1 or not bits & ~marks[axis]:
             return False
-        self._marks.setdefault(value, [0] * len(value.shape))[axis] |= bits
+        self._marks.setdefault(value, marks)[axis] |= bits
         return True
 
     def _pin(self, value: Value, spec: P) -> bool:
         """Makes a candidate of an axis that `spec` splits over the replicas, except a weight's."""
-        if value in self._from_params and value not in self._marks:
+        if value in self._from_params and not self.on(value):
             return False
         for axis, entry in enumerate(shards.only(spec, self._names)):
             if entry not in (None, P.UNCONSTRAINED) and not self.on(value, axis):
@@ -94,6 +109,7 @@ class Marks:
         marks, axes = self._marks[step.inputs[i]], list(rules.of(step).axes(step, i, result))
         if step.name == graph.PEEL:
             # What is scanned over is time or micro-batches, so the batch axis is a later one.
+            self._scanned |= marks[0] & self._by_size[step.inputs[i].shape[0]]
             axes[0] = next(iter(self._divisible(result)), None)
         targets = list(zip(axes, marks, strict=True))
         if step.name != "reshape":

@@ -168,7 +168,7 @@ def _with_arrays(params: Any) -> Any:
 def _mesh_of(tree: Any, axis_name: AxisName) -> contextlib.AbstractContextManager[Any]:
     """Returns a context that sets the mesh of the arrays in `tree`, if the caller has set none.
 
-    A trainer that gives `jit` its shardings need not have called `jax.set_mesh`.
+    A trainer that places its arrays need not have called `jax.set_mesh`.
     """
     if axis_name is None or not jax.sharding.get_abstract_mesh().empty:
         return contextlib.nullcontext()

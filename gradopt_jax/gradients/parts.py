@@ -33,20 +33,24 @@ def of(x: Any) -> Parts:
 
 
 def born(
-    step: Step, split: rules.Split, inputs: Sequence[Any], axis: Axis, order: Any = None
+    step: Step, split: rules.Split, inputs: Sequence[Any], axis: Axis, scale: int, order: Any = None
 ) -> Parts:
     """Runs a step that sums over the batch, with each replica summing only its own examples.
 
-    With `order`, the result's axes are permuted so.
+    The parts are multiplied by `scale`. With `order`, their axes are permuted so.
     """
+
+    def scaled(x: jax.Array) -> jax.Array:
+        return x if scale == 1 else scale * x
+
     if step.mapped:
         others = tuple(x for x in step.eqn.params["axes"] if x not in axis.names)
-        return Parts(lax.psum(inputs[0], others)[None])
+        return Parts(scaled(lax.psum(inputs[0], others))[None])
 
     def on_replica(own: dict[int, jax.Array]) -> jax.Array:
         operands = [own[i] if i in own else _zeros(x, axis) for i, x in enumerate(step.inputs)]
         (part,) = jaxprs.apply(step.eqn, operands, **_unpinned(step, axis))
-        return lax.transpose(part, order or range(part.ndim))[None]
+        return scaled(lax.transpose(part, order or range(part.ndim)))[None]
 
     # Under `vmap`, XLA would gather the operands of a convolution.
     specs = {i: P(*[None] * at, axis.name) for i, at in enumerate(split) if at is not None}
@@ -86,10 +90,10 @@ def carried(step: Step, inputs: Sequence[Any], axis: Axis) -> list[Parts]:
 
 
 def folded(x: Any, value: Value, axis: Axis, scale: int = 1) -> jax.Array:
-    """Returns one stack whose sum is `scale` times `x`. The replicas share the rest equally."""
+    """Returns `x` as one stack, in which the replicas share `scale` times the rest equally."""
     stack, rest = of(x)
     if stack is not None:
-        stack = pinned(stack if scale == 1 else scale * stack, value, axis)
+        stack = pinned(stack, value, axis)
         if rest is None:
             return stack
     rest = _zeros(value, axis) if rest is None else _shared(jnp.asarray(rest), axis)

@@ -22,6 +22,15 @@ class Carried(NamedTuple):
 
     entries: dict[Any, Any]
 
+    def updated(self, changed: dict[Any, Any]) -> "Carried":
+        """An entry that grows, as a sown tuple does, cannot be carried, and stays as it was."""
+
+        def newest(key: Any, old: Any) -> Any:
+            new = changed.get(key, old)
+            return new if jax.tree.structure(new) == jax.tree.structure(old) else old
+
+        return Carried({key: newest(key, x) for key, x in self.entries.items()})
+
 
 @dataclasses.dataclass(frozen=True)
 class Pieces:
@@ -55,13 +64,10 @@ class Pieces:
             (totals, carried), (own, number, share) = carry, each
             (loss, aux), grads = on_piece(own, number, carried)
             totals = jax.tree.map(lambda a, b: a + weighted(share, b), totals, (loss, grads))
-            carried = {
-                name: Carried({key: aux[-1].get(key, x) for key, x in old.entries.items()})
-                for name, old in carried.items()
-            }
+            carried = {name: old.updated(aux[-1]) for name, old in carried.items()}
             return (totals, carried), aux
 
-        weights = jnp.ones(self.count, jnp.float32)
+        weights = jnp.ones(self.count, float)
         if self.weight:
             weights = jax.vmap(lambda own: self._weigh(call, batch(own)))(stacks)
         pieces = stacks, jnp.arange(self.count), relative(weights, mean=True) / self.count

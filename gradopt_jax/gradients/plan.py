@@ -43,11 +43,11 @@ class Plan:
         """Returns the plan for the likeliest reading of which inputs are the batch.
 
         A candidate that reaches an axis of a gradient is a frozen weight, unless that gradient has
-        an entry for each example. A constant is a table, unless the step closes over its batch.
+        an entry for each example. What looks like a table may be the batch all the same.
         """
         marks = Marks(program, replicas)
         frozen = functools.reduce(operator.or_, map(marks.on, gradients), 0)
-        readings = dict.fromkeys([~(frozen | marks.fixed), ~frozen, -1])
+        readings = dict.fromkeys([~(frozen | marks.tables), ~frozen, -1])
         plans = [cls(program, gradients, marks, x, replicas) for x in readings]
         return max(plans, key=lambda plan: sum(x.size for x in gradients if plan.has_parts(x)))
 
@@ -92,6 +92,7 @@ class Plan:
         Only sums of at least `least` values count.
         """
         from_data = self.program.downstream(self.marks.data)
+        mapped = {x for x in self.program.steps if x.mapped or rules.terms(x)}
         large = {
             step
             for step in self.program.steps
@@ -107,7 +108,10 @@ class Plan:
             sums = (step for step in whole if any(map(self.has_batch_axis, step.inputs)))
             # If no batch axis was found, the last sum is the place to look at.
             last = (step for step in whole if rules.of(step).sums and not self.has_parts(x))
-            if blamed := next(filter(None, [*refusers, *sums, *last]), None):
+            # A `shard_map` of the model that gathers a weight also sends its gradient itself.
+            own = [] if self.has_parts(x) else upstream([x], mapped)
+            scatters = (step for step in own if step.name == "reduce_scatter")
+            if blamed := next(filter(None, [*refusers, *sums, *last, *scatters]), None):
                 yield i, blamed
 
     def _may_hold_parts(self, step: Step) -> bool:

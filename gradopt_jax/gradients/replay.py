@@ -23,10 +23,13 @@ _KEEPING_ZERO = "broadcast_in_dim", "convert_element_type", "reshard", "pvary", 
 
 
 class Replay:
-    """One run. A value that the plan holds in parts is a `Parts`, and any other is an array."""
+    """One run. A value that the plan holds in parts is a `Parts`, and any other is an array.
 
-    def __init__(self, plan: Plan, axis: Axis, traffic: Traffic | None) -> None:
-        self._plan, self._axis, self._traffic = plan, axis, traffic
+    Its stack is `scale` times too large. Scaling it where it is born spares a pass over the result.
+    """
+
+    def __init__(self, plan: Plan, axis: Axis, traffic: Traffic | None, scale: int) -> None:
+        self._plan, self._axis, self._traffic, self._scale = plan, axis, traffic, scale
         self._reads, self._gathered, self._sent = (
             (traffic.reads, traffic.gathered, traffic.sent) if traffic else ({}, {}, {})
         )
@@ -106,7 +109,9 @@ class Replay:
             if step not in self._plan.births or i == 0 and step.name == "scatter-add":
                 inputs[i] = Parts() if self._is_zero(step.inputs[i]) else inputs[i]
         if step in self._plan.births:
-            return [parts.born(step, self._plan.births[step], inputs, self._here(step))]
+            return [
+                parts.born(step, self._plan.births[step], inputs, self._here(step), self._scale)
+            ]
         return parts.carried(step, inputs, self._here(step))
 
     def _in_product(self, step: Step) -> Parts | None:
@@ -120,7 +125,9 @@ class Replay:
         if step.name != "dot_general" or step not in self._plan.births:
             return None
         operands = [self._read(step, i) for i in (0, 1)]
-        return parts.born(step, self._plan.births[step], operands, self._axis, order.tolist())
+        return parts.born(
+            step, self._plan.births[step], operands, self._axis, self._scale, order.tolist()
+        )
 
     def _read(self, step: Step, i: int) -> Any:
         value = step.inputs[i]
@@ -154,7 +161,7 @@ class Replay:
         if target.producer is None or not self._plan.has_parts(target):
             return x
         x = Parts() if self._is_zero(source) else x
-        return Parts(parts.folded(x, target, self._here(target.producer)))
+        return Parts(parts.folded(x, target, self._here(target.producer), self._scale))
 
     def _call(self, node: Node, inputs: list[Any]) -> Sequence[Any]:
         """Runs a `jit` or a checkpoint in line, with the barrier that a checkpoint would become."""

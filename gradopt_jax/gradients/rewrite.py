@@ -38,9 +38,9 @@ class Rewrite:
         self.gradients = program.main.outputs[len(program.main.outputs) - len(arrays) :]
         self.plan = Plan.best(program, self.gradients, axis.size)
 
-    def run(self, traffic: Traffic | None = None) -> Result:
+    def run(self, traffic: Traffic | None = None, scale: int = 1) -> Result:
         """Returns JAX's loss and aux, and its gradients, each an array or `Parts`."""
-        replay = Replay(self.plan, self._axis, traffic)
+        replay = Replay(self.plan, self._axis, traffic, scale)
         return self._structure.unflatten(replay.run(self.plan.program.main, self._arrays))
 
     def warn_of_uncompressed(self, lossy: Container[int]) -> None:
@@ -55,8 +55,10 @@ class Rewrite:
                 f'{self._call.loss.owner}: the gradient of "{paths[i]}"'
                 f"{f' and of {more} more leaves' * (more > 0)} is exact, but is not compressed. It "
                 f"passes through `{step.eqn.primitive.name}` at {step.line}, where its "
-                f"sum over the batch cannot be split into {self._axis.size} parts. Check that the "
-                "replicas divide the batch, and that this line is linear in the gradient.",
+                f"sum over the batch cannot be split into {self._axis.size} parts. Either the "
+                "replicas do not divide the batch, or that operation is not linear in the "
+                "gradient, mixes the replicas' examples or communicates itself. To accept this, "
+                "have a rule return None for the leaf.",
                 stacklevel=1,
             )
 

@@ -74,7 +74,7 @@ def _in_parts(axis: Axis, call: Call) -> Result:
     rewrite.warn_of_uncompressed(range(len(call.arrays)))
     if rewrite.plan.divides_by_a_count():
         inputs.note_weighted_parts()
-    value, found = rewrite.run()
+    value, found = rewrite.run(scale=axis.size)
     pairs = zip(found, rewrite.gradients, strict=True)
     return value, [parts.folded(x, gradient, axis, scale=axis.size) for x, gradient in pairs]
 

@@ -26,16 +26,21 @@ def of(
     path, primitive = collective.traced_as, collective.traced_as.rpartition("/")[2]
     shapes = [x for each in operands for x in _FLOATS.findall(each.type)]
     counts = [math.prod(map(int, filter(None, x.split(",")))) for x in shapes]
-    counts += [replicas * x for x in counts if kind == "all-gather"]
+    counts += [replicas * x for x in counts if kind in ("all-gather", "all-to-all")]
     is_large = any(x >= _LEAST and (x in sizes or 10 * x >= max(sizes, default=0)) for x in counts)
-    if not is_large or wire.WITHIN_GROUP in path or kind.endswith(("all-to-all", "permute")):
+    if not is_large or wire.WITHIN_GROUP in path or kind.endswith("permute"):
         return None
     if wire.SCOPE in path:
         return "These leaves have no codec, are under min_size, or would not shrink."
+    if kind.endswith("all-to-all") and primitive != "all_to_all":
+        return (
+            "XLA reshards activations. If the batch is split along another axis than its first, "
+            "say so with with_sharding_constraint. Along a model axis, this is expected."
+        )
     if kind == "all-gather":
         return (
             "A sharded array is gathered. For parameters, pass param_specs and weights. For an "
-            "optimizer's state, place it by state_specs."
+            "optimizer's state, place it by state_specs. Otherwise that line needs a whole batch."
         )
     if primitive.startswith("psum") and "transpose(" not in path:
         return (

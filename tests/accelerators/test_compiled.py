@@ -84,6 +84,7 @@ def test_a_sync_sends_what_its_statistics_say(mesh, counted, codec, kinds, fewer
     assert 6 * sum(map(math.prod, SMALL.values())) > fewer * report.bytes_sent
 
 
+@pytest.mark.skipif(compilers.target() != "gpu", reason="A TPU pads and rewrites collectives.")
 @each("stateless", [False, True])
 def test_two_levels_add_up_exactly_within_a_group(mesh, stateless):
     codec, like = gx.Quantize(4), jax.ShapeDtypeStruct((1024, 1024), "float32")

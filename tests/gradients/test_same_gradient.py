@@ -92,6 +92,39 @@ def test_a_loss_gets_jaxs_gradient_in_a_fraction_of_the_bytes(kind, name):
     assert_close(found, expected)
 
 
+def with_positions(params, table, x):
+    return plain(params, jnp.cos(table) * x)
+
+
+def time_major(params, table, x):
+    cell = jax.checkpoint(lambda h, x: (jnp.tanh(h @ params["w"] + x),) * 2)
+    return jnp.tanh(lax.scan(cell, x[0], x * table[:, None])[1] @ params["v"]).mean()
+
+
+@pytest.mark.parametrize(
+    ("loss", "spec"), [(with_positions, P("data")), (time_major, P(None, "data"))]
+)
+def test_the_batch_is_told_from_positions_and_from_time(loss, spec):
+    args = PARAMS, normal((8, 128), 3), normal((8, 8, 128), 4)
+    with jax.set_mesh(mesh_of(4, AxisType.Auto)):
+        placed = jax.device_put(args, (P(), P(), spec))
+        found = jax.device_get(jax.jit(synced(loss))(*placed))
+        assert 7.4 * gx.audit(synced(loss, gx.Quantize(4)), *placed).bytes_sent < DENSE
+    assert_close(found, jax.value_and_grad(loss)(*args))
+
+
+def test_a_model_that_gathers_its_own_weights_is_exact_and_named():
+    @jax.shard_map(in_specs=P("data"), out_specs=P())
+    def loss(params, x):
+        return lax.pmean(plain(lax.all_gather(params, "data", tiled=True), x), "data")
+
+    args = jax.tree.map(lambda x: x[:64, :64], (PARAMS, X))
+    grad_fn = synced(loss, gx.Quantize(4), param_specs=P("data"))
+    with jax.set_mesh(mesh_of(4, AxisType.Auto)), pytest.warns(UserWarning, match="reduce_scatter"):
+        found = jax.device_get(jax.jit(grad_fn)(*args))
+    assert_close(found, jax.value_and_grad(plain)(*args))
+
+
 @each("kind", KINDS)
 @pytest.mark.parametrize(
     ("loss", "collective"),

@@ -190,3 +190,9 @@ def test_a_residual_that_is_placed_as_replicated_is_named():
         state, step = tx.init(W), jax.jit(tx.update, out_shardings=P())
         with pytest.warns(UserWarning, match="per_replica_residual.*state_specs"):
             assert "state_specs" in gx.audit(step, np.stack([W] * 4), state, W).summary()
+
+
+def test_a_batch_that_is_split_along_a_later_axis_is_named():
+    with jax.set_mesh(mesh_of(4, AxisType.Auto)):
+        report = gx.audit(SYNCED, W, jax.device_put(np.stack([X] * 32), P(None, "data")))
+    assert "with_sharding_constraint" in report.summary().splitlines()[1]
