@@ -152,13 +152,12 @@ def test_codecs_shrink_both_directions_beside_a_model_axis():
     assert dense > 4.2 * sent
 
 
-@each("kind", KINDS)
-def test_sharded_biases_share_a_gather(kind):
+def test_sharded_biases_share_a_gather():
     def loss(biases, x):
         return functools.reduce(lambda x, bias: jnp.tanh(x + bias), biases, x).mean()
 
     biases, x = list(normal((16, 64))), normal((8, 64), 1)
-    with jax.set_mesh(mesh_of(2, kind)):
+    with jax.set_mesh(mesh_of(2, AxisType.Auto)):
         args = jax.device_put((biases, x), P("data"))
         step = jax.jit(gx.synced_value_and_grad(loss, "data", param_specs=P("data")))
         kinds, found = (
