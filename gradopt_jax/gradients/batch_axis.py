@@ -50,11 +50,22 @@ class Marks:
                 self._spare ^= own[0] | own[1]
         layouts = set(map(tuple, self._marks.values()))
         for x, own in bits.items():
-            first, later = sum(own) & ~self._spare, sum(own) & self._spare
-            self.tables |= 0 if isinstance(program.constants[x], jax.core.Tracer) else first
-            for marks in (marks for marks in layouts if any(each & first for each in marks)):
-                for each in (each for each in marks if each & later and not each & first):
-                    self.tables |= each & ~self._spare
+            self.tables |= self._along_later_axes(sum(own), layouts)
+            if not isinstance(program.constants[x], jax.core.Tracer):
+                self.tables |= sum(own) & ~self._spare
+
+    def _along_later_axes(self, own: int, layouts: set[tuple[int, ...]]) -> int:
+        """Returns the candidates that line up with a spare axis of the input whose bits are `own`.
+
+        Args:
+            layouts: The bits on each axis, for all values of the program.
+        """
+        first, later, found = own & ~self._spare, own & self._spare, 0
+        for marks in layouts:
+            if any(bits & first for bits in marks):
+                for bits in marks:
+                    found |= bits if bits & later and not bits & first else 0
+        return found & ~self._spare
 
     def on(self, value: Value, axis: int | None = None) -> int:
         """Returns the candidates' bits on one axis of a value, or by default on any."""

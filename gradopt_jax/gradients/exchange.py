@@ -325,8 +325,9 @@ def _inputs(
         codec = settings.rule(place.path, place.whole) if floats.is_float(x) else Identity()
         return Leaf(place.path, like, codec)
 
-    leaves, nothing = list(map(leaf, places, arrays)), [None] * len(places)
-    inputs = step.inputs(leaves, arrays, [*nothing], [*nothing], settings.feedback, 0, salt)
+    leaves = list(map(leaf, places, arrays))
+    nothing: Any = [None] * len(leaves)
+    inputs = step.inputs(leaves, arrays, nothing, nothing, settings.feedback, 0, salt)
     # A clip or a user's codec is to see the scale of the whole gradient, so the sum is then the
     # mean of its terms times their number. In float16 that could overflow.
     sees_scale = any(x.codec is not x.codec.core or x.codec.route is Route.COLLECT for x in leaves)

@@ -92,7 +92,7 @@ class Plan:
         Only sums of at least `least` values count.
         """
         from_data = self.program.downstream(self.marks.data)
-        mapped = {x for x in self.program.steps if x.mapped or rules.terms(x)}
+        mapped_or_linear = {x for x in self.program.steps if x.mapped or rules.terms(x)}
         large = {
             step
             for step in self.program.steps
@@ -109,7 +109,7 @@ class Plan:
             # If no batch axis was found, the last sum is the place to look at.
             last = (step for step in whole if rules.of(step).sums and not self.has_parts(x))
             # A `shard_map` of the model that gathers a weight also sends its gradient itself.
-            own = [] if self.has_parts(x) else upstream([x], mapped)
+            own = [] if self.has_parts(x) else upstream([x], mapped_or_linear)
             scatters = (step for step in own if step.name == "reduce_scatter")
             if blamed := next(filter(None, [*refusers, *sums, *last, *scatters]), None):
                 yield i, blamed
