@@ -1,8 +1,11 @@
 """The transformations whose saved states every later version has to open.
 
-Run this file to save the states of cases that have no file yet. Never replace a file.
+To save the cases that have no file yet in a format's folder, run this file with that folder's name,
+and with the release that wrote the format first on the path. Never replace a file.
 """
 
+import pickle
+import sys
 from pathlib import Path
 
 import jax
@@ -15,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 
 import gradopt_jax as gx
 
-FOLDER = Path(__file__).parent / "format_1"
+FOLDER = Path(__file__).parent
 N = 2
 ADAM = optax.adam(0.1)
 SPECS = {"w": P(None, "model"), "v": P("model"), "b": P()}
@@ -28,6 +31,17 @@ def wave(shape, phase):
 
 def rule(path, leaf):
     return gx.PowerSGD(2) if path == "v" else gx.Quantize(4)
+
+
+def averaging(inner):
+    """Keeps an average of the parameters, in which their update is scaled apart."""
+
+    def update(grads, state, params):
+        updates, rest = inner.update(grads, state[0], params)
+        mean = jax.tree.map(lambda m, p, u: 0.9 * m + 0.1 * p + 0.1 * u, state[1], params, updates)
+        return updates, (rest, mean)
+
+    return optax.GradientTransformation(lambda x: (inner.init(x), optax.tree.zeros_like(x)), update)
 
 
 # Each case: a transformation, whether its gradients are stacked, and its largest leaf.
@@ -91,7 +105,11 @@ CASES = {
         True,
         (16, 32),
     ),
+    "average": (gx.chunked(averaging(ADAM), state_bits=8), False, (64, 65)),
+    "leaky": (gx.compress(gx.TopK(ratio=0.25)), False, (4, 8)),
+    "dense": (optax.chain(gx.all_reduce("data"), gx.track_gradients(), ADAM), True, (2, 3)),
 }
+PICKLED = "all_reduce", "per_replica", "decoupled_momentum", "diloco", "diloco_streamed"
 
 
 def mesh(name):
@@ -119,41 +137,33 @@ def by_path(prefix, tree):
     return {prefix + jax.tree_util.keystr(path): np.asarray(x) for path, x in leaves}
 
 
-def load(name):
-    """A case's saved arrays. NumPy's files keep bfloat16 as pairs of bytes."""
-    with np.load(FOLDER / f"{name}.npz") as file:
+def load(path):
+    """The arrays in a file. NumPy's files keep bfloat16 as pairs of bytes."""
+    with np.load(path) as file:
         return {key: x.view(jnp.bfloat16) if x.dtype == "V2" else x for key, x in file.items()}
 
 
-def flax_bytes():
-    """Each case's state in Flax's format. Cases that came later are in further files."""
-    return {
-        name: x.tobytes()
-        for path in FOLDER.glob("flax*.npz")
-        for name, x in load(path.stem).items()
-    }
+def sample(path):
+    """A case's saved state in Flax's format, and its next output by path."""
+    file = load(path)
+    # Format 1 has the Flax bytes of several cases in one file.
+    shared = {k: x for each in path.parent.glob("flax*.npz") for k, x in load(each).items()}
+    content = file["flax"] if "flax" in file else shared[path.stem]
+    return content.tobytes(), {key: x for key, x in file.items() if key.startswith("next")}
 
 
 if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 2 * N)
-    FOLDER.mkdir(exist_ok=True)
+    folder = FOLDER / sys.argv[1]
+    folder.mkdir(exist_ok=True)
     for name in CASES:
-        if not (FOLDER / f"{name}.npz").exists():
+        if not (folder / f"{name}.npz").exists():
             jax.set_mesh(mesh(name))
             state, step = start_and_step(name)
             for i in range(3):
-                _, state = step(state, i)
-            arrays = by_path("state", state) | by_path("next", step(state, 3)[0])
-            np.savez_compressed(FOLDER / f"{name}.npz", **arrays)
-
-    # Flax's format also has the fields that hold no array, and refuses any change to them.
-    encoded = {}
-    for name in sorted(CASES.keys() - flax_bytes().keys()):
-        jax.set_mesh(mesh(name))
-        fresh, file = start_and_step(name)[0], load(name)
-        arrays = [file[key] for key in by_path("state", fresh)]
-        content = serialization.to_bytes(jax.tree.structure(fresh).unflatten(arrays))
-        encoded[name] = np.frombuffer(content, np.uint8)
-    if encoded:
-        number = len(list(FOLDER.glob("flax*.npz"))) + 1
-        np.savez_compressed(FOLDER / f"flax_{number}.npz", **encoded)
+                _, state = jax.block_until_ready(step(state, i))
+            files = {"flax": serialization.to_bytes(state)}
+            files |= {"pickle": pickle.dumps(jax.device_get(state))} if name in PICKLED else {}
+            arrays = {key: np.frombuffer(x, np.uint8) for key, x in files.items()}
+            arrays |= by_path("next", step(state, 3)[0])
+            np.savez_compressed(folder / f"{name}.npz", **arrays)
