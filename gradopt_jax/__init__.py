@@ -22,6 +22,7 @@ from gradopt_jax.diloco.transform import diloco
 from gradopt_jax.gradients.stacked import value_and_grad
 from gradopt_jax.gradients.synced import synced_value_and_grad
 from gradopt_jax.mesh.state_specs import state_specs
+from gradopt_jax.migration import migrate_state
 from gradopt_jax.processing.accumulation import accumulate
 from gradopt_jax.processing.controls import (
     get_parameters,
@@ -93,6 +94,7 @@ __all__ = [
     "gradient_stats",
     "isotropic",
     "metrics",
+    "migrate_state",
     "normalize",
     "num_chunks",
     "pack_state",

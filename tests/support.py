@@ -1,5 +1,6 @@
 """What several test files share: sample data, a user's codec, and the ways to run replicas."""
 
+import contextlib
 import dataclasses
 
 import jax
@@ -44,6 +45,29 @@ def normal(shapes, seed=0, lead=(), dtype=np.float32):
 def import_nnx():
     """Skips the test while the newest Flax NNX does not import with the newest JAX."""
     return pytest.importorskip("flax.nnx", exc_type=ImportError)
+
+
+STRICT_MODES = {
+    "jax_numpy_rank_promotion": "raise",
+    "jax_numpy_dtype_promotion": "strict",
+    "jax_debug_nans": True,
+    "jax_enable_x64": True,
+    "jax_check_tracer_leaks": True,
+    "jax_remat3": True,
+}
+
+
+@contextlib.contextmanager
+def strict_modes():
+    """Turns on all of JAX's modes that plain Optax runs under, and that careless code does not."""
+    before = {name: x for name, x in jax.config.values.items() if name in STRICT_MODES}
+    try:
+        for name in before:
+            jax.config.update(name, STRICT_MODES[name])
+        yield
+    finally:
+        for name, value in before.items():
+            jax.config.update(name, value)
 
 
 def mesh_of(n, kind=AxisType.Explicit):

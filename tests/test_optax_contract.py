@@ -12,7 +12,7 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import linen, serialization
 from flax.training.train_state import TrainState
-from support import assert_close, assert_same, import_nnx, mesh_of, normal, types
+from support import assert_close, assert_same, import_nnx, mesh_of, normal, strict_modes, types
 
 import gradopt_jax as gx
 
@@ -158,7 +158,8 @@ ROWS = {
     ),
 }
 # Large enough to be packed in few bits, and for each codec to pay.
-PARAMS = normal({"w": (72, 60), "b": (3,)})
+SHAPES = {"w": (72, 60), "b": (3,)}
+PARAMS = normal(SHAPES)
 ODD = {"none": None, "masked": optax.MaskedNode(), "scalar": np.float32(2), "list": [PARAMS["w"]]}
 
 
@@ -233,8 +234,6 @@ def test_dtypes_are_kept(row):
     with jax.enable_x64():
         tx, params = row.make(), [normal((8, 6), dtype=dtype) for dtype in dtypes]
         updates, state = jax.eval_shape(lambda: once(row, tx, params))
-        if row.factory is gx.compensated:  # No 16-bit update could land on every 16-bit value.
-            updates = jax.eval_shape(optax.apply_updates, params, updates)
         assert types(jax.eval_shape(row.finish, updates)) == types(params)
         assert types(state) == types(jax.eval_shape(tx.init, params))
 
@@ -299,6 +298,66 @@ def test_it_runs_three_steps_in_flax(row, names):
         state = jax.device_put(state, linen.get_partition_spec(state)) if names else state
         step = jax.jit(lambda state: state.apply_gradients(grads=gradients(state.params)))
         assert_close(run(step, state, lambda state: state.params), expected)
+
+
+@pytest.mark.versions
+def test_it_runs_in_all_strict_modes_as_plain_optax_does(row):
+    def two_steps(params):
+        state, current = tx.init(params), row.params(params)
+        # A gradient of zeros is where a careless norm or quotient gives NaN.
+        for grads in (jax.tree.map(np.zeros_like, params), params):
+            updates, state = jax.block_until_ready(update(row.gradients(grads), state, current))
+        return optax.apply_updates(params, row.finish(updates)), gx.metrics(state)
+
+    dtype = jnp.bfloat16 if row.factory is gx.compensated else np.float32
+    with strict_modes():
+        tx = row.make()
+        update = jax.jit(tx.update)
+        found = two_steps(params := jax.tree.map(lambda x: x.astype(dtype), PARAMS))
+    assert types(found[0]) == types(params)
+    assert all(np.isfinite(np.float32(x)).all() for x in jax.tree.leaves(found))
+
+
+@pytest.mark.versions
+def test_its_derivative_is_that_of_the_same_steps_with_no_rounding(row):
+    def slope(tx):
+        def objective(gradients):
+            state, total = tx.init(PARAMS), 0
+            for factor in (1, -0.5) if "state_bits" not in row.arguments else (1,):
+                grads = optax.tree.scale(factor, gradients)
+                updates, state = tx.update(grads, state, row.params(PARAMS))
+                total += factor * optax.tree.vdot(row.finish(updates), normal(SHAPES, 1))
+            return total
+
+        objective = jax.jit(objective)
+        return objective, jax.device_get(jax.jit(jax.grad(objective))(at))
+
+    at = row.gradients(PARAMS | {"b": np.zeros(3, np.float32)})
+    if row.factory is gx.encoder:
+        with pytest.raises(NotImplementedError, match="encoder.*compress"):
+            slope(row.make())
+        return
+    objective, found = slope(row.make())
+    assert all(np.isfinite(x).all() for x in found.values())
+    if "codec" in row.arguments:
+        assert_close(found, slope(row.make(codec=None))[1])
+        assert np.abs(found["w"]).mean() > 0.01
+    elif row.factory is gx.chunked:
+        assert_close(found, slope(row.arguments["inner"])[1])
+    elif row.factory is gx.decoupled_momentum:  # Its output is a sign.
+        assert not found["w"].any()
+    elif row.factory is gx.sparsify:  # Finite differences would cross its threshold.
+        kept = np.abs(at["w"]) >= 0.1 * np.sqrt(np.mean(at["w"] ** 2))
+        assert_close(found["w"], 1.25 * kept * normal(SHAPES, 1)["w"])
+    else:
+        move = 0.01 * normal(at["w"].shape, 2)
+        up, down = (objective(at | {"w": at["w"] + sign * move}) for sign in (1, -1))
+        np.testing.assert_allclose(np.vdot(found["w"], move), (up - down) / 2, 0.02, 1e-5)
+
+
+def test_a_misspelt_weight_is_refused(row):
+    with pytest.raises(TypeError, match="'replica_weights'.*replica_weight"):
+        once(row, row.make(), replica_weights=1.0)
 
 
 def test_it_exports_for_accelerators(row):

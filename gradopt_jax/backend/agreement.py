@@ -5,7 +5,7 @@ from typing import Any
 
 import jax
 from jax.extend import core
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import batching, mlir
 
 _agreed = core.Primitive("gradopt_jax_agreed")
 
@@ -20,12 +20,7 @@ def _type(x: Any, names: tuple[Hashable, ...]) -> Any:
     return x.update(manual_axis_type=x.mat.update(varying=x.mat.varying - set(names)))
 
 
-def _transposed(cotangent: jax.Array, _: Any, names: tuple[Hashable, ...]) -> list[jax.Array]:
-    return [jax.lax.pcast(cotangent / jax.lax.axis_size(names), names, to="varying")]
-
-
 _agreed.def_impl(lambda x, names: x)
 _agreed.def_abstract_eval(_type)
 mlir.register_lowering(_agreed, lambda _, x, names: [x])
 batching.primitive_batchers[_agreed] = lambda xs, axes, names: (agreed(xs[0], names), axes[0])
-ad.deflinear2(_agreed, _transposed)

@@ -23,15 +23,21 @@ def is_box(node: Any) -> bool:
 
 def axis_names(box: Any) -> tuple[Any, ...]:
     """What the box says each axis of its array is sharded over. It is empty if it says nothing."""
-    names = (
-        box.get_metadata().get("out_sharding") if is_variable(box) else getattr(box, "names", ())
-    )
+    field = _names_field(box)
+    names = box.get_metadata().get(field) if is_variable(box) else getattr(box, field, ())
     return tuple(getattr(names, "spec", names) or ())
 
 
 def renamed(box: Any, names: tuple[Any, ...]) -> Any:
     """The box with other `axis_names`."""
-    return box.replace(**{"out_sharding" if is_variable(box) else "names": names})
+    return box.replace(**{_names_field(box): names})
+
+
+def _names_field(box: Any) -> str:
+    if not is_variable(box):
+        return "names"
+    # Flax 0.12.3 and earlier have the second name.
+    return "sharding_names" if "sharding_names" in box.get_metadata() else "out_sharding"
 
 
 def content(box: Any) -> Any:

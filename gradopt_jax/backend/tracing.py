@@ -47,3 +47,14 @@ def jit_update(update: Callable[..., Result]) -> Callable[..., Result]:
         return jitted((gradients, state, params), extra)
 
     return call
+
+
+def with_default_promotion(fn: Callable[..., Result]) -> Callable[..., Result]:
+    """Runs `fn` under JAX's default promotion rules, which users may make strict for their code."""
+
+    @functools.wraps(fn)
+    def call(*args: Any, **kwargs: Any) -> Result:
+        with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+            return fn(*args, **kwargs)
+
+    return call

@@ -4,6 +4,7 @@ The bits of a float's magnitude count its steps from zero. With more bits behind
 count is a *position* between 16-bit values. A correction is a position less the nearest whole one.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -11,14 +12,17 @@ import jax.numpy as jnp
 import optax
 from jax import ad_checkpoint, lax
 
+from gradopt_jax.backend import derivatives
 from gradopt_jax.backend.tracing import jit_update
 from gradopt_jax.checks import shapes
 from gradopt_jax.checks.arguments import check_static_count, check_transformation
 from gradopt_jax.chunking import graph
 from gradopt_jax.codecs import floats, noise
-from gradopt_jax.mesh.state_specs import placeable
+from gradopt_jax.contract import order
+from gradopt_jax.contract.wrapper import transformation
 
 _SIGN = 0x8000
+_ORDER = "compensated(optax.chain(..., learning_rate))"
 
 
 class CompensatedState(NamedTuple):
@@ -34,16 +38,16 @@ def compensated(
     """Keeps what rounding takes off each bfloat16 or float16 parameter, so small steps add up.
 
     `inner` sees the float32 sum of a parameter and its correction, and a float32 gradient. The
-    update is float32, and such that `optax.apply_updates` lands on the nearest 16-bit value, so
-    nothing may change it afterwards. Other leaves pass to `inner` as they are. `update` needs the
-    parameters.
+    update takes the parameter to the nearest 16-bit value, so a chain that changes it afterwards
+    is refused. Other leaves pass to `inner` as they are. `update` needs the parameters.
 
     For `optax.inject_hyperparams`, pass `static_args=("bits",)`.
 
     Args:
         inner: The whole optimizer, with its learning rate.
-        bits: The size of a correction: 8, or 16 for float32's precision. With 0 nothing is stored,
-            and the parameter is rounded at random, alike on all replicas.
+        bits: The size of a correction. With 0 nothing is stored, and the parameter is rounded at
+            random, alike on all replicas. With 0 and 8, an update has its parameter's dtype. 16
+            gives float32's precision, and float32 updates for `optax.apply_updates`.
 
     Examples:
         >>> tx = gx.compensated(optax.sgd(2.0**-10))
@@ -60,6 +64,9 @@ def compensated(
     if bits not in (0, 8, 16):
         raise ValueError(f"compensated: bits must be 8, 16 or 0, but it is {bits!r}.")
     inner = optax.with_extra_args_support(inner)
+    # Strict promotion would not let `optax.apply_updates` add a wider update.
+    is_exact = bits == 16 and jax.numpy_dtype_promotion.value != "strict"
+    check_inner = functools.cache(lambda: order.check_descends("compensated", inner, _ORDER))
 
     def init(params: optax.Params) -> CompensatedState:
         def zeros(x: Any) -> jax.Array | None:
@@ -70,6 +77,8 @@ def compensated(
                 return x.update(dtype=jnp.float32) if _is_narrow(x) else x
             return jnp.asarray(x, jnp.float32) if _is_narrow(x) else x
 
+        if any(map(_is_narrow, jax.tree.leaves(params))):
+            check_inner()
         step, corrections = jnp.zeros((), jnp.int32), jax.tree.map(zeros, params)
         return CompensatedState(step, corrections, inner.init(jax.tree.map(wide, params)))
 
@@ -87,10 +96,8 @@ def compensated(
         _check_corrections(params, corrections, bits)
         sums, wide = list(leaves), structure.flatten_up_to(gradients)
         for i in narrow:
-            sums[i], wide[i] = (
-                _sum(leaves[i], corrections[i], bits),
-                jnp.asarray(wide[i], jnp.float32),
-            )
+            sums[i] = derivatives.as_if(_wide, _sum(leaves[i], corrections[i], bits), leaves[i])
+            wide[i] = _wide(wide[i])
         changes, inner_state = inner.update(
             structure.unflatten(wide), state.inner_state, structure.unflatten(sums), **extra
         )
@@ -101,12 +108,24 @@ def compensated(
         seeds = noise.words(noise.fold_in(jnp.uint32(1), step), max(len(leaves), 1))
         for i in narrow:
             target, corrections[i] = _split(sums[i] + updates[i], seeds[i], leaves[i].dtype, bits)
-            updates[i] = target.astype(jnp.float32) - jnp.asarray(leaves[i], jnp.float32)
+            jump = target.astype(jnp.float32) - jnp.asarray(leaves[i], jnp.float32)
+            jump = derivatives.as_if(_wide, jump, updates[i])
+            # In 16 bits a jump is exact unless it is larger than the value that it lands on.
+            updates[i] = jump if is_exact else jump.astype(leaves[i].dtype)
         return structure.unflatten(updates), CompensatedState(
             step, structure.unflatten(corrections), inner_state
         )
 
-    return optax.GradientTransformationExtraArgs(*placeable(init, jit_update(update)))
+    def check_order(_: optax.Updates) -> None:
+        order.check_last("compensated", _is_narrow, _ORDER)
+
+    return transformation(
+        "compensated", init, jit_update(update), None, check_order, holds_optimizer=True
+    )
+
+
+def _wide(x: jax.Array) -> jax.Array:
+    return jnp.asarray(x, jnp.float32)
 
 
 def _is_narrow(x: Any) -> bool:
@@ -119,7 +138,8 @@ def _check_corrections(params: optax.Params, corrections: list[Any], bits: int) 
         if found != ((x.shape, bits) if bits and _is_narrow(x) else None):
             raise ValueError(
                 f'compensated: the state of "{shapes.path_name(path)}" was made for another dtype, '
-                "another shape or other bits. Make it with `init`, from these parameters."
+                "another shape or other bits. Make it with `init`, from these parameters. "
+                "With bits=16, add the updates by optax.apply_updates, which keeps their dtype."
             )
 
 

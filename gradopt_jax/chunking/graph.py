@@ -83,8 +83,8 @@ class Graph:
         self, fn: Callable[..., Any], arrays: Sequence[Any], large: Collection[tuple[int, ...]]
     ) -> None:
         traced, results = jax.make_jaxpr(fn, return_shape=True)(*arrays)
-        self.results = results
-        """The shapes of what `fn` returns."""
+        self.traced, self.results = traced, results
+        """The jaxpr of `fn`, and the shapes of what it returns."""
         self._large = large
         self.constants: dict[Value, Any] = {}
         self.ops: list[Op] = []

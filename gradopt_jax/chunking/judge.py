@@ -55,6 +55,16 @@ def check_rounding(analysis: Analysis, paths: Sequence[str], bits: int) -> None:
             )
 
 
+def check_none_rounded(paths: Sequence[str]) -> None:
+    """Raises if there are `paths`: those of the low-bit arrays that hold the parameters."""
+    for path in paths[:1]:
+        raise ValueError(
+            f'chunked: the state "{path}" holds the parameters or their average in few bits, and '
+            "must be exact. Convert it with gradopt_jax.migrate_state(state, tx.init(params)). If "
+            "`init` packs it too, keep that average outside `chunked`."
+        )
+
+
 def with_stand_ins(trace: Callable[[dict[str, Any]], Result], params: Any) -> Result | None:
     """`trace(extra_args)`, with made-up values for those that the optimizer requires.
 

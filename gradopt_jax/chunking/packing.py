@@ -46,16 +46,20 @@ def pack_state(state: optax.OptState, like: optax.OptState) -> optax.OptState:
             "same chain without `chunked`. If it has low-bit state, call unpack_state first."
         )
     new = (_like(name, x, y) for name, (_, x), (_, y) in zip(names[0], given, wanted, strict=True))
+    is_chunked = _recogniser(like)
+
+    def stops(node: Any) -> bool:
+        return is_chunked(node) or is_packed(node)
 
     def filled(node: Any) -> Any:
         if not is_chunked(node):
             return next(new)
         # The step count of `chunked` only seeds the rounding, so it can start again at zero.
-        step = jax.tree.map(lambda x: _placed(np.zeros(x.shape, x.dtype), x), _fields(node)["step"])
-        inner = jax.tree.map(filled, _fields(node)["inner_state"], is_leaf=_is_unit)
+        step = jax.tree.map(lambda x: placed(np.zeros(x.shape, x.dtype), x), _fields(node)["step"])
+        inner = jax.tree.map(filled, _fields(node)["inner_state"], is_leaf=stops)
         return boxes.in_container_of(node, ChunkedState(step, inner))
 
-    return jax.tree.map(filled, like, is_leaf=_is_unit)
+    return jax.tree.map(filled, like, is_leaf=stops)
 
 
 def unpack_state(state: optax.OptState, params: optax.Params) -> optax.OptState:
@@ -79,8 +83,8 @@ def unpack_state(state: optax.OptState, params: optax.Params) -> optax.OptState:
         owner = owners[endings[0]] if endings else np.zeros(0)
         lead = x.scales.shape[: max(x.scales.ndim - 1 - owner.ndim, 0)]
         shape = (*lead, *owner.shape)
-        _check_fit("unpack_state", path_name(path), shape, x)
-        return _placed(
+        check_fit("unpack_state", path_name(path), shape, x)
+        return placed(
             run_anywhere(functools.partial(unpacked, shape=shape), x), None if lead else owner
         )
 
@@ -98,41 +102,60 @@ def is_packed(node: Any) -> bool:
     return set(fields) == set(Packed._fields) and getattr(fields["codes"], "dtype", 0) == np.uint8
 
 
-def is_chunked(node: Any) -> bool:
-    return set(_fields(node)) == set(ChunkedState._fields)
-
-
 def _is_unit(node: Any) -> bool:
-    return is_chunked(node) or is_packed(node)
+    return set(_fields(node)) == set(ChunkedState._fields) or is_packed(node)
+
+
+def _holds_packed(tree: Any) -> bool:
+    """Whether `tree` has low-bit leaves outside any node with the fields of `ChunkedState`."""
+    return any(map(is_packed, jax.tree.leaves(tree, _is_unit)))
+
+
+def _recogniser(state: Any) -> Callable[[Any], bool]:
+    """Returns a test for the `ChunkedState`s in `state`. Optax's conditional states look alike.
+
+    A mapping has lost its type, so it is known by its low-bit leaves, if `state` has any.
+    """
+    has_bits = any(map(is_packed, jax.tree.leaves(state, is_packed)))
+
+    def is_chunked(node: Any) -> bool:
+        if not isinstance(node, Mapping) or set(node) != set(ChunkedState._fields):
+            return isinstance(node, ChunkedState)
+        return not has_bits or _holds_packed(node["inner_state"])
+
+    return is_chunked
 
 
 def _without_chunked(state: Any) -> Any:
     """`state`, with each `ChunkedState` replaced by its inner state."""
+    is_chunked = _recogniser(state)
 
     def opened(node: Any) -> Any:
-        return _without_chunked(_fields(node)["inner_state"]) if is_chunked(node) else node
+        if not is_chunked(node):
+            return node
+        return jax.tree.map(opened, _fields(node)["inner_state"], is_leaf=is_chunked)
 
-    return jax.tree.map(opened, state, is_leaf=_is_unit)
+    return jax.tree.map(opened, state, is_leaf=is_chunked)
 
 
 def _like(name: str, x: Any, like: Any) -> Any:
     """Converts the plain leaf `x` to the form of `like`: its packing or dtype, and its sharding."""
     if is_packed(like):
         record = boxes.as_record(Packed, like)
-        _check_fit("pack_state", name, x.shape, record)
+        check_fit("pack_state", name, x.shape, record)
         grid, bits = record.scales.shape[:-1], 8 * record.codes.shape[-1] // BLOCK
         parts = run_anywhere(functools.partial(packed, grid=grid, bits=bits), x)
         return boxes.in_container_of(
-            like, jax.tree.map(lambda a, b: _placed(a, b, x, grid), parts, record)
+            like, jax.tree.map(lambda a, b: placed(a, b, x, grid), parts, record)
         )
     if jnp.shape(x) != like.shape:
         raise ValueError(
             f'pack_state: "{name}" has shape {jnp.shape(x)} in `state`, and {like.shape} in `like`.'
         )
-    return _placed(x if jnp.result_type(x) == like.dtype else jnp.asarray(x, like.dtype), like)
+    return placed(x if jnp.result_type(x) == like.dtype else jnp.asarray(x, like.dtype), like)
 
 
-def _check_fit(owner: str, name: str, shape: tuple[int, ...], x: Packed) -> None:
+def check_fit(owner: str, name: str, shape: tuple[int, ...], x: Packed) -> None:
     *grid, blocks = x.scales.shape
     if len(grid) != len(shape) or -(-math.prod(shape) // math.prod(grid) // BLOCK) != blocks:
         raise ValueError(
@@ -175,7 +198,7 @@ def run_anywhere(fn: Callable[[Any], Any], tree: Any) -> Any:
     return jax.sharding.auto_axes(fn, out_sharding=jax.P())(tree)
 
 
-def _placed(x: Any, like: Any, source: Any = None, grid: tuple[int, ...] = ()) -> Any:
+def placed(x: Any, like: Any, source: Any = None, grid: tuple[int, ...] = ()) -> Any:
     """Returns `x` with the sharding of `like`.
 
     If `like` is not sharded, but `x` was packed for a `grid` of several shards, `x` takes the

@@ -30,26 +30,28 @@ def _kind(op: Op, kinds: list[_Kind]) -> _Kind:
 
 
 def holding_parameters(
-    graph: Graph, params: Collection[Value], gradients: Collection[Value] = ()
+    graph: Graph,
+    params: Collection[Value],
+    gradients: Collection[Value] = (),
+    updates: Collection[Value] = (),
 ) -> list[bool]:
     """For each output of `graph`, whether it is a point in parameter space."""
     kinds = dict.fromkeys(params, _Kind.POSITION) | dict.fromkeys(gradients, _Kind.GRADIENT)
     for op in graph.ops:
         kind = _kind(op, [kinds.get(value, _Kind.OTHER) for value in op.inputs if value.large])
-        kinds.update(dict.fromkeys(op.outputs, kind))
+        # A finished update is a step, which turns no point into a gradient when it is added.
+        kinds.update({x: _Kind.OTHER if x in updates else kind for x in op.outputs})
     return [kinds.get(value) in (_Kind.POSITION, _Kind.SCALED_POSITION) for value in graph.outputs]
 
 
-def averaging_parameters(graph: Graph, n: int) -> list[int]:
-    """The numbers of the state arrays that average the parameters, in an update's graph.
-
-    In such an array, the constant factors of its old value and of a parameter add up to 1. This
-    also finds an average that scales the parameters and the update separately, which
-    `holding_parameters` misses. That function cannot change, because it decides which arrays are
-    packed in saved states (format 1).
+def in_state(graph: Graph, n: int) -> list[bool]:
+    """For each state array in an update's graph, whether it holds the parameters or their average.
 
     Args:
         n: How many gradients come first among the inputs, and how many parameters last.
     """
+    points = holding_parameters(graph, graph.inputs[-n:], graph.inputs[:n], set(graph.outputs[:n]))
+    # An average in the middle of a chain adds no finished update. Its constant factors tell it.
     factors = roles.linear_factors(graph, n, len(graph.inputs) - 2 * n)
-    return [i for i, (own, new) in enumerate(factors) if abs(own + new - 1) < 1e-3 * abs(new)]
+    pairs = zip(points[n:], factors, strict=False)
+    return [is_point or abs(own + new - 1) < 1e-3 * abs(new) for is_point, (own, new) in pairs]

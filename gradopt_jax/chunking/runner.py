@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import warnings
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import boxes, ordering
 from gradopt_jax.checks import shapes
-from gradopt_jax.chunking import judge, low_bit, positions, roles, whole
+from gradopt_jax.chunking import derivative, judge, low_bit, positions, roles, whole
 from gradopt_jax.chunking.evaluate import Slicing, evaluate
 from gradopt_jax.chunking.graph import Graph, Value
 from gradopt_jax.chunking.low_bit import LEAST_PACKED, Packed, Role
@@ -148,7 +147,10 @@ class Runner:
             _packable(x) and not is_copy for x, is_copy in zip(graph.outputs, exact, strict=True)
         ]
         if update := self._rehearse(graph.results, params):
-            packed = self._judged_packing(update, packed, len(leaves), graph.results)
+            exact = positions.in_state(update, len(leaves))
+            packed = [a and not b for a, b in zip(packed, exact, strict=True)]
+            paths = list(shapes.shapes_by_path(graph.results))
+            judge.check_rounding(roles.analyse(update, len(leaves), packed), paths, self.bits or 0)
         self._judge(graph, dict(zip(graph.inputs, shapes.shapes_by_path(params), strict=True)))
         owners = self._owners(graph.results, params)
         targets = [
@@ -163,29 +165,6 @@ class Runner:
         else:
             results = whole.evaluate(graph, leaves, targets, owners, self.bits or 0, step)
         return jax.tree.structure(graph.results).unflatten(map(self._placed, results, owners))
-
-    def _judged_packing(self, update: Graph, packed: list[bool], n: int, state: Any) -> list[bool]:
-        """Takes what holds parameters out of `packed`, and refuses what cannot be rounded."""
-        gradients, params, paths = (
-            update.inputs[:n],
-            update.inputs[-n:],
-            list(shapes.shapes_by_path(state)),
-        )
-        exact = positions.holding_parameters(update, params, gradients)[n:]
-        packed = [a and not b for a, b in zip(packed, exact, strict=True)]
-        analysis = roles.analyse(update, n, packed)
-        averages = [i for i in positions.averaging_parameters(update, n) if packed[i]]
-        if not self.chunk_size or _is_compensated(state):
-            packed = [x and i not in averages for i, x in enumerate(packed)]
-        elif averages:
-            warnings.warn(
-                f'chunked: "{paths[averages[0]]}" is an average of the parameters, but is rounded, '
-                "because saved states have it so. To keep it exact, add the update to the "
-                "parameters first: decay * average + (1 - decay) * (params + update).",
-                stacklevel=1,
-            )
-        judge.check_rounding(analysis, paths, self.bits or 0)
-        return packed
 
     def update(
         self, gradients: optax.Updates, state: ChunkedState, params: Any, extra: dict[str, Any]
@@ -214,7 +193,10 @@ class Runner:
         n, packed = len(paths), [isinstance(x, Packed) for x in stored]
         self._check_packed(graph.outputs[n:], packed, likes, model)
         analysis = roles.analyse(graph, n, packed)
-        judge.check_rounding(analysis, list(shapes.shapes_by_path(likes)), self.bits or 0)
+        judge.check_rounding(analysis, names := list(shapes.shapes_by_path(likes)), self.bits or 0)
+        if any(packed) and params is not None:
+            rows = zip(names, packed, positions.in_state(graph, n), strict=False)
+            judge.check_none_rounded([name for name, *both in rows if all(both)])
 
         specs = shards.specs_of("chunked", gradients, self.param_specs) + [x for _, x in owners]
         kept = [None] * n + [x if y else None for x, y in zip(analysis.roles, packed, strict=True)]
@@ -225,16 +207,19 @@ class Runner:
             for i, value in enumerate(graph.outputs)
         ]
         arguments = [*jax.tree.leaves(gradients), *stored, *jax.tree.leaves(params)]
-        if self.chunk_size:
+
+        def run(arguments: list[Any]) -> list[Any]:
+            if not self.chunk_size:
+                sharing = [None] * n + owners + [None] * (len(targets) - len(specs))
+                return whole.evaluate(graph, arguments, targets, sharing, self.bits or 0, step)
             unsharded = [x for x, spec in zip(arguments[:n], specs, strict=False) if not any(spec)]
             # The backward pass reads the parameters, so the loops that overwrite them wait for it.
             # Waiting for a 16-bit gradient would store it twice: the loop takes it as integers.
             awaited = [x for x in unsharded if not _is_narrow(x)]
             late = ordering.after(awaited, step) if self.bits else step
-            results = evaluate(graph, arguments, targets, Slicing(self.chunk_size, self.bits, late))
-        else:
-            sharing = [None] * n + owners + [None] * (len(targets) - len(specs))
-            results = whole.evaluate(graph, arguments, targets, sharing, self.bits or 0, step)
+            return evaluate(graph, arguments, targets, Slicing(self.chunk_size, self.bits, late))
+
+        results = derivative.differentiable(run, graph, arguments, targets, self.bits or 0)
         results[:n] = map(_typed_like, results[:n], arguments)
         results[n : n + len(entries)] = map(boxes.in_container_of, entries, results[n:])
         updates, inner_state = jax.tree.structure(graph.results).unflatten(results)

@@ -1,5 +1,7 @@
 """`chunked`: any elementwise optimizer, slice by slice, with its state in few bits."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import optax
@@ -7,9 +9,8 @@ import optax
 from gradopt_jax.backend.tracing import jit_arrays
 from gradopt_jax.checks import shapes
 from gradopt_jax.checks.arguments import check_integer, check_static_count, check_transformation
-from gradopt_jax.chunking import packing
 from gradopt_jax.chunking.runner import ChunkedState, Runner
-from gradopt_jax.mesh.state_specs import placeable
+from gradopt_jax.contract.wrapper import transformation
 
 
 class Chunked(optax.GradientTransformationExtraArgs):
@@ -30,6 +31,22 @@ def num_chunks(size: int, chunk_size: int = 1_000_000) -> int:
     return -(-int(size) // int(chunk_size))
 
 
+def _refusing_bits_as_size(factory: Callable[..., Chunked]) -> Callable[..., Chunked]:
+    """Catches `chunked(tx, 8)`, and keeps the signature that `optax.inject_hyperparams` reads."""
+
+    @functools.wraps(factory)
+    def checked(*args: Any, **kwargs: Any) -> Chunked:
+        if args[1:] in ((4,), (8,)) and "state_bits" not in kwargs:
+            raise ValueError(
+                f"chunked: the second argument is chunk_size. For {args[1]}-bit state, write "
+                f"state_bits={args[1]}, and for slices of {args[1]} values, chunk_size={args[1]}."
+            )
+        return factory(*args, **kwargs)
+
+    return checked
+
+
+@_refusing_bits_as_size
 def chunked(
     inner: optax.GradientTransformation,
     chunk_size: int | None = 1_000_000,
@@ -77,13 +94,13 @@ def chunked(
         gradients: optax.Updates, state: ChunkedState, params: optax.Params = None, **extra: Any
     ) -> tuple[optax.Updates, ChunkedState]:
         shapes.check_against_params("chunked", gradients, params)
-        if not packing.is_chunked(state):
+        if not isinstance(state, ChunkedState):
             raise ValueError(
                 "chunked: this is not a state of `chunked`. To go on from that of the plain "
                 "optimizer, call gradopt_jax.pack_state(state, tx.init(params))."
             )
         return jitted(gradients, state, params, extra)
 
-    transformation = Chunked(*placeable(runner.init, update))
-    transformation.chunk_size = chunk_size
-    return transformation
+    result = Chunked(*transformation("chunked", runner.init, update, holds_optimizer=True))
+    result.chunk_size = chunk_size
+    return result

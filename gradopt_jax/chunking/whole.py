@@ -28,7 +28,7 @@ def evaluate(
     """The outputs of `graph`, each leaf at once. `owners` says which targets share a parameter."""
     specs = {x.replaces: x.spec for x in targets}
     given = [
-        _unpacked(x, value.type, specs[value], bits) if isinstance(x, Packed) else x
+        unpacked(x, value.type, specs[value], bits) if isinstance(x, Packed) else x
         for value, x in zip(graph.inputs, arguments, strict=True)
     ]
     results, groups = graph.run(given), collections.defaultdict(list)
@@ -53,7 +53,7 @@ def _by_shard(fn: Callable[..., Any], spec: P, tree: Any, *shared: Any) -> Any:
     )
 
 
-def _unpacked(packed: Packed, like: Any, spec: P, bits: int) -> jax.Array:
+def unpacked(packed: Packed, like: Any, spec: P, bits: int) -> jax.Array:
     """The array that `packed` stands for, with the shape and dtype of `like`.
 
     Each device unpacks its own shard, whereas `packing.unpacked` works on all shards together.

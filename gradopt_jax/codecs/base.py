@@ -183,6 +183,17 @@ class BaseCodec(abc.ABC):
         """The share of the error that `error_feedback="auto"` carries to the next step."""
         return 1.0
 
+    def amplified(self, payload: Payload, kept: jax.Array, row: Like) -> Payload:
+        """Scales a payload up by what `auto_feedback` would lose of the gradient over time.
+
+        `kept` is a column with the share of each row's squared norm that the payload holds.
+        """
+        return payload
+
+    def _gain(self, kept: Any) -> Any:
+        """Returns the inverse of the share that arrives, which is `kept / (1 − β · (1 − kept))`."""
+        return self.auto_feedback + (1 - self.auto_feedback) / kept
+
     @property
     def has_kernels(self) -> bool:
         """Whether Pallas can compile `encode_rows` and `decode_rows` for a TPU."""

@@ -50,6 +50,13 @@ class Quantize(BaseCodec):
     def auto_feedback(self) -> float:
         return {1: 0.2, 2: 0.3, 3: 0.5}.get(self.bits, 1.0)
 
+    def amplified(self, payload: Payload, kept: jax.Array, row: Like) -> Payload:
+        if self.bits not in _REACH:  # Levels that cover the range shrink nothing.
+            return payload
+        # An equalizer that is far off can make the error as large as the row, for a few steps.
+        kept = jnp.maximum(kept, 0.25) if self.bits == 2 else kept
+        return payload | {"scale": floats.times(payload["scale"], self._gain(kept))}
+
     @property
     def has_kernels(self) -> bool:
         return self.bits <= _MANTISSA

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from gradopt_jax.checks.arguments import check_k_or_ratio
-from gradopt_jax.codecs import noise, sparse
+from gradopt_jax.codecs import floats, noise, sparse
 from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo
 from gradopt_jax.codecs.floats import Like
 
@@ -34,6 +34,12 @@ class RandomK(BaseCodec):
     @property
     def auto_feedback(self) -> float:
         return 0.5
+
+    def amplified(self, payload: Payload, kept: jax.Array, row: Like) -> Payload:
+        # The share that is kept on average is known, and is the same on all replicas.
+        values = payload["values"]
+        gain = self._gain(values.shape[1] / row.shape[0])
+        return payload | {"values": floats.saturated(gain * values) + 0 * values}
 
     @property
     def keeps_faults(self) -> bool:

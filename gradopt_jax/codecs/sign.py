@@ -32,6 +32,9 @@ class Sign(BaseCodec):
     def auto_feedback(self) -> float:
         return 0.3
 
+    def amplified(self, payload: Payload, kept: jax.Array, row: Like) -> Payload:
+        return payload | {"scale": floats.times(payload["scale"], self._gain(kept))}
+
     @property
     def has_kernels(self) -> bool:
         return True

@@ -50,6 +50,11 @@ class Largest(BaseCodec):
     def auto_feedback(self) -> float:
         return 0.5
 
+    def amplified(self, payload: Payload, kept: jax.Array, row: Like) -> Payload:
+        values = self._gain(kept) * jax.lax.collapse(self._unpacked(payload, row)[1], 1)
+        codec = self._values_codec()
+        return payload | {"values": jax.vmap(codec.encode)(values) if codec else values}
+
     @property
     def keeps_faults(self) -> bool:
         return self.values is None

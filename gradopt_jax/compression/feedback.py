@@ -26,6 +26,8 @@ class Feedback:
     setting: Setting
     dtype: Any = None
     """The `residual_dtype` argument."""
+    shrinks: bool = True
+    """Whether "auto" includes `shrinking`."""
 
     def __post_init__(self) -> None:
         if self.dtype is not None and self.dtype not in (
@@ -44,11 +46,24 @@ class Feedback:
                 self.owner, "error_feedback", self.setting, allowed, lambda b: 0 <= b <= 1
             )
 
+    @property
+    def is_auto(self) -> bool:
+        return isinstance(self.setting, str)
+
     def beta(self, leaf: Leaf) -> float | jax.Array:
         """Returns the share of a leaf's error that is carried into the next step."""
-        if isinstance(self.setting, str):
-            return leaf.codec.core.auto_feedback
-        return self.setting if isinstance(self.setting, jax.Array) else float(self.setting)
+        if isinstance(self.setting, jax.Array):
+            return jax.lax.stop_gradient(self.setting)
+        return leaf.codec.core.auto_feedback if self.is_auto else float(self.setting)
+
+    def sizes_shape(self, leaves: Sequence[Leaf]) -> tuple[int, int] | None:
+        """Returns the shape of the state of `shrinking`, or None if that is not in use."""
+        has_residuals = any(x is not None for x in self.residual_likes(leaves))
+        return (len(leaves), 2) if self.is_auto and self.shrinks and has_residuals else None
+
+    def fresh_sizes(self, leaves: Sequence[Leaf]) -> jax.Array | None:
+        shape = self.sizes_shape(leaves)
+        return None if shape is None else jnp.zeros(shape, jnp.float32)
 
     def residual_likes(self, leaves: Sequence[Leaf]) -> list[jax.ShapeDtypeStruct | None]:
         """Returns the shape and dtype of each leaf's residual, or None where it has none."""

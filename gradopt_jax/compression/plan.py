@@ -61,6 +61,10 @@ class Kind:
     def is_narrow(self) -> bool:
         return self.dtype.itemsize < 4
 
+    @property
+    def is_exact(self) -> bool:
+        return self.route is Route.DENSE and not self.is_narrow
+
 
 class Group(NamedTuple):
     """Leaves whose rows are encoded into one payload.

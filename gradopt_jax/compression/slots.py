@@ -13,13 +13,19 @@ from gradopt_jax.compression.feedback import Feedback, Slots, factor_likes
 
 
 def read_state(
-    feedback: Feedback, leaves: Sequence[Leaf], residual: Any, factors: Any
+    feedback: Feedback, leaves: Sequence[Leaf], residual: Any, factors: Any, recent_sizes: Any
 ) -> tuple[Slots, Slots]:
-    """The stored residuals and factors, in the order of `leaves`."""
-    return (
+    """Checks a state, and returns its residuals and factors in the order of `leaves`."""
+    found = (
         _read_slots(feedback.owner, "residual", residual, leaves, feedback.residual_likes(leaves)),
         _read_slots(feedback.owner, "factor", factors, leaves, factor_likes(leaves)),
     )
+    if getattr(recent_sizes, "shape", None) != feedback.sizes_shape(leaves):
+        raise ValueError(
+            f"{feedback.owner}: the state is from an earlier release, or for another "
+            "error_feedback. Convert it with gradopt_jax.migrate_state(state, tx.init(params))."
+        )
+    return found
 
 
 def _read_slots(

@@ -42,6 +42,7 @@ class Units(NamedTuple):
             would have to hold the gradient until then.
         measures: The norms of the input and of the error are wanted.
         gain: What each gradient is multiplied by as it is read.
+        amplifies: Payloads make up for what the codec's `auto_feedback` loses.
     """
 
     replicas: int = 1
@@ -49,6 +50,7 @@ class Units(NamedTuple):
     rounds_own: bool = False
     measures: bool = True
     gain: int = 1
+    amplifies: bool = False
 
     @property
     def share(self) -> float:
@@ -85,11 +87,18 @@ class Started(NamedTuple):
 
     Attributes:
         faults: If the codec may drop a NaN: NaN for each row that had one, and else 0.
+        plain: If the payload is `amplified`, the one that it was made from.
     """
 
     payload: Payload
     squares: Any = None
     faults: Any = None
+    plain: Payload = None
+
+    @property
+    def sent(self) -> Payload:
+        """The payload that the residual is reckoned from."""
+        return self.payload if self.plain is None else self.plain
 
 
 class Collected(NamedTuple):
@@ -103,11 +112,11 @@ class Merged(NamedTuple):
     """The result of a group's exchange, from which `finish` and `commit` work.
 
     Attributes:
-        sent: This replica's payload.
+        sent: This replica's `Started.sent`.
         result: The payload of the output, or what has been `Collected`.
         owned: If this replica added up a part of the rows, a pair: a column that is 1 for those
             rows, and the error of encoding their sum. With two replicas the second entry is the
-            peer's payload, which is far smaller than the error, and `commit` derives the error.
+            peer's payload and that of the sum, from which `commit` derives the far larger error.
         used: For each marked leaf, by its index, the rows that are not all zeros on some replica.
     """
 
@@ -175,6 +184,18 @@ def _left_by_projection(size: jax.Array, coordinates: jax.Array) -> jax.Array:
     """
     kept = jnp.minimum(_norms(floats.saturated(coordinates)) / jnp.where(size == 0, 1, size), 1)
     return size * jnp.sqrt(1 - kept**2)
+
+
+def amplifies(kind: Kind, units: Units) -> bool:
+    return units.amplifies and kind.core.auto_feedback < 1
+
+
+def amplified(kind: Kind, payload: Payload, size: jax.Array, error: jax.Array) -> Payload:
+    """Returns `codec.amplified`, given the norms of the rows and of their errors."""
+    # A row so large that it might overflow is left as it is.
+    has_room = (size > 0) & (size < float(jnp.finfo(size.dtype).max) / 16 / kind.row.size)
+    kept = 1 - jnp.where(has_room, error / jnp.where(has_room, size, 1), 0) ** 2
+    return kind.core.amplified(payload, jnp.maximum(kept, 1 / kind.row.size), kind.row)
 
 
 def added_up(*norms: jax.Array) -> jax.Array:
@@ -245,21 +266,21 @@ def start(
         )
     if size is None:
         return Started(payload)
-    squares = (
-        size,
-        _left_by_projection(size, codec.coordinates(payload)) if error is None else error,
-    )
+    error = _left_by_projection(size, codec.coordinates(payload)) if error is None else error
+    plain, squares = None, (size, error)
+    if amplifies(kind, units):
+        plain, payload = payload, amplified(kind, payload, size, error)
     if owned_part is not None:
         left_out = kind.rows.is_in(owned_part)
         squares = (
             jnp.where(left_out & kind.rows.is_sliced(), 0, size),
-            jnp.where(left_out, 0, squares[1]),
+            jnp.where(left_out, 0, error),
         )
     if codec.keeps_faults:
-        return Started(payload, added_up(*squares))
+        return Started(payload, added_up(*squares), None, plain)
     finite = ~jnp.isnan(size[:, 0])
     faults = jnp.where(finite, 0, jnp.nan).astype(jnp.float32)
-    return Started(jax.vmap(floats.nan_unless)(finite, payload), added_up(*squares), faults)
+    return Started(jax.vmap(floats.nan_unless)(finite, payload), added_up(*squares), faults, plain)
 
 
 @per_row_kind
@@ -353,31 +374,30 @@ def commit(
     scatters = places is not None and kind.rows.part == len(kind.rows.pieces) and not kind.is_narrow
     # A TPU would sort the places of a scatter, which is slow to compile.
     scatters = scatters and not tiles.is_tpu()
-    is_exact = kind.route is Route.DENSE and not kind.is_narrow
-
     has_peer = merged.owned is not None and not isinstance(merged.owned[1], jax.Array)
 
     def expand(merged: Merged) -> Merged:
         """Decodes the payloads in `merged` into rows.
 
-        With one peer, `sent` becomes the result less the peer's payload on the owned rows, so that
+        With one peer, `sent` becomes the sum less the peer's payload on the owned rows, so that
         `x - sent` is the error of encoding their sum.
         """
         sent: Any
         result: Any
         sent, result, owned, _ = merged
         if has_peer:
-            sent = jax.tree.map(functools.partial(jnp.where, owned[0] != 0), owned[1], sent)
-        sent = None if scatters or is_exact else kind.core.decode_rows(sent, kind.row)
+            sent = jax.tree.map(functools.partial(jnp.where, owned[0] != 0), owned[1][0], sent)
+        sent = None if scatters or kind.is_exact else kind.core.decode_rows(sent, kind.row)
         result = None if result is None else _decoded(kind, units, result)
         if has_peer:
-            return Merged(jnp.where(owned[0] != 0, result / units.share - sent, sent), result)
+            total = kind.core.decode_rows(owned[1][1], kind.row)
+            return Merged(jnp.where(owned[0] != 0, total / units.share - sent, sent), result)
         return Merged(sent, result, owned and (jnp.broadcast_to(owned[0], sent.shape), owned[1]))
 
     def residual(merged: Merged, terms: Terms, numbers: tuple[Scalars, Any, Any, Any]) -> jax.Array:
         scalars, beta, valid, seed = numbers
         error = corrected(kind, units, terms, scalars)
-        if is_exact:
+        if kind.is_exact:
             error = jnp.zeros_like(error)
         elif places is None:
             error = error - scaled(merged.sent, terms.scales)
@@ -416,6 +436,6 @@ def commit(
         valid.astype(jnp.float32),
         seed if floats.is_narrow(terms[0].residual) else None,
     )
-    merged = merged if kind.is_narrow or has_peer else merged._replace(result=None)
+    merged = merged if kind.is_narrow else merged._replace(result=None)
     new = kind.rows.write(expand, residual, terms, merged, numbers, lambda terms: terms.residual)
     return list(map(jax.jit(cleared), new, places)) if scatters else new  # type: ignore[arg-type]

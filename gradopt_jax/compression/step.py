@@ -1,13 +1,13 @@
 """Runs the stages on all groups of one step: between lists of leaves and lists of groups."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from gradopt_jax.backend import bits
+from gradopt_jax.backend import bits, derivatives
 from gradopt_jax.codecs import floats, noise, trees, zero_rows
 from gradopt_jax.codecs.base import Route
 from gradopt_jax.codecs.trees import Leaf
@@ -19,7 +19,12 @@ from gradopt_jax.stats.norms import StepNorms
 
 
 class Inputs(NamedTuple):
-    """All that one replica brings to a step. The lists have an entry for each leaf."""
+    """All that one replica brings to a step. The lists have an entry for each leaf.
+
+    Attributes:
+        recent_sizes: What `shrinking` has stored, if it is in use.
+        decays: By leaf, what `shrinking` multiplies the residual by.
+    """
 
     leaves: Sequence[Leaf]
     terms: Sequence[Terms]
@@ -29,10 +34,16 @@ class Inputs(NamedTuple):
     seed: jax.Array
     units: Units = Units()
     scalars: Scalars = Scalars()
+    recent_sizes: Any = None
+    decays: Mapping[int, jax.Array] = {}
+
+    def scalars_of(self, i: int) -> Scalars:
+        return self.scalars._replace(decay=self.decays.get(i, self.scalars.decay))
 
     def of(self, group: Group) -> tuple[Any, ...]:
         """The first arguments of a stage."""
-        return group.kind, self.units, [self.terms[i] for i in group.members], self.scalars
+        terms = [self.terms[i] for i in group.members]
+        return group.kind, self.units, terms, self.scalars_of(group.members[0])
 
     def seed_of(self, group: Group) -> jax.Array:
         return _fold_in(self.seed, group.members[0])
@@ -94,7 +105,7 @@ def start(
 def marks(groups: Sequence[Group], inputs: Inputs, parts: int = 1) -> bits.Packed:
     """The `zero_rows.marks` of this replica's gradients and residuals, where they are needed."""
     arrays = [
-        stages.corrected(group.kind, inputs.units, inputs.terms[i], inputs.scalars)
+        stages.corrected(group.kind, inputs.units, inputs.terms[i], inputs.scalars_of(i))
         for group in groups
         for i in group.marked
     ]
@@ -138,6 +149,25 @@ def finish(
     return outputs
 
 
+def differentiable(
+    leaves: Sequence[Leaf],
+    outputs: Sequence[Any],
+    gradients: Sequence[Any],
+    add_up: Callable[..., jax.Array] = lambda x: x,
+    *arguments: Any,
+) -> list[Any]:
+    """Returns `outputs`, with the derivative of `add_up(gradient, *arguments)` for each leaf."""
+
+    def exact(arrays: dict[int, jax.Array], *arguments: Any) -> dict[int, jax.Array]:
+        return {i: add_up(leaves[i].codec.prepare(x), *arguments) for i, x in arrays.items()}
+
+    found, given = (
+        {i: x for i, x in enumerate(each) if leaves[i].is_numeric} for each in (outputs, gradients)
+    )
+    found = derivatives.as_if(exact, found, given, *arguments)
+    return [found.get(i, x) for i, x in enumerate(outputs)]
+
+
 def commit(
     groups: Sequence[Group],
     inputs: Inputs,
@@ -158,7 +188,7 @@ def commit(
             kind,
             inputs.units,
             terms,
-            inputs.scalars,
+            inputs.scalars_of(members[0]),
             each._replace(used=None),
             beta,
             valid,

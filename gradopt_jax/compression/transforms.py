@@ -6,16 +6,21 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gradopt_jax.backend import ordering
+from gradopt_jax.backend import derivatives, ordering
 from gradopt_jax.checks.arguments import check_count
 from gradopt_jax.checks.shapes import check_against_params, check_sizes
 from gradopt_jax.codecs import floats, trees
 from gradopt_jax.codecs.base import Route, nbytes
 from gradopt_jax.codecs.trees import CodecOrRule, Compressed
-from gradopt_jax.compression import feedback, plan, slots, step
-from gradopt_jax.compression.stages import Merged
-from gradopt_jax.mesh.state_specs import placeable
+from gradopt_jax.compression import feedback, plan, shrinking, slots, step
+from gradopt_jax.compression.stages import Merged, Units
+from gradopt_jax.contract.wrapper import transformation
 from gradopt_jax.stats.totals import CompressionTotals
+
+_NO_DERIVATIVE = (
+    "encoder: a payload cannot carry a derivative. Differentiate through gradopt_jax.compress, "
+    "which takes the codec as the identity."
+)
 
 
 class CompressState(NamedTuple):
@@ -23,6 +28,7 @@ class CompressState(NamedTuple):
     residual: Any
     factors: Any
     compression_totals: CompressionTotals
+    recent_sizes: jax.Array | None = None
 
 
 def compress(
@@ -38,8 +44,9 @@ def compress(
     Args:
         codec: A codec, or a rule `(path, leaf) -> codec`.
         error_feedback: The share of each step's error that is added to the next gradient: True
-            (all), False (none), a number between, or "auto" (the codec's best under AdamW).
-            With SGD, pass True.
+            (all), False (none) or a number between. "auto" takes the codec's best share, scales
+            the output up by what that loses, and keeps a spike or a change of the loss scale
+            from spoiling later steps.
         seed: For random codecs.
 
     Examples:
@@ -84,17 +91,22 @@ def _transformation(
             residual=feedback.zeros(carry.residual_likes(leaves), structure),
             factors=feedback.zeros(feedback.factor_likes(leaves), structure),
             compression_totals=CompressionTotals.cleared(),
+            recent_sizes=carry.fresh_sizes(leaves),
         )
 
     @jax.jit
     def run(gradients: optax.Updates, state: CompressState) -> tuple[Any, CompressState]:
         leaves, structure = trees.describe(gradients, rule), jax.tree.structure(gradients)
-        memory = slots.read_state(carry, leaves, state.residual, state.factors)
-        inputs = step.inputs(leaves, jax.tree.leaves(gradients), *memory, carry, seed, state.step)
+        arrays, state = jax.lax.stop_gradient((jax.tree.leaves(gradients), state))
+        memory = slots.read_state(carry, leaves, state.residual, state.factors, state.recent_sizes)
+        inputs = step.inputs(leaves, arrays, *memory, carry, seed, state.step)._replace(
+            units=Units(amplifies=carry.is_auto), recent_sizes=state.recent_sizes
+        )
         groups = plan.groups(leaves, kernels=decoded)
+        inputs, reports = shrinking.judged(inputs, [x.members for x in groups])
         started = step.start(groups, inputs)
         norms = step.norms(groups, inputs, [each.squares for each in started])
-        merged = [Merged(each.payload, each.payload) for each in started]
+        merged = [Merged(each.sent, each.payload) for each in started]
         merged = step.with_marks(groups, inputs, merged, step.marks(groups, inputs))
         outputs = step.finish(groups, inputs, merged)
         residuals = step.commit(groups, inputs, merged, outputs, norms.finite)
@@ -118,12 +130,18 @@ def _transformation(
             for i, payload in zip(members, kind.rows.cut(each.payload), strict=True):
                 payloads[i] = leaves[i].codec.core.as_payload(payload, outputs[i])
         totals = state.compression_totals.with_sizes(nbytes(gradients), nbytes(payloads))
-        compressed = Compressed(tuple(payloads), tuple(leaves), structure)
-        return structure.unflatten(outputs) if decoded else compressed, CompressState(
+        if decoded:
+            outputs = step.differentiable(leaves, outputs, jax.tree.leaves(gradients))
+            result = structure.unflatten(outputs)
+        else:
+            result = Compressed(tuple(payloads), tuple(leaves), structure)
+            result = derivatives.refused(_NO_DERIVATIVE, result, gradients)
+        return result, CompressState(
             step=optax.safe_increment(state.step),
             residual=slots.write_slots(state.residual, residuals),
             factors=slots.write_slots(state.factors, factors),
             compression_totals=totals.with_error(norms, norms.finite),
+            recent_sizes=shrinking.next_sizes(state.recent_sizes, reports, norms.finite),
         )
 
     def update(
@@ -132,4 +150,4 @@ def _transformation(
         check_against_params(owner, gradients, params)
         return run(gradients, state)
 
-    return optax.GradientTransformationExtraArgs(*placeable(init, update))
+    return transformation(owner, init, update)

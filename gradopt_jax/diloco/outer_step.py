@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
-from gradopt_jax.backend import ordering
+from gradopt_jax.backend import derivatives, ordering
 from gradopt_jax.codecs import floats, noise
 from gradopt_jax.diloco.finite import is_finite
 from gradopt_jax.mesh import axes
@@ -116,8 +116,9 @@ def _rounded_like(new: Any, old: Any, count: jax.Array) -> Any:
 
     def rounded(i: int, x: jax.Array, like: jax.Array) -> jax.Array:
         if floats.is_narrow(like):
-            x = floats.clip_finite(x, float(jnp.finfo(like.dtype).max))
-            x = floats.rounded_at_random(x, like.dtype, noise.mix(noise.places(x) + seeds[i]))
+            safe = floats.clip_finite(x, float(jnp.finfo(like.dtype).max))
+            words = noise.mix(noise.places(x) + seeds[i])
+            x = derivatives.as_if(lambda x: x, floats.rounded_at_random(safe, like.dtype, words), x)
         return x.astype(like.dtype)
 
     return structure.unflatten(map(rounded, range(len(leaves)), leaves, jax.tree.leaves(old)))

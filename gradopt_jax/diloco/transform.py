@@ -1,5 +1,6 @@
 """`diloco`: replicas train apart, and agree on their parameters only now and then."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -11,12 +12,14 @@ from gradopt_jax.checks import shapes
 from gradopt_jax.checks.arguments import check_static_count, check_transformation
 from gradopt_jax.codecs.trees import CodecOrRule
 from gradopt_jax.compression import feedback
+from gradopt_jax.contract import order
+from gradopt_jax.contract.wrapper import transformation
 from gradopt_jax.diloco import local_copies
 from gradopt_jax.diloco.outer_step import OuterStep
 from gradopt_jax.diloco.rounds import ByFragment, DilocoState, Method, Rounds
 from gradopt_jax.mesh import axes, inputs, layout, shards
 from gradopt_jax.mesh.axes import Axis, AxisName
-from gradopt_jax.mesh.state_specs import placeable, state_specs
+from gradopt_jax.mesh.state_specs import state_specs
 from gradopt_jax.replicas import sharded
 from gradopt_jax.sync.settings import Settings
 
@@ -95,6 +98,8 @@ def diloco(
     outer = _default_outer(sync_every) if outer is None else outer
     check_transformation(owner, "outer", outer)
     settings = Settings.checked(owner, codec, error_feedback, min_size, seed, residual_dtype)
+    # An outer gradient is a distance, which no loss scale changes and the inner optimizer bounds.
+    settings = replace(settings, feedback=replace(settings.feedback, shrinks=False))
     inner = optax.with_extra_args_support(inner)
     method = Method(inner, outer, settings, sync_every, fragments, delay, bool(split_leaves))
 
@@ -138,7 +143,13 @@ def diloco(
             on_replica, axis, (gradients, params, weight), state, extra, own_output=True
         )
 
-    return optax.GradientTransformationExtraArgs(*placeable(init, jit_update(update), axis_name))
+    def check_order(gradients: optax.Updates) -> None:
+        order.check_sync(owner, axis_name, gradients)
+        order.check_last(owner, lambda _: True, "diloco(optax.chain(..., learning_rate), ...)")
+
+    return transformation(
+        owner, init, jit_update(update), axis_name, check_order, holds_optimizer=True
+    )
 
 
 def _default_outer(sync_every: int) -> optax.GradientTransformation:

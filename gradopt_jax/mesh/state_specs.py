@@ -15,7 +15,7 @@ from gradopt_jax.mesh.axes import AxisName
 Names = tuple[str, ...]
 # Fields with an entry for each parameter that is not shaped like it. The last two are Adafactor's.
 _SUMMARIES = {"memory", "gradient_rows", "v_row", "v_col"}
-_COUNTS = {"compression_totals", "distributed_totals", "gradient_totals", "work"}
+_COUNTS = {"compression_totals", "distributed_totals", "gradient_totals", "recent_sizes", "work"}
 
 
 def state_specs(state: Any, axis_name: AxisName, *, param_specs: Any = None) -> Any:

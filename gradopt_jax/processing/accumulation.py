@@ -11,9 +11,10 @@ from gradopt_jax.backend.tracing import jit_update
 from gradopt_jax.checks import shapes
 from gradopt_jax.checks.arguments import check_transformation
 from gradopt_jax.codecs import floats
+from gradopt_jax.contract import neighbours, order
+from gradopt_jax.contract.wrapper import fast_weights, transformation
 from gradopt_jax.mesh import axes, inputs, layout
 from gradopt_jax.mesh.axes import AxisName
-from gradopt_jax.mesh.state_specs import placeable
 from gradopt_jax.processing import settings
 from gradopt_jax.processing.leafwise import wide_zeros
 
@@ -42,15 +43,15 @@ def accumulate(
 ) -> optax.GradientTransformationExtraArgs:
     """Hands `inner` the mean gradient on every `accumulation_steps`th call, and else gives zeros.
 
-    Between those calls `inner` does not run, so it sends nothing. Put the optimizer in `inner`:
-    chained after this, Adam would move on the zeros too. A NaN or an inf makes one mean
-    non-finite, and the next starts clean.
+    Between those calls `inner` does not run, so it sends nothing. The mean is weighted by
+    `replica_weight`. A NaN or an inf makes one mean non-finite, and the next starts clean.
 
     Args:
         accumulation_steps: How many calls make one step.
-        inner: Any Optax transformation. Without one, the output is the mean itself.
+        inner: The optimizer. Without one, the output is the mean itself. An optimizer that is
+            chained after this is refused if it would move on the zeros, as Adam does.
         axis_name: The replica axis, if the gradients are each replica's own. Each replica then
-            keeps its own mean, weighted by `replica_weight`, and `inner` gets the weights' sums.
+            keeps its own mean, and `inner` gets the weights' sums.
 
     Examples:
         >>> tx = gx.accumulate(2, optax.sgd(1.0))
@@ -63,10 +64,52 @@ def accumulate(
     inner = optax.identity() if inner is None else inner
     check_transformation("accumulate", "inner", inner)
     axes.check_axis_name("accumulate", axis_name)
+    init, update = accumulating(accumulation_steps, inner, axis_name)
+    jitted = jit_update(update)
+
+    def weighted_update(gradients: Any, state: Any, params: Any = None, **extra: Any) -> Any:
+        if axis_name is None and extra.get("replica_weight") is not None:
+            extra["replica_weight"] = total_weight("accumulate", extra["replica_weight"])
+        return jitted(gradients, state, params, **extra)
+
+    def check_order(_: optax.Updates) -> None:
+        order.check_replicas_apart("accumulate", axes.find_or_alone(axis_name, "accumulate"))
+        check_followers("accumulate", accumulation_steps)
+
+    return transformation(
+        "accumulate", init, weighted_update, axis_name, check_order, holds_optimizer=True
+    )
+
+
+def check_followers(owner: str, accumulation_steps: int | jax.Array) -> None:
+    if isinstance(accumulation_steps, jax.core.Tracer) or accumulation_steps != 1:
+        order.check_still_on_zeros(owner)
+
+
+def total_weight(owner: str, weight: Any) -> jax.Array:
+    """Returns the weight of a gradient that all replicas share, which is the sum of theirs."""
+    chains = neighbours.callers(neighbours.CHAIN, neighbours.NAMED_CHAIN)
+    may_be_own = jax.sharding.get_abstract_mesh().manual_axes or any(
+        order.syncs([state for _, state in chain.before]) for chain in chains
+    )
+    if jnp.size(weight := jnp.asarray(weight, jnp.float32)) == 1 and may_be_own:
+        raise ValueError(
+            f"{owner}: replica_weight is one replica's, and without axis_name the others' are "
+            "unknown. Write gradopt_jax.accumulate(steps, optax.chain(all_reduce(...), optimizer), "
+            "axis_name=...), which also sends less."
+        )
+    return weight.sum()
+
+
+def accumulating(
+    accumulation_steps: int | jax.Array, inner: optax.GradientTransformation, axis_name: AxisName
+) -> optax.GradientTransformationExtraArgs:
+    """Builds `accumulate` with no checks of its chain. Without an axis, it takes `total_weight`."""
     optimizer = optax.with_extra_args_support(inner)
 
     def init(params: optax.Params) -> AccumulateState:
         calls, inner_state = jnp.zeros((), jnp.int32), optimizer.init(params)
+        params = fast_weights(params)
         if axis_name is None:
             return AccumulateState(calls, _empty(params), None, inner_state)
         pending = layout.init_per_replica(_empty, axis_name, params)
@@ -75,7 +118,7 @@ def accumulate(
     def update(
         gradients: optax.Updates, state: AccumulateState, params: optax.Params = None, **extra: Any
     ) -> tuple[optax.Updates, AccumulateState]:
-        pending, weight, bound = _open(axis_name, gradients, state, params, extra)
+        pending, weight, bound = _open(axis_name, gradients, state, fast_weights(params), extra)
         pending = _add(pending, gradients, weight)
 
         def step() -> tuple[optax.Updates, optax.OptState]:
@@ -96,7 +139,7 @@ def accumulate(
         kept = layout.add_replica_axis(kept) if bound else kept
         return updates, state._replace(per_replica_state=kept)
 
-    return optax.GradientTransformationExtraArgs(*placeable(init, jit_update(update), axis_name))
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def _in_dtype_of(x: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
@@ -114,7 +157,7 @@ def _open(
     """What is pending, shaped like the gradients; their weight; and whether the axis is bound."""
     if axis_name is None:
         shapes.check_against_params("accumulate", gradients, params)
-        return state.pending, None, False
+        return state.pending, extra.get("replica_weight"), False
     owner = axes.label("accumulate", axis_name)
     axis, pending = axes.find(axis_name, owner), state.per_replica_state
     inputs.check_gradients(owner, axis, gradients, params)

@@ -12,6 +12,7 @@ from jax import lax
 from gradopt_jax.checks.arguments import check_static_count
 from gradopt_jax.checks.shapes import check_against_params
 from gradopt_jax.codecs import floats
+from gradopt_jax.contract.wrapper import transformation
 
 # Singular values down to this share of the largest are brought to the mean.
 _SMALLEST = 1e-3
@@ -48,7 +49,7 @@ def isotropic(*, stacked: int = 0) -> optax.GradientTransformationExtraArgs:
         check_against_params("isotropic", updates, params)
         return jax.tree.map(leaf, updates), state
 
-    return optax.GradientTransformationExtraArgs(optax.init_empty_state, update)
+    return transformation("isotropic", optax.init_empty_state, update)
 
 
 @functools.partial(jax.jit, static_argnums=1)
@@ -89,8 +90,9 @@ def _at_their_mean(x: jax.Array) -> jax.Array:
     unit = floats.binade(jnp.abs(x).max((-2, -1), keepdims=True))
     x = x * (1 / unit)
     # This bounds the largest singular value, and far more tightly than the norm of x does.
-    bound = dot(gram(x), gram(x)) ** 0.25
-    q, _ = lax.scan(step, x * floats.inverse_or_zero(bound), jnp.asarray(_gains(), unit.dtype))
+    fourth_power = dot(gram(x), gram(x))
+    bound = jnp.where(fourth_power == 0, 1, fourth_power) ** 0.25
+    q, _ = lax.scan(step, x * (1 / bound), jnp.asarray(_gains(), unit.dtype))
     return q * (dot(x, q) * floats.inverse_or_zero(dot(q, q))) * unit
 
 

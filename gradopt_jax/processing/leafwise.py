@@ -11,7 +11,7 @@ import optax
 from gradopt_jax.backend import boxes
 from gradopt_jax.checks import shapes
 from gradopt_jax.codecs import floats
-from gradopt_jax.mesh.state_specs import placeable
+from gradopt_jax.contract.wrapper import transformation
 
 Scalar = float | jax.Array
 Rule = Callable[..., tuple[jax.Array, Any]]
@@ -77,4 +77,4 @@ def leafwise(
         state = LeafwiseState(structure.unflatten(memories)) if start else state
         return structure.unflatten(outputs), state
 
-    return optax.GradientTransformationExtraArgs(*placeable(init, update))
+    return transformation(owner, init, update)

@@ -10,7 +10,8 @@ import optax
 from jax import lax
 
 from gradopt_jax.checks.arguments import unknown
-from gradopt_jax.processing import settings, strategies, tracking
+from gradopt_jax.contract.wrapper import transformation
+from gradopt_jax.processing import accumulation, settings, strategies, tracking
 from gradopt_jax.processing.leafwise import Scalar
 
 
@@ -81,6 +82,7 @@ def processor(
     """
     first = strategies.number("processor", strategy)
     names = strategies.NAMES if switchable else [strategies.NAMES[first]]
+    accumulates = strategies.NAMES[first] == "accumulation"
     given = {
         "clip_threshold": clip_threshold,
         "norm_eps": norm_eps,
@@ -113,14 +115,17 @@ def processor(
         )
 
     @jax.jit
-    def step(gradients: optax.Updates, state: ProcessorState) -> tuple[Any, ProcessorState]:
+    def step(
+        gradients: optax.Updates, state: ProcessorState, weight: Any
+    ) -> tuple[Any, ProcessorState]:
         parameters = {
             name: jnp.where(value == state.arguments[name], state.parameters[name], value)
             for name, value in arguments().items()
         }
 
         def run(name: str) -> tuple[optax.Updates, dict[str, optax.OptState]]:
-            updates, buffer = build(name, parameters).update(gradients, state.buffers[name])
+            update = build(name, parameters).update
+            updates, buffer = update(gradients, state.buffers[name], replica_weight=weight)
             return updates, state.buffers | {name: buffer}
 
         branches = [functools.partial(run, name) for name in names]
@@ -130,7 +135,7 @@ def processor(
         )
 
     def update(
-        gradients: optax.Updates, state: ProcessorState, params: optax.Params = None, **_: Any
+        gradients: optax.Updates, state: ProcessorState, params: optax.Params = None, **extra: Any
     ) -> tuple[optax.Updates, ProcessorState]:
         if set(state.buffers) != set(names):
             raise ValueError(
@@ -138,6 +143,12 @@ def processor(
                 "`switchable`. Make it with this processor's `init`."
             )
         tracked = tracker.update(gradients, state.tracked, params)[1]
-        return step(gradients, state._replace(tracked=tracked))
+        weight = extra.get("replica_weight")
+        is_used = weight is not None and (accumulates or switchable and jnp.size(weight) > 1)
+        weight = accumulation.total_weight("processor", weight) if is_used else None
+        return step(gradients, state._replace(tracked=tracked), weight)
 
-    return optax.GradientTransformationExtraArgs(init, update)
+    def check_order(_: optax.Updates) -> None:
+        accumulation.check_followers("processor", accumulation_steps if accumulates else 1)
+
+    return transformation("processor", init, update, None, check_order)

@@ -15,7 +15,8 @@ from gradopt_jax.stats import moments, norms
 
 
 def _capped(x: jax.Array, norm: jax.Array, limit: jax.Array) -> jax.Array:
-    return x * jnp.where(jnp.isfinite(norm) & (norm > limit), limit / norm, 1)
+    is_over = jnp.isfinite(norm) & (norm > limit)
+    return x * (jnp.where(is_over, limit, 1) / jnp.where(is_over, norm, 1))
 
 
 def _clip(x: jax.Array, memory: None, threshold: jax.Array) -> tuple[jax.Array, None]:
@@ -63,7 +64,8 @@ def _pull(x: jax.Array, memory: MeanNorm, pull: jax.Array) -> tuple[jax.Array, M
     finite = jnp.isfinite(norm)
     steps = jnp.where(finite, optax.safe_increment(memory.steps), memory.steps)
     mean = moments.next_mean(memory.mean, norm.astype(jnp.float32), steps.astype(jnp.float32))
-    factor = jnp.where(finite & (norm > 1e-12), pull * mean[0] / norm + (1 - pull), 1)
+    is_pulled = finite & (norm > 1e-12)
+    factor = jnp.where(is_pulled, pull * mean[0] / jnp.where(is_pulled, norm, 1) + (1 - pull), 1)
     return x * factor, MeanNorm(steps, jnp.where(finite, mean, memory.mean))
 
 
@@ -96,16 +98,18 @@ def _clip_spike(
     steps, mean, deviation = memory
     norm = norms.of(x)
     # Without a floor under the deviation, a leaf whose norm was constant could never grow.
-    spread = jnp.maximum(deviation, 0.01 * mean)
-    spread = jnp.where(steps >= jnp.maximum(warmup_steps, 1), spread, jnp.inf)
-    limit, weight = mean + z_score * spread, jnp.maximum(1 - decay, 1 / (steps + 1))
+    spread, is_warm = jnp.maximum(deviation, 0.01 * mean), steps >= jnp.maximum(warmup_steps, 1)
+    limit = jnp.where(is_warm, mean + z_score * spread, jnp.inf)
+    weight = jnp.maximum(1 - decay, 1 / (steps + 1))
     # `reach` caps how far above the mean a norm counts in the statistics, and must still let them
     # follow a lasting rise. With a long memory the deviation grows if the cap is 2 deviations or
     # more. With a short memory the mean has to grow, so the cap is also a multiple of the mean.
     reach = jnp.where(z_score < 2, 3, z_score) * spread
     reach = jnp.maximum(reach, mean * jnp.expm1(4 * (1 - decay) ** 2))
-    change = jnp.minimum(norm - mean, reach)
-    deviation = jnp.sqrt(1 - weight) * jnp.hypot(deviation, jnp.sqrt(weight) * change)
+    change = jnp.minimum(norm - mean, jnp.where(is_warm, reach, jnp.inf))
+    # The root's derivative would be infinite on the first step, whose weight is 1.
+    past = jnp.where(weight < 1, jnp.sqrt(jnp.where(weight < 1, 1 - weight, 1)), 0)
+    deviation = past * jnp.hypot(deviation, jnp.sqrt(weight) * change)
     new = jnp.stack([steps + 1, mean + weight * change, deviation]).astype(memory.dtype)
     return _capped(x, norm, limit), jnp.where(jnp.isfinite(norm) & (norm > 0), new, memory)
 

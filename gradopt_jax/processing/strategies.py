@@ -7,16 +7,16 @@ import optax
 
 from gradopt_jax.checks.arguments import unknown
 from gradopt_jax.processing import entries, scaling
-from gradopt_jax.processing.accumulation import accumulate
+from gradopt_jax.processing.accumulation import accumulating
 
 # States store a strategy's place in this table, so new ones go last.
 FACTORIES: dict[str, Callable[[Mapping[str, Any]], optax.GradientTransformation]] = {
-    "raw": lambda _: optax.identity(),
+    "raw": lambda _: optax.with_extra_args_support(optax.identity()),
     "clipping": lambda p: scaling.clip_by_leaf_norm(p["clip_threshold"]),
     "normalization": lambda p: scaling.normalize(p["norm_eps"]),
     "adaptive_scaling": lambda p: scaling.scale_by_mean_norm(p["pull"]),
     "smoothing": lambda p: entries.smooth(p["smoothing_factor"]),
-    "accumulation": lambda p: accumulate(p["accumulation_steps"]),
+    "accumulation": lambda p: accumulating(p["accumulation_steps"], optax.identity(), None),
     "dropout": lambda p: entries.dropout(p["dropout_prob"], seed=p["seed"]),
     "compression": lambda p: entries.sparsify(p["compression_ratio"]),
 }

@@ -12,7 +12,7 @@ import optax
 from gradopt_jax.backend import sums
 from gradopt_jax.checks import shapes
 from gradopt_jax.codecs import floats
-from gradopt_jax.mesh.state_specs import placeable
+from gradopt_jax.contract.wrapper import transformation
 from gradopt_jax.stats import norms
 from gradopt_jax.stats.totals import GradientTotals
 
@@ -55,9 +55,10 @@ def tracker(owner: str) -> optax.GradientTransformationExtraArgs:
         shapes.check_against_params(owner, gradients, params)
         shapes.entries_for(owner, gradients, state.gradient_rows)
         leaves = [x if floats.is_numeric(x) else None for x in jax.tree.leaves(gradients)]
-        return gradients, state._replace(gradient_totals=_observe(state.gradient_totals, leaves))
+        totals = _observe(state.gradient_totals, jax.lax.stop_gradient(leaves))
+        return gradients, state._replace(gradient_totals=totals)
 
-    return optax.GradientTransformationExtraArgs(*placeable(init, update))
+    return transformation(owner, init, update)
 
 
 @jax.jit

@@ -2,19 +2,21 @@
 
 import dataclasses
 import functools
-import warnings
 from typing import Any, Literal
 
 import jax
 import optax
 from jax import lax
 
+from gradopt_jax.backend import derivatives
 from gradopt_jax.checks.arguments import check_count
 from gradopt_jax.codecs.trees import CodecOrRule
 from gradopt_jax.compression import feedback
+from gradopt_jax.contract import order
+from gradopt_jax.contract.wrapper import transformation
 from gradopt_jax.mesh import axes, hosts, inputs, layout
 from gradopt_jax.mesh.axes import Axis, AxisName
-from gradopt_jax.mesh.state_specs import is_placeholder, placeable
+from gradopt_jax.mesh.state_specs import is_placeholder
 from gradopt_jax.replicas import reduction
 from gradopt_jax.replicas.reduction import AllReduceState
 from gradopt_jax.replicas.sharded import Sharded, declared_specs
@@ -54,8 +56,9 @@ def all_reduce(
         codec: A codec, a rule `(path, leaf) -> codec`, or None to send everything dense.
         op: "mean" or "sum".
         error_feedback: The share of each step's error that is added to the next gradient: True
-            (all), False (none), a number between, or "auto" (the codec's best under AdamW).
-            With SGD, pass True.
+            (all), False (none) or a number between. "auto" takes the codec's best share, scales
+            the output up by what that loses, and keeps a spike or a change of the loss scale
+            from spoiling later steps.
         min_size: Leaves of fewer values are sent dense, as are those that would not shrink.
         warmup_steps: How many of the first steps are sent dense.
         timed: Measure each sync and each replica's time between syncs, for `distributed_stats`.
@@ -110,9 +113,11 @@ def all_reduce(
 
         def run(dense: bool) -> tuple[optax.Updates, AllReduceState]:
             wire, totals = Wire(axis), state.distributed_totals
-            weights = None if weight is None else wire.all_gather(weight)
+            weights = None if weight is None else wire.all_gather(lax.stop_gradient(weight))
             if weights is not None and not stopwatch:
                 totals = totals.with_work(weights)
+            if weights is not None:  # The wire moves bits, which have no derivative.
+                weights = derivatives.as_if(axis.all_gather, weights, weight)
             counted = state._replace(distributed_totals=totals)
             used = dataclasses.replace(settings, min_size=2**63) if dense else settings
             return reduction.reduce(used, wire, gradients, counted, weights)
@@ -150,7 +155,6 @@ def all_reduce(
         if axis_name is None:
             return gradients, state
         axis = axes.find(axis_name, owner)
-        _warn_if_masked(owner, axis, gradients)
         inputs.check_reducible(owner, gradients)
         inputs.check_gradients(owner, axis, gradients, params)
         layout.check_replica_count(state.per_replica_residual, axis, owner)
@@ -158,18 +162,5 @@ def all_reduce(
         local = hosts.local_replicas(owner, axis, local_replicas)
         return step(axis, local, gradients, state, weight)
 
-    return optax.GradientTransformationExtraArgs(*placeable(init, update, axis_name))
-
-
-def _warn_if_masked(owner: str, axis: Axis, gradients: optax.Updates) -> None:
-    def is_masked(node: Any) -> bool:
-        return isinstance(node, optax.MaskedNode)
-
-    if not axis.bound and any(map(is_masked, jax.tree.leaves(gradients, is_masked))):
-        warnings.warn(
-            f"{owner}: it sits inside optax.partition or optax.masked, so the other leaves keep "
-            "their stacked gradients, and their parameters gain an axis on each step. Put it in "
-            "front: optax.chain(all_reduce(...), optax.partition(...)). Or use "
-            "gradopt_jax.synced_value_and_grad, whose gradients are not stacked.",
-            stacklevel=1,
-        )
+    check_order = functools.partial(order.check_sync, owner, axis_name)
+    return transformation(owner, init, update, axis_name, check_order)

@@ -1,5 +1,6 @@
 """`decoupled_momentum`: replicas keep their own momentum, and share its strongest frequencies."""
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -10,9 +11,10 @@ from gradopt_jax.backend.tracing import jit_update
 from gradopt_jax.checks.arguments import check_setting, check_static_count
 from gradopt_jax.codecs.cosines import Cosines
 from gradopt_jax.compression.feedback import Feedback
+from gradopt_jax.contract import order
+from gradopt_jax.contract.wrapper import transformation
 from gradopt_jax.mesh import axes, inputs, layout
 from gradopt_jax.mesh.axes import AxisName
-from gradopt_jax.mesh.state_specs import placeable
 from gradopt_jax.replicas import reduction
 from gradopt_jax.replicas.sharded import Sharded, declared_specs
 from gradopt_jax.stats.totals import CompressionTotals, DistributedTotals
@@ -96,7 +98,9 @@ def decoupled_momentum(
         no_factors = jax.tree.map(lambda _: None, gradients)
         whole = reduction.AllReduceState(jnp.int32(0), state[0], no_factors, *state[1:])
         sharded = Sharded(owner, settings, axis, gradients, param_specs, lead=int(not axis.bound))
-        direction, whole = sharded.update(on_device, gradients, whole, None)
+        # The output is a sign, whose derivative is zero.
+        direction, whole = sharded.update(on_device, jax.lax.stop_gradient(gradients), whole, None)
         return direction, momentum_state(whole)
 
-    return optax.GradientTransformationExtraArgs(*placeable(init, jit_update(update), axis_name))
+    check_order = functools.partial(order.check_sync, owner, axis_name)
+    return transformation(owner, init, jit_update(update), axis_name, check_order)

@@ -6,9 +6,10 @@ import optax
 
 from gradopt_jax.backend.tracing import jit_update
 from gradopt_jax.checks.arguments import check_transformation
+from gradopt_jax.contract import order
+from gradopt_jax.contract.wrapper import transformation
 from gradopt_jax.mesh import axes, inputs, layout
 from gradopt_jax.mesh.axes import AxisName
-from gradopt_jax.mesh.state_specs import placeable
 
 
 class PerReplicaState(NamedTuple):
@@ -20,9 +21,8 @@ def per_replica(
 ) -> optax.GradientTransformationExtraArgs:
     """Runs `inner` on each replica's own gradient, with a state of its own.
 
-    Whatever comes before `all_reduce` in a chain belongs in here: under plain `jit`, a bare clip
-    would take the replicas' stacked gradients for one. `inner` gets its replica's
-    `replica_weight`, and the other extra arguments as they are.
+    Use it to clip or track before `all_reduce`. `inner` gets its replica's `replica_weight`, and
+    the other extra arguments as they are.
 
     Args:
         inner: Any Optax transformation.
@@ -66,6 +66,8 @@ def per_replica(
             on_replica, axis, (gradients, weight), state, (params, extra), own_output=True
         )
 
-    return optax.GradientTransformationExtraArgs(
-        *placeable(init, update if axis_name is None else jit_update(update), axis_name)
-    )
+    def check_order(_: optax.Updates) -> None:
+        order.check_replicas_apart(owner, axes.find_or_alone(axis_name, owner))
+
+    jitted = update if axis_name is None else jit_update(update)
+    return transformation(owner, init, jitted, axis_name, check_order)

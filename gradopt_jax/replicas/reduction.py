@@ -9,11 +9,12 @@ import optax
 
 from gradopt_jax.backend import ordering
 from gradopt_jax.checks.shapes import check_sizes
+from gradopt_jax.codecs import floats
 from gradopt_jax.codecs.base import nbytes
 from gradopt_jax.compression import feedback, slots, step
 from gradopt_jax.compression.stages import Scalars, Units
 from gradopt_jax.mesh import layout
-from gradopt_jax.mesh.axes import AxisName
+from gradopt_jax.mesh.axes import Axis, AxisName
 from gradopt_jax.stats.totals import CompressionTotals, DistributedTotals
 from gradopt_jax.sync import pipeline
 from gradopt_jax.sync.settings import Settings, relative
@@ -27,6 +28,8 @@ class AllReduceState(NamedTuple):
     """What the replicas share for a leaf: PowerSGD's warm start, or the equalizer's profile."""
     compression_totals: CompressionTotals
     distributed_totals: DistributedTotals
+    recent_sizes: jax.Array | None = None
+    """With "auto" feedback, the two numbers for each leaf that `shrinking` describes."""
 
 
 class Progress(NamedTuple):
@@ -54,6 +57,7 @@ def initial_state(settings: Settings, params: optax.Params, axis_name: AxisName)
         factors=feedback.zeros(feedback.factor_likes(leaves), structure),
         compression_totals=CompressionTotals.cleared(),
         distributed_totals=DistributedTotals.cleared(),
+        recent_sizes=settings.feedback.fresh_sizes(leaves),
     )
 
 
@@ -71,33 +75,41 @@ def reduce(
         weights: Those of all replicas.
         faulty: Count this as a non-finite step, although the weights hide the fault.
     """
-    leaves, (arrays, structure) = settings.describe(gradients), jax.tree.flatten(gradients)
+    leaves, (given, structure) = settings.describe(gradients), jax.tree.flatten(gradients)
+    arrays, state, decay = jax.lax.stop_gradient((given, state, settings.decay))
     stored, replicas = state.per_replica_residual, wire.axis.size
     residuals, factors = slots.read_state(
-        settings.feedback, leaves, layout.drop_replica_axis(stored), state.factors
+        settings.feedback,
+        leaves,
+        layout.drop_replica_axis(stored),
+        state.factors,
+        state.recent_sizes,
     )
     # `read_state` checked the residuals without their replica axis. The step takes them as they are
     # stored, because XLA does not update a reshaped array in place.
     residuals = slots.slots_like(residuals, stored)
-    scalars, active = Scalars(decay=settings.decay), None
+    scalars, active, share = Scalars(decay=decay), None, None
     if weights is not None:
         shares, active = relative(weights, settings.mean), jnp.any(weights != 0)
-        room = jnp.where(active, shares.max(), 1)
+        share, room = shares[wire.axis.index()], jnp.where(active, shares.max(), 1)
         # XLA would work these out again in each leaf's kernel, which is slow to compile.
-        weight, room, active = ordering.stored((shares[wire.axis.index()], room, active))
+        weight, room, active = ordering.stored(jax.lax.stop_gradient((share, room, active)))
         scalars = scalars._replace(weight=weight, room=room)
     inputs = step.inputs(
         leaves, arrays, residuals, factors, settings.feedback, settings.seed, state.step
     )
-    inputs = inputs._replace(units=Units(replicas, settings.mean), scalars=scalars)
+    units = Units(replicas, settings.mean, amplifies=settings.feedback.is_auto)
+    inputs = inputs._replace(units=units, scalars=scalars, recent_sizes=state.recent_sizes)
 
     synced = pipeline.run(wire, settings, inputs, active)
 
+    add_up = functools.partial(_exact_sum, wire.axis, units.share)
+    outputs = step.differentiable(leaves, synced.outputs, given, add_up, share)
     finite = synced.norms.finite
     original = nbytes([leaf.like for leaf in leaves if leaf.is_numeric])
     sizes = state.compression_totals.with_sizes(original, synced.payload_bytes)
     traffic = state.distributed_totals.with_sync(finite & ~jnp.asarray(faulty))
-    return structure.unflatten(synced.outputs), AllReduceState(
+    return structure.unflatten(outputs), AllReduceState(
         step=optax.safe_increment(state.step),
         per_replica_residual=slots.write_slots(stored, synced.residuals),
         factors=slots.write_slots(state.factors, synced.factors),
@@ -105,4 +117,11 @@ def reduce(
             synced.norms, finite if active is None else finite & active
         ),
         distributed_totals=traffic.with_traffic(wire.collectives, wire.sent_bytes()),
+        recent_sizes=synced.recent_sizes,
     )
+
+
+def _exact_sum(axis: Axis, factor: float, x: jax.Array, weight: jax.Array | None) -> jax.Array:
+    wide = floats.widen(x)
+    wide = wide if weight is None else jnp.where(weight == 0, 0, wide) * weight
+    return floats.narrow(factor * Wire(axis).all_reduce(wide), x)

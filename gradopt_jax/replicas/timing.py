@@ -26,14 +26,14 @@ class Stopwatch:
         self._last: dict[int, float] = {}
 
     def _lap(self, device: jax.Array, _: Any) -> np.ndarray:
-        """The milliseconds since this device's last lap, or NaN on its first."""
-        before, now = self._last.get(int(device), math.nan), time.perf_counter()
+        """The milliseconds since this device's last lap, or inf on its first."""
+        before, now = self._last.get(int(device), math.inf), time.perf_counter()
         self._last[int(device)] = now
-        return np.asarray(1000 * (now - before), np.float32)
+        return np.asarray(1000 * abs(now - before), np.float32)
 
     def _lap_after(self, axis: Axis, shard_axes: tuple[Any, ...], tree: Any) -> jax.Array:
         device = lax.axis_index((*axis.names, *shard_axes))
-        lap = io_callback(self._lap, _DURATION, device, ordering.touch(tree))
+        lap = io_callback(self._lap, _DURATION, device, lax.stop_gradient(ordering.touch(tree)))
         return lax.pmax(lap, shard_axes) if shard_axes else lap
 
     def start(

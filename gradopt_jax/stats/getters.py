@@ -125,7 +125,7 @@ def last_norms(state: Any, before: Any = None) -> dict[str, jax.Array]:
     if before is not None:
         _, earlier = own_gradient_totals(before, "last_norms")
         known &= (now.nonfinite_updates == earlier.nonfinite_updates).all(-1)
-    last = jnp.where(known, now.last, jnp.nan)
+    last = records.if_measured(known, now.last)
     if not rows:
         return {}
     each = jnp.take_along_axis(last, jnp.stack(list(rows.values()), -1), -1)

@@ -21,9 +21,17 @@ class StepNorms(NamedTuple):
         return ~jnp.isnan(self.input[0])
 
 
+@jax.custom_jvp
 def of(x: jax.Array) -> jax.Array:
-    """The norm of a real array."""
+    """The norm of a real array. Its derivative at zero is zero."""
     return norm(sums.squares(x))
+
+
+@of.defjvp
+def _(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[jax.Array, jax.Array]:
+    # JAX's own would be NaN, since one of the two scaled sums is always out of range.
+    size = of(*primals)
+    return size, jnp.sum(primals[0] / jnp.where(size > 0, size, 1) * tangents[0])
 
 
 def norm(total: jax.Array) -> jax.Array:

@@ -108,8 +108,9 @@ class GradientStats(NamedTuple):
         return display.html("Gradient norm", self._asdict())
 
 
-def _if_measured(measured: jax.Array, value: jax.Array) -> jax.Array:
-    return jnp.where(measured, value, jnp.nan)
+def if_measured(measured: jax.Array, value: jax.Array) -> jax.Array:
+    """Returns `value`, or else NaN. Under `jax_debug_nans` that would raise, so it is 0 there."""
+    return jnp.where(measured, value, 0 if jax.debug_nans.value else jnp.nan)
 
 
 def _count(words: jax.Array) -> Count:
@@ -120,17 +121,17 @@ def _count(words: jax.Array) -> Count:
 def compression_record(totals: CompressionTotals) -> CompressionStats:
     original = counter.to_float(totals.original_bytes)
     used = original > 0
-    ratio = _if_measured(used, counter.to_float(totals.compressed_bytes) / jnp.maximum(original, 1))
+    ratio = if_measured(used, counter.to_float(totals.compressed_bytes) / jnp.maximum(original, 1))
     return CompressionStats(
         compressions_count=_count(totals.updates),
         total_original_bytes=_count(totals.original_bytes),
         total_compressed_bytes=_count(totals.compressed_bytes),
         average_compression_ratio=ratio,
-        best_compression_ratio=_if_measured(used, totals.best_ratio),
-        worst_compression_ratio=_if_measured(used, totals.worst_ratio),
+        best_compression_ratio=if_measured(used, totals.best_ratio),
+        worst_compression_ratio=if_measured(used, totals.worst_ratio),
         bandwidth_savings=100 * (1 - ratio),
-        relative_error=_if_measured(totals.error_measured, totals.relative_error),
-        residual_norm=_if_measured(totals.error_measured, totals.residual_norm),
+        relative_error=if_measured(totals.error_measured, totals.relative_error),
+        residual_norm=if_measured(totals.error_measured, totals.residual_norm),
     )
 
 
@@ -141,8 +142,8 @@ def distributed_record(totals: DistributedTotals) -> DistributedStats:
         total_communications=_count(totals.collectives),
         total_bytes_communicated=_count(totals.sent_bytes),
         gradient_syncs=_count(totals.syncs),
-        avg_communication_time_ms=_if_measured(timed, totals.mean_milliseconds),
-        load_imbalance=_if_measured(weighted, totals.mean_imbalance),
+        avg_communication_time_ms=if_measured(timed, totals.mean_milliseconds),
+        load_imbalance=if_measured(weighted, totals.mean_imbalance),
         nonfinite_steps=_count(totals.nonfinite_syncs),
     )
 
@@ -152,15 +153,15 @@ def gradient_record(totals: GradientTotals, row: int | jax.Array = 0) -> Gradien
     axis = totals.last.ndim - 1
     totals = jax.tree.map(lambda x: jnp.take(x, row, axis), totals)
     n = counter.to_float(totals.updates)
-    std = _if_measured(n > 1, moments.sample_std(totals.scaled_variance, n, totals.largest))
+    std = if_measured(n > 1, moments.sample_std(totals.scaled_variance, n, totals.largest))
     return GradientStats(
-        mean=_if_measured(n > 0, totals.mean[..., 0]),
+        mean=if_measured(n > 0, totals.mean[..., 0]),
         variance=std**2,
         std=std,
-        max=_if_measured(n > 0, totals.largest),
-        min=_if_measured(n > 0, totals.smallest),
-        last=_if_measured(n > 0, totals.last),
+        max=if_measured(n > 0, totals.largest),
+        min=if_measured(n > 0, totals.smallest),
+        last=if_measured(n > 0, totals.last),
         update_count=Count(totals.updates),
-        sparsity=_if_measured(n > 0, totals.sparsity),
+        sparsity=if_measured(n > 0, totals.sparsity),
         nonfinite_steps=Count(totals.nonfinite_updates),
     )

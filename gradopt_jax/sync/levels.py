@@ -51,7 +51,7 @@ def added_up(local: Wire, inputs: Inputs, stacks: dict[int, Terms]) -> tuple[Any
     share, leaves = 1 / count if units.mean else 1, list(inputs.leaves)
     sums = local.reduce_scatter(
         {
-            i: share * stages.corrected_leaf(leaves[i].codec, units, x, inputs.scalars)
+            i: share * stages.corrected_leaf(leaves[i].codec, units, x, inputs.scalars_of(i))
             for i, x in stacks.items()
         }
     )
@@ -61,6 +61,7 @@ def added_up(local: Wire, inputs: Inputs, stacks: dict[int, Terms]) -> tuple[Any
         leaves=leaves,
         units=units._replace(replicas=units.replicas // count, gain=1),
         scalars=Scalars(room=inputs.scalars.room * count * share),
+        decays={},
         seed=noise.fold_in(inputs.seed, local.axis.index()),
     )
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from gradopt_jax.backend import ordering, sums, tiles
 from gradopt_jax.codecs import floats
 from gradopt_jax.codecs.base import Route
-from gradopt_jax.compression import plan, step
+from gradopt_jax.compression import plan, shrinking, step
 from gradopt_jax.compression.feedback import Slots
 from gradopt_jax.compression.plan import Group
 from gradopt_jax.compression.step import Inputs
@@ -26,6 +26,7 @@ class Synced(NamedTuple):
     outputs: list[Any]
     residuals: Slots
     factors: Slots
+    recent_sizes: Any
     norms: StepNorms
     payload_bytes: int
 
@@ -39,6 +40,7 @@ def run(wire: Wire, settings: Settings, inputs: Inputs, active: Any = None) -> S
     count = settings.local_replicas
     if not (chosen := levels.members(inputs, count)):
         return _one_level(wire, settings, inputs, active)
+    inputs, reports = shrinking.judged(inputs, [tuple(chosen)])
     slices = levels.Slices(wire, count, inputs, chosen)
     own, across = slices.inputs, slices.wire
     groups = settings.planned(own.leaves, across.axis.size, count, only=set(chosen))
@@ -47,13 +49,14 @@ def run(wire: Wire, settings: Settings, inputs: Inputs, active: Any = None) -> S
     norms = _with_overflow(step.norms(groups, own, squares), groups, own, merged, outputs)
     errors = step.commit(groups, own, merged, outputs, jnp.bool_(True))
 
-    rest = _one_level(wire, settings, inputs, active, set(chosen), norms)
+    rest = _one_level(wire, settings, inputs, active, set(chosen), (norms, reports))
     outputs = slices.joined(slices.local.all_gather({i: outputs[i] for i in chosen}), rest.outputs)
     valid = _is_valid(rest.norms, active)
     return Synced(
         outputs,
         slices.residuals(errors, rest.residuals, valid),
         step.next_factors(groups, own._replace(factors=rest.factors), merged, outputs, valid),
+        rest.recent_sizes,
         rest.norms,
         rest.payload_bytes + count * sum(x.payload_bytes for x in groups),
     )
@@ -65,32 +68,39 @@ def _one_level(
     inputs: Inputs,
     active: Any,
     done: Collection[int] = (),
-    done_norms: StepNorms | None = None,
+    measured: tuple[StepNorms, shrinking.Reports] | None = None,
 ) -> Synced:
-    """Syncs the leaves that are not `done`, and adds this device's norms of those to the step's."""
+    """Syncs the leaves that are not `done`, and adds what this device has `measured` of those."""
+    shards = axes.find(settings.shard_axes, "") if settings.shard_axes else None
 
-    def own_norms(squares: Sequence[jax.Array]) -> StepNorms:
-        norms = step.norms(groups, inputs, squares)
-        return norms if done_norms is None else jax.tree.map(jnp.add, norms, done_norms)
+    def own_figures(squares: Sequence[jax.Array]) -> tuple[StepNorms, shrinking.Reports]:
+        """Returns this device's part of what is added up over all devices."""
+        norms, found = step.norms(groups, inputs, squares), reports
+        if measured:
+            norms, found = jax.tree.map(jnp.add, norms, measured[0]), found | measured[1]
+        devices = wire.axis.size * (shards.size if shards else 1)
+        return norms, jax.tree.map(lambda x: x / devices, found)
 
     wanted = set(range(len(inputs.leaves))).difference(done)
-    buckets = plan.buckets(settings.planned(inputs.leaves, wire.axis.size, only=wanted))
+    planned = settings.planned(inputs.leaves, wire.axis.size, only=wanted)
+    inputs, reports = shrinking.judged(inputs, [x.members for x in planned if not x.kind.is_exact])
+    buckets = plan.buckets(planned)
     # The norms travel with the last bucket that is all-reduced, if there is one.
     closing = next((x for x in buckets[::-1] if x[0].kind.route in routes.ADDING), [])
     groups, merged, squares = _exchanged(wire, [x for x in buckets if x is not closing], inputs)
     groups += closing
     if closing:
         started = routes.start(wire, closing, inputs)
-        own = own_norms(squares + [each.squares for each in started])
-        last, norms = routes.add(wire, closing, inputs, started, own)
+        own = own_figures(squares + [each.squares for each in started])
+        last, (norms, reports) = routes.add(wire, closing, inputs, started, own)
         merged += last
     else:
-        norms = wire.all_reduce(own_norms(squares))
+        norms, reports = wire.all_reduce(own_figures(squares))
 
     outputs = step.finish(groups, inputs, merged, active)
     norms = _with_overflow(norms, groups, inputs, merged, outputs)
-    if settings.shard_axes:
-        norms = wire.over(axes.find(settings.shard_axes, "")).all_reduce(norms)
+    if shards:
+        norms, reports = wire.over(shards).all_reduce((norms, reports))
     valid = _is_valid(norms, active)
     residuals = step.commit(groups, inputs, merged, outputs, valid)
     if tiles.is_gpu() and any(map(floats.is_narrow, jax.tree.leaves(residuals))):
@@ -100,7 +110,8 @@ def _one_level(
         merged = [each._replace(result=x) for each, x in zip(merged, results, strict=True)]
         outputs = step.finish(groups, inputs, merged, active)
     factors = step.next_factors(groups, inputs, merged, outputs, valid)
-    return Synced(outputs, residuals, factors, norms, sum(x.payload_bytes for x in groups))
+    sizes = shrinking.next_sizes(inputs.recent_sizes, reports, valid)
+    return Synced(outputs, residuals, factors, sizes, norms, sum(x.payload_bytes for x in groups))
 
 
 def _exchanged(

@@ -81,7 +81,7 @@ def _add_up(
         )
 
     combine, add = (functools.partial(f, kind, units) for f in (stages.with_scales, _add_rows))
-    payload, error, size, left = kind.rows.read(
+    payload, error, size, left, total = kind.rows.read(
         combine, add, terms, (info, others), scalars, only=me
     )
     if not units.measures:
@@ -91,7 +91,8 @@ def _add_up(
     size = size if kind.rows.is_sliced() else jnp.zeros_like(size)
     if terms[0].residual is not None:  # The error is held until the step is known to be finite.
         error = stages.as_residual(error, terms[0].residual.dtype, seed)
-    error = others[0] if units.replicas == 2 else error
+    error = (others[0], payload) if units.replicas == 2 else error
+    payload = payload if total is None else stages.amplified(kind, payload, total, left)
     return Part(payload, error, stages.added_up(size, floats.saturated(left / units.share)))
 
 
@@ -99,7 +100,10 @@ def _add_up(
 def _add_rows(
     kind: Kind, units: Units, rows: tuple[jax.Array, Any], sides: tuple[RowInfo, Any]
 ) -> Any:
-    """Returns the payload of the rows' sum, its error, and the norms of the own rows and error."""
+    """Returns the payload of the rows' sum, its error, and three columns of norms.
+
+    They are those of the own rows, of the error and, if it is to be amplified, of the sum.
+    """
     (own, scales), (info, others) = rows, sides
     if isinstance(others, list):
         others = sum(units.share * kind.core.decode_rows(x, kind.row) for x in others)
@@ -109,7 +113,8 @@ def _add_rows(
     if units.mean:
         # Only the codec's error can take a mean out of range. A fault in a term stays one.
         total = floats.saturated(total) + 0 * own + 0 * others
-    payload, error = stages.round_trip(kind, info.masked(total), scales, info)
+    payload, error = stages.round_trip(kind, total := info.masked(total), scales, info)
     if not units.measures:
-        return payload, None, None, None
-    return payload, error, sums.row_norms(own), sums.row_norms(error)
+        return payload, None, None, None, None
+    size = sums.row_norms(total) if stages.amplifies(kind, units) else None
+    return payload, error, sums.row_norms(own), sums.row_norms(error), size

@@ -48,13 +48,13 @@ def exchange(wire: Wire, bucket: Bucket, inputs: Inputs, started: Sequence[Start
         own = [(each.payload, each.faults) for each in started]
         arrived, marks = wire.all_gather((own, step.marks(bucket, inputs)))
         results = jax.tree.map(lambda x: x.swapaxes(0, 1), [Collected(*x) for x in arrived])
-        merged = list(map(Merged, [each.payload for each in started], results))
+        merged = list(map(Merged, [each.sent for each in started], results))
         return Exchanged(step.with_marks(bucket, inputs, merged, zero_rows.union(marks)), squares)
     parts, marks = recode.reduce_scatter(wire, bucket, inputs, started)
     results, marks = recode.all_gather(wire, [part.payload for part in parts], marks)
     merged = [
         Merged(
-            each.payload,
+            each.sent,
             result,
             (group.kind.rows.is_in(wire.axis.index()).astype(jnp.float32), part.error),
         )
@@ -77,7 +77,7 @@ def add(
         # The values are divided before they are added, so that a mean cannot overflow.
         totals, rider = wire.all_reduce(([share * x for x in values], rider))
         pairs = zip(started, totals, strict=True)
-        merged = [Merged(x.payload, x.payload | {"values": total}) for x, total in pairs]
+        merged = [Merged(x.sent, x.payload | {"values": total}) for x, total in pairs]
         marks = zero_rows.union(wire.all_gather(step.marks(bucket, inputs)))
         return step.with_marks(bucket, inputs, merged, marks), rider
     short = {i: x for i, x in enumerate(values) if stages.has_short_range(x.dtype)}

@@ -1,15 +1,21 @@
 """States that earlier versions saved open whole, and give the outputs that they gave then."""
 
-import pickle
+import collections
+import io
 
 import jax
 import numpy as np
+import optax
 import orbax.checkpoint as ocp
 import pytest
-from flax import serialization
+from flax import linen, serialization
+from flax.training.train_state import TrainState
 from saved import cases
-from support import assert_close, assert_same, types
+from support import assert_close, assert_same, normal, types
 
+import gradopt_jax as gx
+
+SAMPLES = [x for x in sorted(cases.FOLDER.glob("format_*/*.npz")) if x.stem in cases.CASES]
 # How `Quantize` rounds is no part of the format. In these cases it rounds the leaf "w", whose
 # output may differ from the saved one by this share of its norm.
 ROUNDED = {
@@ -21,17 +27,17 @@ ROUNDED = {
 }
 
 
-@pytest.fixture(params=cases.CASES)
-def saved(request):
-    """A case's name, its saved state, its fresh state, its step and its saved next output."""
-    name, file = request.param, cases.load(request.param)
-    with jax.set_mesh(cases.mesh(name)):
-        fresh, step = cases.start_and_step(name)
-        wanted = cases.by_path("state", fresh)
-        stored = {key: file[key] for key in file if key.startswith("state")}
-        assert types(stored) == types(wanted)
-        state = jax.tree.structure(fresh).unflatten([stored[key] for key in wanted])
-        yield name, state, fresh, step, {key: file[key] for key in file if key.startswith("next")}
+@pytest.fixture(params=SAMPLES, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def sample(request):
+    with jax.set_mesh(cases.mesh(request.param.stem)):
+        yield request.param
+
+
+def opened(sample):
+    """A sample's migrated state, a fresh state, and the case's step."""
+    fresh, step = cases.start_and_step(sample.stem)
+    saved = serialization.msgpack_restore(cases.sample(sample)[0])
+    return gx.migrate_state(saved, fresh), fresh, step
 
 
 def is_residual(path):
@@ -44,12 +50,35 @@ def pending(state):
 
 
 @pytest.mark.versions
-def test_a_saved_state_opens_and_goes_on(saved):
-    name, state, _, step, expected = saved
+def test_a_saved_state_opens_whole_and_goes_on(sample):
+    (content, expected), name = cases.sample(sample), sample.stem
+    state, fresh, step = opened(sample)
+    assert types(state) == types(fresh)
+    kept = {np.asarray(x).tobytes() for x in jax.tree.leaves(state)}
+    saved = jax.tree.leaves(serialization.msgpack_restore(content))
+    assert sum(x.tobytes() not in kept for x in saved) == 2 * (name == "average")
+    # A plain restore is refused, or else right.
+    try:
+        unmigrated = serialization.from_bytes(fresh, content)
+        jax.eval_shape(lambda x: step(x, 3), unmigrated)
+    except ValueError as error:
+        assert "recent_sizes" in str(error) or "migrate_state" in str(error)
+    else:
+        assert_same(unmigrated, state)
+
     output, after = step(state, 3)
     found = cases.by_path("next", output)
     if name == "compress":  # It has no `min_size`, so it rounds "b" too.
         assert_close(found.pop("next['b']"), expected.pop("next['b']"), 0.1)
+    if name == "compensated":
+        # The saved step was float32, which `eqx.apply_updates` passed on to the parameters.
+        expected = optax.tree.cast(expected, jax.numpy.bfloat16)
+    if name == "leaky":
+        # The saved step was too short: half of what a leaf's payload leaves out never arrives.
+        for leaf, residual in after.residual.items():
+            sent = expected[f"next['{leaf}']"]
+            kept = np.sum(sent**2) / (np.sum(sent**2) + np.sum((np.asarray(residual) / 0.5) ** 2))
+            sent *= (1 - 0.5 * (1 - kept)) / kept
     if name in ROUNDED:
         now, then = found.pop("next['w']"), expected.pop("next['w']")
         assert np.linalg.norm(now - then) < ROUNDED[name] * np.linalg.norm(then)
@@ -64,31 +93,65 @@ def test_a_saved_state_opens_and_goes_on(saved):
     assert_close(found, expected, 1e-4)
 
 
-def test_flax_and_orbax_restore_a_saved_state_into_a_fresh_one(saved, tmp_path):
-    name, state, fresh, _, _ = saved
-    assert_same(serialization.from_bytes(fresh, cases.flax_bytes()[name]), state)
-    with ocp.StandardCheckpointer() as checkpointer:
-        checkpointer.save(tmp_path / "state", {"state": state})
-        checkpointer.wait_until_finished()
-        assert_same(checkpointer.restore(tmp_path / "state", {"state": fresh})["state"], state)
+def as_in_format_2(node):
+    """The tree of today's state, without the field that formats 1 and 2 lack."""
+    if not hasattr(node, "recent_sizes"):
+        return node
+    return collections.namedtuple("Old", node._fields[:-1])(*node[:-1])
 
 
 @pytest.mark.parametrize(
-    "name",
-    [
-        "decoupled_momentum.DecoupledMomentumState",
-        "diloco.DilocoState",
-        "diloco.Local",
-        "outer_step.Progress",
-        "per_replica.PerReplicaState",
-        "reduction.AllReduceState",
-        "rounds.ByFragment",
-        "rounds.DelayedLocal",
-        "rounds.DilocoState",
-        "rounds.Local",
-    ],
+    "sample", SAMPLES[-len(cases.CASES) :], indirect=True, ids=lambda x: x.stem
 )
-def test_a_pickle_finds_each_type_under_the_name_that_it_was_saved_with(name):
-    module, kind = name.split(".")
-    found = pickle.loads(f"cgradopt_jax.distributed.{module}\n{kind}\n.".encode())
-    assert found.__name__ == kind and issubclass(found, tuple)
+def test_it_opens_from_orbax_and_from_a_pickle_too(sample, tmp_path):
+    state, fresh, _ = opened(sample)
+    old = jax.tree.map(as_in_format_2, state, is_leaf=lambda x: hasattr(x, "recent_sizes"))
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", {"state": old})
+        checkpointer.wait_until_finished()
+        found = gx.migrate_state(checkpointer.restore(tmp_path / "state"), {"state": fresh})
+    assert_same(found["state"], state)
+    pairs = zip(jax.tree.leaves(found), jax.tree.leaves(fresh), strict=True)
+    assert all(x.sharding == like.sharding for x, like in pairs)
+    if sample.stem in cases.PICKLED:
+        file = io.BytesIO(cases.load(sample)["pickle"].tobytes())
+        assert_same(gx.migrate_state(file, jax.eval_shape(lambda: fresh)), state)
+
+
+def test_a_rounded_average_is_unpacked_and_stays_exact():
+    sample = cases.FOLDER / "format_2" / "average.npz"
+    state, _, step = opened(sample)
+    mean, (updates, after) = state.inner_state[1]["w"], step(state, 3)
+    # Three steps from zero, on parameters that stay and updates of at most 0.1.
+    params = cases.wave(mean.shape, 0)
+    assert_close(mean, (1 - 0.9**3) * params, 0.04)
+    assert_close(after.inner_state[1]["w"], 0.9 * mean + 0.1 * (params + updates["w"]), 1e-6)
+
+
+def test_a_current_state_stays_as_it_is_and_another_is_refused():
+    def train_state(tx, shape=(64, 64)):
+        params = {"w": linen.Partitioned(normal(shape), (None, None))}
+        return TrainState.create(apply_fn=None, params=params, tx=tx)
+
+    tx = optax.chain(gx.compress(gx.Sign()), gx.chunked(optax.adam(0.1), state_bits=8))
+    like = train_state(tx)
+    state = jax.jit(lambda x: x.apply_gradients(grads=x.params))(like)
+    saved = serialization.msgpack_restore(serialization.to_bytes(state))
+    for each in (state, saved):
+        assert_same(gx.migrate_state(each, like), state)
+    others = {
+        "nothing was saved": train_state(optax.chain(tx, optax.trace(0.5))),
+        "has no place": train_state(optax.chain(gx.compress(gx.Sign()), optax.identity())),
+        r"shape \(64, 64\), not \(64, 65\)": train_state(tx, (64, 65)),
+    }
+    for cause, other in others.items():
+        with pytest.raises(ValueError, match=cause):
+            gx.migrate_state(saved, other)
+
+
+def test_another_replica_count_and_another_feedback_are_served():
+    params, auto = normal((2000,)), gx.all_reduce("data", gx.Sign())
+    state = gx.resize_state(auto.init(params), 3)
+    found = gx.migrate_state(state, gx.all_reduce("data", gx.Sign(), error_feedback=1).init(params))
+    assert found.per_replica_residual.shape == (3, 2000) and found.recent_sizes is None
+    assert_same(gx.migrate_state(found, auto.init(params)), state)

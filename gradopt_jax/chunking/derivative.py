@@ -1,0 +1,68 @@
+"""Gives an update that ran in slices, or on low-bit state, the derivative of the plain one."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+from gradopt_jax.backend import derivatives, jaxprs
+from gradopt_jax.chunking import whole
+from gradopt_jax.chunking.graph import Graph, Value
+from gradopt_jax.chunking.low_bit import Packed
+from gradopt_jax.chunking.program import Target
+
+_THROUGH_CODES = (
+    "chunked: this derivative passes from one step to the next through low-bit state, whose "
+    "integer codes cannot carry it. Leave out state_bits in the steps that you differentiate."
+)
+
+
+def differentiable(
+    evaluate: Callable[[list[Any]], list[Any]],
+    graph: Graph,
+    arguments: Sequence[Any],
+    targets: Sequence[Target],
+    bits: int,
+) -> list[Any]:
+    """Returns `evaluate(arguments)`, the graph's outputs, with rounding taken as the identity."""
+    packed = {i: x for i, x in enumerate(arguments) if isinstance(x, Packed)}
+    packed = derivatives.refused(_THROUGH_CODES, packed, packed)
+    arguments = [packed.get(i, x) for i, x in enumerate(arguments)]
+    known = graph.constants | dict(zip(graph.inputs, arguments, strict=True))
+    graph.constants = {k: _stopped(x) for k, x in graph.constants.items()}
+    results = evaluate(jax.tree.map(_stopped, arguments))
+
+    jaxpr, specs = jaxprs.opened(graph.traced), {x.replaces: x.spec for x in targets}
+    layouts = [(x.type, specs.get(x)) for x in graph.inputs]
+    plain = {i: x for i, x in enumerate(results) if not isinstance(x, Packed)}
+    numbers = list(plain)
+
+    def exact(constants: Any, arguments: Any) -> dict[int, Any]:
+        given = [
+            whole.unpacked(x, *layout, bits) if isinstance(x, Packed) else x
+            for x, layout in zip(arguments, layouts, strict=True)
+        ]
+        outputs = jaxprs.replay(jaxpr, given, jaxprs.apply, constants)
+        return {i: outputs[i] for i in numbers}
+
+    # New scales get a derivative if the values behind them have one. The next step refuses that.
+    new = {i: x.scales for i, x in enumerate(results) if i not in plain}
+    behind = [known[x] for x in _sources([targets[i].value for i in new]) if x in known]
+    new = derivatives.as_if(lambda scales, _: scales, new, new, behind)
+    plain = derivatives.as_if(exact, plain, list(graph.traced.consts), arguments)
+    return [plain[i] if i in plain else x._replace(scales=new[i]) for i, x in enumerate(results)]
+
+
+def _stopped(x: Any) -> Any:
+    return lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x
+
+
+def _sources(values: list[Value]) -> list[Value]:
+    """Returns `values` and all that they are computed from."""
+    found: dict[Value, None] = {}
+    while values:
+        if (value := values.pop()) not in found:
+            found[value] = None
+            values += value.op.inputs if value.op else ()
+    return list(found)

@@ -1,0 +1,69 @@
+"""Shrinks a residual along with the gradient, after a spike or when a loss scale drops.
+
+A residual has the scale of the gradients that it came from, so it would swamp a far smaller one.
+For each leaf the state holds two numbers: the gradient's recent size, which is the slowly falling
+peak of its root mean square, and by how much that size usually exceeds the next gradient's. Only a
+drop well beyond the usual one counts, so a gradient that varies by nature keeps its residual.
+"""
+
+import math
+from collections.abc import Iterable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradopt_jax.backend import ordering, sums
+from gradopt_jax.codecs import floats
+from gradopt_jax.compression.step import Inputs
+from gradopt_jax.stats import norms
+
+Members = tuple[int, ...]
+Reports = dict[Members, jax.Array]
+"""For each set of leaves that is judged as one, a device's proposal for their next two numbers."""
+
+_PEAK_DECAY = 0.95
+_LEARNING_RATE = 0.1
+_LARGEST_USUAL_DROP = 1024
+
+
+def judged(inputs: Inputs, sets: Iterable[Members]) -> tuple[Inputs, Reports]:
+    """Returns `inputs` with a factor for the residuals of each set of leaves, and the reports.
+
+    A set waits for no other leaf and no other replica, so it can be sent as early as before.
+    """
+    decays, reports = dict(inputs.decays), {}
+    for each in () if inputs.recent_sizes is None else sets:
+        if members := tuple(i for i in each if inputs.residuals[i] is not None):
+            gradients = [inputs.terms[i].gradient for i in members]
+            recent = inputs.recent_sizes[members[0]]
+            decay, reports[members] = _judge(gradients, inputs.scalars.weight, recent)
+            decays |= dict.fromkeys(members, decay)
+    return inputs._replace(decays=decays), reports
+
+
+@jax.jit
+def _judge(gradients: list[jax.Array], weight: jax.Array | None, recent: jax.Array) -> jax.Array:
+    squares = sum(sums.squares(floats.widen(x)) for x in gradients)
+    size = norms.norm(squares) / math.sqrt(sum(x.size for x in gradients))
+    size = floats.saturated((size if weight is None else size * weight).astype(jnp.float32))
+    peak, usual = recent[0], 1 + recent[1]
+    # A gradient of zeros, or one that is not finite, says nothing about the scale.
+    is_known = size > 0
+    drop = jnp.where(is_known, peak / jnp.where(is_known, size, 1), usual)
+    limit = jnp.minimum(1.5 * usual**2, _LARGEST_USUAL_DROP)
+    decay = jnp.where(drop > limit, usual / drop, 1)
+    peak = jnp.where(is_known, jnp.maximum(size, _PEAK_DECAY * decay * peak), peak)
+    usual += _LEARNING_RATE * (jnp.clip(drop, 1, limit) - usual)
+    # XLA would work the factor out again in each leaf's kernel.
+    return ordering.stored((decay, jnp.stack([peak, usual - 1])))
+
+
+def next_sizes(old: jax.Array | None, agreed: Reports, valid: jax.Array) -> jax.Array | None:
+    """Returns the state's numbers, given the devices' mean reports, or `old` unless `valid`."""
+    if old is None or not agreed:
+        return old
+    rows = np.arange(len(old)) + len(agreed)
+    for number, members in enumerate(agreed):
+        rows[list(members)] = number
+    return jnp.where(valid, jnp.concatenate([jnp.stack(list(agreed.values())), old])[rows], old)

@@ -1,0 +1,86 @@
+"""Finds what surrounds the running `update`: Optax's combinators, and the links beside it.
+
+Optax tells a transformation nothing about its chain, and gradients are plain arrays that cannot say
+where they have been. But a combinator calls its links directly, so it is on the call stack. If it
+is not recognised there, nothing is found, and nothing is refused.
+"""
+
+import inspect
+from collections.abc import Callable, Iterator
+from types import CodeType
+from typing import Any, NamedTuple
+
+import jax
+import optax
+
+_ANY = optax.identity()
+CHAIN, NAMED_CHAIN, MASKED, PARTITION, IF_FINITE = (
+    x.update.__code__
+    for x in (
+        optax.chain(_ANY),
+        optax.named_chain(("", _ANY)),
+        optax.masked(_ANY, True),
+        optax.partition({"": _ANY}, ""),
+        optax.apply_if_finite(_ANY, 1),
+    )
+)
+Link = tuple[Callable[..., Any], optax.OptState]
+"""The `update` of a transformation in a chain, and its state."""
+
+
+class Caller(NamedTuple):
+    """A combinator's running `update`, with its arguments. Only a chain has links."""
+
+    updates: optax.Updates
+    state: optax.OptState
+    params: optax.Params
+    extra: dict[str, Any]
+    before: list[Link]
+    after: list[Link]
+
+
+def callers(*kinds: CodeType) -> Iterator[Caller]:
+    """Yields the combinators of these kinds that the current call is in, innermost first."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not traced.__code__:
+        if any(frame.f_code is kind for kind in kinds):
+            names, _, extra, values = inspect.getargvalues(frame)
+            updates, state, params = (values[name] for name in names[:3])
+            links = _links(frame.f_code, values, state)
+            yield Caller(updates, state, params, values.get(extra or "", {}), *links)
+        frame = frame.f_back
+
+
+def _links(code: CodeType, values: dict[str, Any], state: Any) -> tuple[list[Link], list[Link]]:
+    """Returns a chain's links before and after the one that is running."""
+    if code not in (CHAIN, NAMED_CHAIN) or len(code.co_freevars) != 1:
+        return [], []
+    # A chain closes over its links and nothing else, and has the running one in a variable.
+    members = values[code.co_freevars[0]]
+    if code is NAMED_CHAIN:
+        links, members = [(x.update, state[name]) for name, x in members], [x for _, x in members]
+    else:
+        links = list(zip(members, state, strict=True))
+    running = [i for i, x in enumerate(members) if any(x is y for y in values.values())]
+    return (links[: running[0]], links[running[0] + 1 :]) if running else ([], [])
+
+
+def traced(caller: Caller, links: list[Link]) -> Any:
+    """Returns the jaxpr of `links` in turn, or None if there are none or they take other shapes.
+
+    Its inputs are the updates, the states and the parameters. Its outputs are the first two.
+    """
+
+    def run(updates: Any, states: list[Any], params: Any) -> tuple[Any, list[Any]]:
+        for i, (update, _) in enumerate(links):
+            updates, states[i] = update(updates, states[i], params, **caller.extra)
+        return updates, states
+
+    # Gradients that are stacked here may have been reduced by the time that they reach a link.
+    for updates in (caller.updates, caller.params) if links else ():
+        try:
+            found = jax.make_jaxpr(run)(updates, [state for _, state in links], caller.params)
+        except (TypeError, ValueError):
+            continue
+        return found.jaxpr
+    return None
