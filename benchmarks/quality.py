@@ -6,6 +6,7 @@ the task's learning rate:
 
     adamw(lr=1, **settings)   the task's optimizer, with other settings for optax.adamw
     muon(lr=1, **settings)    the same with Muon for the inner matrices, at 1.5 times the rate
+    sgd(peak)                 SGD with momentum 0.9, the task's clip, and rate(peak)
     alone(tx)                 `tx` on one replica that has the whole batch
     low_bit(bits)             adamw() alone, in chunked(..., state_bits=bits)
     narrow(bits, state_bits)  the same with bfloat16 parameters, in compensated(..., bits) too
@@ -163,7 +164,10 @@ def build(method: str, task: tasks.Task) -> optax.GradientTransformation | Synce
         schedule = optax.warmup_cosine_decay_schedule(0, peak, steps // 15, steps, peak / 20)
         return optax.scale_by_learning_rate(schedule)
 
-    optimizers = adamw, muon, low_bit, narrow, rate, nesterov, iso
+    def sgd(peak: float) -> optax.GradientTransformation:
+        return replaced(lambda *_, **__: optax.chain(optax.trace(0.9), rate(peak)))
+
+    optimizers = adamw, muon, sgd, low_bit, narrow, rate, nesterov, iso
     ways = alone, sync, synced, fsdp, local, lengthening
     names = {"optax": optax, "jnp": jnp} | {f.__name__: f for f in (*optimizers, *ways)}
     return eval(method, vars(gx) | names)

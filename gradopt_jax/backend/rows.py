@@ -38,6 +38,10 @@ class Rows:
     def total(self) -> int:
         return self.pieces[0].parts * self.part
 
+    @property
+    def arrays(self) -> int:
+        return sum(len(piece.shapes) for piece in self.pieces)
+
     def is_sliced(self) -> bool:
         """Whether `read` is a loop over slices on the CPU."""
         is_large = self.total * self.pieces[0].length > 4 * slices.SLICE_VALUES
@@ -55,6 +59,18 @@ class Rows:
         if not any(np.prod(shape) % x.length for x in self.pieces for shape in x.shapes):
             return None
         return self.together([piece.lengths() for piece in self.pieces])
+
+    def owners(self) -> jax.Array:
+        """For each row, the number of the array that it is from. Zero rows go with the last."""
+
+        def of(piece: Piece, numbers: Sequence[int]) -> Any:
+            total = piece.parts * piece.part
+            if len(numbers) == 1:  # A large leaf's would be a large constant.
+                return jnp.full(total, numbers[0], jnp.int32)
+            own = np.repeat(np.int32(numbers), piece.counts)
+            return np.pad(own, (0, total - len(own)), "edge")
+
+        return self.together(list(map(of, self.pieces, self.by_piece(range(self.arrays)))))
 
     def by_piece(self, each_array: Sequence[Any]) -> list[Sequence[Any]]:
         """Divides a list with an entry for each array into such a list for each piece."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import ad_checkpoint, lax
+from jax import lax
 
 from gradopt_jax.backend import derivatives
 from gradopt_jax.backend.tracing import jit_update
@@ -119,9 +119,7 @@ def compensated(
     def check_order(_: optax.Updates) -> None:
         order.check_last("compensated", _is_narrow, _ORDER)
 
-    return transformation(
-        "compensated", init, jit_update(update), None, check_order, holds_optimizer=True
-    )
+    return transformation("compensated", init, jit_update(update), None, check_order)
 
 
 def _wide(x: jax.Array) -> jax.Array:
@@ -198,4 +196,4 @@ def _split(x: jax.Array, seed: jax.Array, dtype: Any, bits: int) -> tuple[jax.Ar
     word = position + half >> fraction
     word = jnp.where(x != x, _SIGN - 1, word) | jnp.where(x < 0, _SIGN, 0)
     target = lax.bitcast_convert_type(word.astype(jnp.uint16), dtype)
-    return ad_checkpoint.checkpoint_name(target, graph.WORTH_STORING), correction
+    return graph.worth_storing(target), correction

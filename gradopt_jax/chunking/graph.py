@@ -14,8 +14,6 @@ from jax import lax
 
 from gradopt_jax.backend import jaxprs
 
-WORTH_STORING = "gradopt_jax.stored"
-"""The `checkpoint_name` of a narrow value that an update follows from."""
 _ELEMENTWISE = frozenset(
     """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
     clamp clz complex conj convert_element_type cos cosh digamma div eq eq_to erf erf_inv erfc exp
@@ -24,8 +22,16 @@ _ELEMENTWISE = frozenset(
     pvary real reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic
     shift_right_logical sign sin sinh sqrt square sub tan tanh xor bitcast_convert_type""".split()  # noqa: SIM905
 )
-_UNCHANGING = frozenset({"copy", "name", "reshard", "sharding_constraint", "stop_gradient"})
+_UNCHANGING = frozenset(
+    {"copy", "name", "reshard", "sharding_constraint", "stop_gradient", "worth_storing"}
+)
 _CALLS = *jaxprs.CALLS, *jaxprs.CHECKPOINTS, *jaxprs.CUSTOM_DERIVATIVES
+
+
+@jax.jit
+def worth_storing(x: jax.Array) -> jax.Array:
+    """Marks a narrow value that an update follows from. The graph knows the call by its name."""
+    return jnp.copy(x)
 
 
 @dataclasses.dataclass(eq=False)
@@ -50,8 +56,8 @@ class Op:
 
     @property
     def is_marked(self) -> bool:
-        """Whether this operation tags its result as `WORTH_STORING`."""
-        return self.name == "name" and self.params["name"] == WORTH_STORING
+        """Whether this operation is a call of `worth_storing`."""
+        return self.name == "worth_storing"
 
     @property
     def large(self) -> bool:
@@ -141,8 +147,9 @@ class Graph:
         """
         (name, params), avals = jaxprs.described(eqn), [var.aval for var in eqn.outvars]
         large = any(value.large for value in (*inputs, *map(self._value, avals)))
-        if name == "jit" and eqn.params["name"] == "places" and large:
-            return self._add("places", functools.partial(_bind, eqn), inputs, avals, None).outputs
+        if name == "jit" and params["name"] in ("places", "worth_storing") and large:
+            run = functools.partial(_bind, eqn)
+            return self._add(params["name"], run, inputs, avals, None).outputs
         if name in _CALLS and (large or name != "jit"):
             return self._inline(jaxprs.callee(eqn), inputs)
         if name == "cond" and large and not eqn.effects:

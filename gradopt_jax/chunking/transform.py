@@ -101,6 +101,6 @@ def chunked(
             )
         return jitted(gradients, state, params, extra)
 
-    result = Chunked(*transformation("chunked", runner.init, update, holds_optimizer=True))
+    result = Chunked(*transformation("chunked", runner.init, update))
     result.chunk_size = chunk_size
     return result

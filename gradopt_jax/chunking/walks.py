@@ -27,7 +27,7 @@ _IN_KERNELS = frozenset(
     """abs add add_any and bitcast_convert_type broadcast_in_dim convert_element_type copy div eq
     exp ge gt integer_pow le log lt max min mul name ne neg not or places pvary reshard rsqrt
     select_n sharding_constraint shift_left shift_right_arithmetic shift_right_logical sign sqrt
-    square stop_gradient sub tanh xor""".split()  # noqa: SIM905
+    square stop_gradient sub tanh worth_storing xor""".split()  # noqa: SIM905
 )
 
 

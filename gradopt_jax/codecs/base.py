@@ -186,7 +186,7 @@ class BaseCodec(abc.ABC):
     def amplified(self, payload: Payload, kept: jax.Array, row: Like) -> Payload:
         """Scales a payload up by what `auto_feedback` would lose of the gradient over time.
 
-        `kept` is a column with the share of each row's squared norm that the payload holds.
+        `kept` is a column with, for each row, the share of its leaf's squared norm that is sent.
         """
         return payload
 

@@ -51,7 +51,9 @@ class Largest(BaseCodec):
         return 0.5
 
     def amplified(self, payload: Payload, kept: jax.Array, row: Like) -> Payload:
-        values = self._gain(kept) * jax.lax.collapse(self._unpacked(payload, row)[1], 1)
+        # An entry that is sent on every step loses nothing, and real gradients have some.
+        gain = 1 + 0.85 * (self._gain(kept) - 1)
+        values = gain * lax.collapse(self._unpacked(payload, row)[1], 1)
         codec = self._values_codec()
         return payload | {"values": jax.vmap(codec.encode)(values) if codec else values}
 

@@ -62,6 +62,11 @@ class Kind:
         return self.dtype.itemsize < 4
 
     @property
+    def is_leaky(self) -> bool:
+        """Whether the codec's own feedback drops a part of the error."""
+        return self.core.auto_feedback < 1
+
+    @property
     def is_exact(self) -> bool:
         return self.route is Route.DENSE and not self.is_narrow
 

@@ -51,7 +51,7 @@ def _judge(gradients: list[jax.Array], weight: jax.Array | None, recent: jax.Arr
     # A gradient of zeros, or one that is not finite, says nothing about the scale.
     is_known = size > 0
     drop = jnp.where(is_known, peak / jnp.where(is_known, size, 1), usual)
-    limit = jnp.minimum(1.5 * usual**2, _LARGEST_USUAL_DROP)
+    limit = jnp.minimum(1.5 * usual**3, _LARGEST_USUAL_DROP)
     decay = jnp.where(drop > limit, usual / drop, 1)
     peak = jnp.where(is_known, jnp.maximum(size, _PEAK_DECAY * decay * peak), peak)
     usual += _LEARNING_RATE * (jnp.clip(drop, 1, limit) - usual)

@@ -15,6 +15,7 @@ from gradopt_jax.backend.pieces import Piece
 from gradopt_jax.backend.rows import Rows
 from gradopt_jax.codecs import floats, noise
 from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo
+from gradopt_jax.compression import leaks
 from gradopt_jax.compression.plan import Kind
 
 per_kind = functools.partial(jax.jit, static_argnums=(0, 1))
@@ -186,18 +187,6 @@ def _left_by_projection(size: jax.Array, coordinates: jax.Array) -> jax.Array:
     return size * jnp.sqrt(1 - kept**2)
 
 
-def amplifies(kind: Kind, units: Units) -> bool:
-    return units.amplifies and kind.core.auto_feedback < 1
-
-
-def amplified(kind: Kind, payload: Payload, size: jax.Array, error: jax.Array) -> Payload:
-    """Returns `codec.amplified`, given the norms of the rows and of their errors."""
-    # A row so large that it might overflow is left as it is.
-    has_room = (size > 0) & (size < float(jnp.finfo(size.dtype).max) / 16 / kind.row.size)
-    kept = 1 - jnp.where(has_room, error / jnp.where(has_room, size, 1), 0) ** 2
-    return kind.core.amplified(payload, jnp.maximum(kept, 1 / kind.row.size), kind.row)
-
-
 def added_up(*norms: jax.Array) -> jax.Array:
     """Returns the `sums.squares` of each array of row norms, stacked."""
     return sums.of_norms(jnp.stack([each.ravel() for each in norms]))
@@ -268,8 +257,8 @@ def start(
         return Started(payload)
     error = _left_by_projection(size, codec.coordinates(payload)) if error is None else error
     plain, squares = None, (size, error)
-    if amplifies(kind, units):
-        plain, payload = payload, amplified(kind, payload, size, error)
+    if units.amplifies and kind.is_leaky:
+        plain, payload = payload, leaks.made_up_for(kind, payload, size, error)
     if owned_part is not None:
         left_out = kind.rows.is_in(owned_part)
         squares = (

@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import optax
 
 from gradopt_jax.backend.tracing import with_default_promotion
@@ -18,7 +19,7 @@ def transformation(
     axis_name: AxisName = None,
     check_order: Callable[[optax.Updates], None] = lambda gradients: None,
     *,
-    holds_optimizer: bool = False,
+    holds_lookahead: bool = False,
 ) -> optax.GradientTransformationExtraArgs:
     """Returns `init` and `update` for Flax's boxes, `optax.lookahead` and JAX's strict modes.
 
@@ -26,10 +27,10 @@ def transformation(
         owner: How error messages start.
         axis_name: The replica axis of the state's per-replica fields.
         check_order: Runs on every call, even if `update` is compiled already.
-        holds_optimizer: Pass `optax.LookaheadParams` on whole, for an inner `optax.lookahead`.
+        holds_lookahead: Pass `optax.LookaheadParams` on whole, for an inner `optax.lookahead`.
     """
     init, update = placeable(init, update, axis_name)
-    seen = (lambda params: params) if holds_optimizer else fast_weights
+    seen = (lambda params: params) if holds_lookahead else fast_weights
 
     @with_default_promotion
     def outer_init(params: optax.Params) -> Any:
@@ -42,6 +43,8 @@ def transformation(
         for name in difflib.get_close_matches("replica_weight", extra, cutoff=0.85):
             if name != "replica_weight":
                 raise TypeError(f'{owner}: there is no argument {name!r}. Use "replica_weight".')
+        if isinstance(params, optax.LookaheadParams) and not holds_lookahead:
+            _check_no_lookahead_in(owner, state)
         check_order(gradients)
         return update(gradients, state, seen(params), **extra)
 
@@ -51,3 +54,9 @@ def transformation(
 def fast_weights(params: Any) -> Any:
     """Returns the parameters that gradients belong to, which `optax.lookahead` keeps in a pair."""
     return params.fast if isinstance(params, optax.LookaheadParams) else params
+
+
+def _check_no_lookahead_in(owner: str, state: optax.OptState) -> None:
+    nodes = jax.tree.leaves(state, lambda x: isinstance(x, optax.LookaheadState))
+    if any(isinstance(x, optax.LookaheadState) for x in nodes):
+        raise ValueError(f"{owner}: it cannot hold optax.lookahead. Put it inside lookahead.")

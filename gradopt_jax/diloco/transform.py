@@ -147,9 +147,7 @@ def diloco(
         order.check_sync(owner, axis_name, gradients)
         order.check_last(owner, lambda _: True, "diloco(optax.chain(..., learning_rate), ...)")
 
-    return transformation(
-        owner, init, jit_update(update), axis_name, check_order, holds_optimizer=True
-    )
+    return transformation(owner, init, jit_update(update), axis_name, check_order)
 
 
 def _default_outer(sync_every: int) -> optax.GradientTransformation:

@@ -77,7 +77,7 @@ def accumulate(
         check_followers("accumulate", accumulation_steps)
 
     return transformation(
-        "accumulate", init, weighted_update, axis_name, check_order, holds_optimizer=True
+        "accumulate", init, weighted_update, axis_name, check_order, holds_lookahead=True
     )
 
 

@@ -15,7 +15,7 @@ from gradopt_jax.backend import ordering, slices, sums, tiles
 from gradopt_jax.backend.bits import Packed
 from gradopt_jax.codecs import floats, noise, zero_rows
 from gradopt_jax.codecs.base import Payload, RowInfo
-from gradopt_jax.compression import stages, step
+from gradopt_jax.compression import leaks, stages, step
 from gradopt_jax.compression.plan import Bucket, Kind
 from gradopt_jax.compression.stages import Scalars, Started, Terms, Units
 from gradopt_jax.compression.step import Inputs
@@ -92,7 +92,7 @@ def _add_up(
     if terms[0].residual is not None:  # The error is held until the step is known to be finite.
         error = stages.as_residual(error, terms[0].residual.dtype, seed)
     error = (others[0], payload) if units.replicas == 2 else error
-    payload = payload if total is None else stages.amplified(kind, payload, total, left)
+    payload = payload if total is None else leaks.made_up_for(kind, payload, total, left, me)
     return Part(payload, error, stages.added_up(size, floats.saturated(left / units.share)))
 
 
@@ -116,5 +116,5 @@ def _add_rows(
     payload, error = stages.round_trip(kind, total := info.masked(total), scales, info)
     if not units.measures:
         return payload, None, None, None, None
-    size = sums.row_norms(total) if stages.amplifies(kind, units) else None
+    size = sums.row_norms(total) if units.amplifies and kind.is_leaky else None
     return payload, error, sums.row_norms(own), sums.row_norms(error), size

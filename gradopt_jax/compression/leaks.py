@@ -1,0 +1,35 @@
+"""Scales a payload up by what feedback with β < 1 loses, so that SGD takes a step of full length.
+
+A codec that keeps the share α of its input's squared norm acts on a lasting signal as a factor α.
+With the feedback around it, `α / (1 − β · (1 − α))` of that signal arrives. The residual is
+reckoned from the unscaled payload, and Adam ignores a leaf's scale, so Adam hardly notices.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradopt_jax.backend import slices
+from gradopt_jax.codecs.base import Payload
+from gradopt_jax.compression.plan import Kind
+
+
+def made_up_for(
+    kind: Kind, payload: Payload, size: jax.Array, error: jax.Array, part: Any = None
+) -> Payload:
+    """Returns `codec.amplified`, with one α for each leaf.
+
+    Args:
+        size: A column with the norms of the rows.
+        error: The same for their errors, which are orthogonal to what is sent.
+        part: The number of the one part that the rows are, if they are not all.
+    """
+    owners, largest = kind.rows.owners(), size.max()
+    owners = owners if part is None else slices.take(owners, part * len(size), len(size))
+    # Rows so large that they might overflow are left as they are.
+    has_room = (largest > 0) & (largest < float(jnp.finfo(size.dtype).max) / 16 / kind.row.size)
+    norms = jnp.where(has_room, jnp.hstack([size, error]) / jnp.where(has_room, largest, 1), 0)
+    total, lost = jax.ops.segment_sum(norms**2, owners, kind.rows.arrays).T
+    kept = jnp.maximum(1 - lost / jnp.where(total > 0, total, 1), 1 / kind.row.size)
+    return kind.core.amplified(payload, kept[owners][:, None], kind.row)
