@@ -27,7 +27,6 @@ def step(model: eqx.Module, state: Any, scale: jax.Array, batch: Any) -> tuple[A
 
     loss, grads = gx.value_and_grad(scaled_loss, "data")(model)
     params = eqx.filter(model, eqx.is_inexact_array)
-    # Undo the scale first, or the residual would mix gradients of different scales.
     updates, state = tx.update(optax.tree.scale(1 / scale, grads), state, params)
     next_scale = jnp.where(state[-1].last_finite, scale * 1.01, scale / 4)
     return eqx.apply_updates(model, updates), state, next_scale, loss / scale

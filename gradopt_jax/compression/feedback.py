@@ -26,8 +26,8 @@ class Feedback:
     setting: Setting
     dtype: Any = None
     """The `residual_dtype` argument."""
-    shrinks: bool = True
-    """Whether "auto" includes `shrinking`."""
+    resets: bool = True
+    """Whether "auto" includes `resets`."""
 
     def __post_init__(self) -> None:
         if self.dtype is not None and self.dtype not in (
@@ -57,9 +57,9 @@ class Feedback:
         return leaf.codec.core.auto_feedback if self.is_auto else float(self.setting)
 
     def sizes_shape(self, leaves: Sequence[Leaf]) -> tuple[int, int] | None:
-        """Returns the shape of the state of `shrinking`, or None if that is not in use."""
+        """Returns the shape of the state of `resets`, or None if that is not in use."""
         has_residuals = any(x is not None for x in self.residual_likes(leaves))
-        return (len(leaves), 2) if self.is_auto and self.shrinks and has_residuals else None
+        return (len(leaves), 2) if self.is_auto and self.resets and has_residuals else None
 
     def fresh_sizes(self, leaves: Sequence[Leaf]) -> jax.Array | None:
         shape = self.sizes_shape(leaves)

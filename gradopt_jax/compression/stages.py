@@ -76,11 +76,13 @@ class Scalars(NamedTuple):
         decay: What the residual is multiplied by, or None.
         room: An upper bound on the replicas' weights. Dense leaves whose dtype `has_short_range`
             are sent divided by it, so that a weighted gradient does not overflow.
+        keep: 0 if the residual is to be dropped, and else 1 or None.
     """
 
     weight: Any = None
     decay: Any = None
     room: Any = 1.0
+    keep: Any = None
 
 
 class Started(NamedTuple):
@@ -141,6 +143,7 @@ def corrected_leaf(codec: BaseCodec, units: Units, terms: Terms, scalars: Scalar
         x = scalars.weight * gradient
     if terms.residual is not None:
         carried = terms.residual.astype(x.dtype) * (1 / units.share)
+        carried = carried if scalars.keep is None else jnp.where(scalars.keep < 1, 0, carried)
         x = x + (carried if scalars.decay is None else scalars.decay * carried)
         # If the sum overflows, the residual is dropped, or it would spoil every later step.
         x = jnp.where(jnp.abs(x) < jnp.inf, x, gradient)

@@ -22,8 +22,8 @@ class Inputs(NamedTuple):
     """All that one replica brings to a step. The lists have an entry for each leaf.
 
     Attributes:
-        recent_sizes: What `shrinking` has stored, if it is in use.
-        decays: By leaf, what `shrinking` multiplies the residual by.
+        recent_sizes: What `resets` has stored, if it is in use.
+        keeps: By leaf, its `Scalars.keep`.
     """
 
     leaves: Sequence[Leaf]
@@ -35,10 +35,10 @@ class Inputs(NamedTuple):
     units: Units = Units()
     scalars: Scalars = Scalars()
     recent_sizes: Any = None
-    decays: Mapping[int, jax.Array] = {}
+    keeps: Mapping[int, jax.Array] = {}
 
     def scalars_of(self, i: int) -> Scalars:
-        return self.scalars._replace(decay=self.decays.get(i, self.scalars.decay))
+        return self.scalars._replace(keep=self.keeps.get(i))
 
     def of(self, group: Group) -> tuple[Any, ...]:
         """The first arguments of a stage."""

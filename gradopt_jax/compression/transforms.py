@@ -12,7 +12,7 @@ from gradopt_jax.checks.shapes import check_against_params, check_sizes
 from gradopt_jax.codecs import floats, trees
 from gradopt_jax.codecs.base import Route, nbytes
 from gradopt_jax.codecs.trees import CodecOrRule, Compressed
-from gradopt_jax.compression import feedback, plan, shrinking, slots, step
+from gradopt_jax.compression import feedback, plan, resets, slots, step
 from gradopt_jax.compression.stages import Merged, Units
 from gradopt_jax.contract.wrapper import transformation
 from gradopt_jax.stats.totals import CompressionTotals
@@ -103,7 +103,7 @@ def _transformation(
             units=Units(amplifies=carry.is_auto), recent_sizes=state.recent_sizes
         )
         groups = plan.groups(leaves, kernels=decoded)
-        inputs, reports = shrinking.judged(inputs, [x.members for x in groups])
+        inputs, reports = resets.judged(inputs, [x.members for x in groups])
         started = step.start(groups, inputs)
         norms = step.norms(groups, inputs, [each.squares for each in started])
         merged = [Merged(each.sent, each.payload) for each in started]
@@ -141,7 +141,7 @@ def _transformation(
             residual=slots.write_slots(state.residual, residuals),
             factors=slots.write_slots(state.factors, factors),
             compression_totals=totals.with_error(norms, norms.finite),
-            recent_sizes=shrinking.next_sizes(state.recent_sizes, reports, norms.finite),
+            recent_sizes=resets.next_sizes(state.recent_sizes, reports, norms.finite),
         )
 
     def update(

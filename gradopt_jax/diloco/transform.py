@@ -99,7 +99,7 @@ def diloco(
     check_transformation(owner, "outer", outer)
     settings = Settings.checked(owner, codec, error_feedback, min_size, seed, residual_dtype)
     # An outer gradient is a distance, which no loss scale changes and the inner optimizer bounds.
-    settings = replace(settings, feedback=replace(settings.feedback, shrinks=False))
+    settings = replace(settings, feedback=replace(settings.feedback, resets=False))
     inner = optax.with_extra_args_support(inner)
     method = Method(inner, outer, settings, sync_every, fragments, delay, bool(split_leaves))
 

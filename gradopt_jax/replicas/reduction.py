@@ -29,7 +29,7 @@ class AllReduceState(NamedTuple):
     compression_totals: CompressionTotals
     distributed_totals: DistributedTotals
     recent_sizes: jax.Array | None = None
-    """With "auto" feedback, the two numbers for each leaf that `shrinking` describes."""
+    """With "auto" feedback, the two numbers for each leaf that `resets` describes."""
 
 
 class Progress(NamedTuple):

@@ -61,7 +61,7 @@ def added_up(local: Wire, inputs: Inputs, stacks: dict[int, Terms]) -> tuple[Any
         leaves=leaves,
         units=units._replace(replicas=units.replicas // count, gain=1),
         scalars=Scalars(room=inputs.scalars.room * count * share),
-        decays={},
+        keeps={},
         seed=noise.fold_in(inputs.seed, local.axis.index()),
     )
 

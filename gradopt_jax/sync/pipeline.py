@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from gradopt_jax.backend import ordering, sums, tiles
 from gradopt_jax.codecs import floats
 from gradopt_jax.codecs.base import Route
-from gradopt_jax.compression import plan, shrinking, step
+from gradopt_jax.compression import plan, resets, step
 from gradopt_jax.compression.feedback import Slots
 from gradopt_jax.compression.plan import Group
 from gradopt_jax.compression.step import Inputs
@@ -40,7 +40,7 @@ def run(wire: Wire, settings: Settings, inputs: Inputs, active: Any = None) -> S
     count = settings.local_replicas
     if not (chosen := levels.members(inputs, count)):
         return _one_level(wire, settings, inputs, active)
-    inputs, reports = shrinking.judged(inputs, [tuple(chosen)])
+    inputs, reports = resets.judged(inputs, [tuple(chosen)])
     slices = levels.Slices(wire, count, inputs, chosen)
     own, across = slices.inputs, slices.wire
     groups = settings.planned(own.leaves, across.axis.size, count, only=set(chosen))
@@ -68,12 +68,12 @@ def _one_level(
     inputs: Inputs,
     active: Any,
     done: Collection[int] = (),
-    measured: tuple[StepNorms, shrinking.Reports] | None = None,
+    measured: tuple[StepNorms, resets.Reports] | None = None,
 ) -> Synced:
     """Syncs the leaves that are not `done`, and adds what this device has `measured` of those."""
     shards = axes.find(settings.shard_axes, "") if settings.shard_axes else None
 
-    def own_figures(squares: Sequence[jax.Array]) -> tuple[StepNorms, shrinking.Reports]:
+    def own_figures(squares: Sequence[jax.Array]) -> tuple[StepNorms, resets.Reports]:
         """Returns this device's part of what is added up over all devices."""
         norms, found = step.norms(groups, inputs, squares), reports
         if measured:
@@ -83,7 +83,7 @@ def _one_level(
 
     wanted = set(range(len(inputs.leaves))).difference(done)
     planned = settings.planned(inputs.leaves, wire.axis.size, only=wanted)
-    inputs, reports = shrinking.judged(inputs, [x.members for x in planned if not x.kind.is_exact])
+    inputs, reports = resets.judged(inputs, [x.members for x in planned if not x.kind.is_exact])
     buckets = plan.buckets(planned)
     # The norms travel with the last bucket that is all-reduced, if there is one.
     closing = next((x for x in buckets[::-1] if x[0].kind.route in routes.ADDING), [])
@@ -110,7 +110,7 @@ def _one_level(
         merged = [each._replace(result=x) for each, x in zip(merged, results, strict=True)]
         outputs = step.finish(groups, inputs, merged, active)
     factors = step.next_factors(groups, inputs, merged, outputs, valid)
-    sizes = shrinking.next_sizes(inputs.recent_sizes, reports, valid)
+    sizes = resets.next_sizes(inputs.recent_sizes, reports, valid)
     return Synced(outputs, residuals, factors, sizes, norms, sum(x.payload_bytes for x in groups))
 
 

@@ -1,13 +1,14 @@
-"""Shrinks a residual along with the gradient, after a spike or when a loss scale drops.
+"""Drops a residual when the gradient falls far, as after a spike or a lower loss scale.
 
 A residual has the scale of the gradients that it came from, so it would swamp a far smaller one.
 For each leaf the state holds two numbers: the gradient's recent size, which is the slowly falling
 peak of its root mean square, and by how much that size usually exceeds the next gradient's. Only a
-drop well beyond the usual one counts, so a gradient that varies by nature keeps its residual.
+fall well beyond the usual one counts, so a gradient that varies by nature keeps its residual.
 """
 
 import math
 from collections.abc import Iterable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -24,39 +25,40 @@ Reports = dict[Members, jax.Array]
 
 _PEAK_DECAY = 0.95
 _LEARNING_RATE = 0.1
-_LARGEST_USUAL_DROP = 1024
+_LARGEST_USUAL_FALL = 1024
 
 
 def judged(inputs: Inputs, sets: Iterable[Members]) -> tuple[Inputs, Reports]:
-    """Returns `inputs` with a factor for the residuals of each set of leaves, and the reports.
+    """Returns `inputs` with a verdict on the residuals of each set of leaves, and the reports.
 
     A set waits for no other leaf and no other replica, so it can be sent as early as before.
     """
-    decays, reports = dict(inputs.decays), {}
+    keeps, reports = dict(inputs.keeps), {}
     for each in () if inputs.recent_sizes is None else sets:
         if members := tuple(i for i in each if inputs.residuals[i] is not None):
             gradients = [inputs.terms[i].gradient for i in members]
             recent = inputs.recent_sizes[members[0]]
-            decay, reports[members] = _judge(gradients, inputs.scalars.weight, recent)
-            decays |= dict.fromkeys(members, decay)
-    return inputs._replace(decays=decays), reports
+            keep, reports[members] = _judge(gradients, inputs.scalars.weight, recent)
+            keeps |= dict.fromkeys(members, keep)
+    return inputs._replace(keeps=keeps), reports
 
 
 @jax.jit
-def _judge(gradients: list[jax.Array], weight: jax.Array | None, recent: jax.Array) -> jax.Array:
+def _judge(gradients: list[jax.Array], weight: jax.Array | None, recent: jax.Array) -> Any:
     squares = sum(sums.squares(floats.widen(x)) for x in gradients)
     size = norms.norm(squares) / math.sqrt(sum(x.size for x in gradients))
     size = floats.saturated((size if weight is None else size * weight).astype(jnp.float32))
     peak, usual = recent[0], 1 + recent[1]
     # A gradient of zeros, or one that is not finite, says nothing about the scale.
     is_known = size > 0
-    drop = jnp.where(is_known, peak / jnp.where(is_known, size, 1), usual)
-    limit = jnp.minimum(1.5 * usual**3, _LARGEST_USUAL_DROP)
-    decay = jnp.where(drop > limit, usual / drop, 1)
-    peak = jnp.where(is_known, jnp.maximum(size, _PEAK_DECAY * decay * peak), peak)
-    usual += _LEARNING_RATE * (jnp.clip(drop, 1, limit) - usual)
-    # XLA would work the factor out again in each leaf's kernel.
-    return ordering.stored((decay, jnp.stack([peak, usual - 1])))
+    fall = jnp.where(is_known, peak / jnp.where(is_known, size, 1), usual)
+    limit = jnp.minimum(1.5 * usual**3, _LARGEST_USUAL_FALL)
+    keep = jnp.float32(fall <= limit)
+    peak = jnp.where(is_known, jnp.maximum(size, _PEAK_DECAY * keep * peak), peak)
+    usual += _LEARNING_RATE * (jnp.clip(fall, 1, limit) - usual)
+    # Scaling the residual down would lose less, but a GPU would then take another pass over it.
+    # XLA would work the verdict out again in each leaf's kernel, unless it is stored.
+    return ordering.stored((keep, jnp.stack([peak, usual - 1])))
 
 
 def next_sizes(old: jax.Array | None, agreed: Reports, valid: jax.Array) -> jax.Array | None:
