@@ -21,7 +21,6 @@ from gradopt_jax.mesh import layout
 
 Names = tuple[str, ...]
 _SIZES = "recent_sizes"
-_BOX_FIELDS = "value", "raw_value"
 _HOMES = {
     "AllReduceState": "replicas.reduction",
     "Progress": "replicas.reduction",
@@ -52,38 +51,40 @@ def migrate_state(saved: Any, like: Any) -> Any:
         'CompressState'
     """
     saved = _Unpickler(saved).load() if isinstance(saved, io.IOBase) else saved
-    found = {_names(path): x for path, x in jax.tree.leaves_with_path(saved)}
+    found = {boxes.names(path): x for path, x in jax.tree.leaves_with_path(saved)}
     paths, structure = jax.tree.flatten_with_path(like)
-    leaves = [_placed(path, _taken(found, _names(path), x), x) for path, x in paths]
+    leaves = [
+        _placed(bare, _taken(found, boxes.names(path), boxes.names(bare), x), x)
+        for (path, x), (bare, _) in zip(paths, boxes.leaves_with_path(like), strict=True)
+    ]
     # The sizes are relearnt within a few steps, so a change of `error_feedback` may drop them.
-    for names in (x for x in found if x[-1:] != (_SIZES,)):
+    for names in (x for x in found if _SIZES not in x):
         raise _mismatch(f'`like` has no place for the saved "{"/".join(names)}"')
     return structure.unflatten(leaves)
 
 
-def _names(path: boxes.Path) -> Names:
-    """A path without the step into a Flax box, which only some checkpoints keep."""
-    return tuple(x for x in boxes.names(path) if x not in _BOX_FIELDS)
+def _taken(found: dict[Names, Any], boxed: Names, bare: Names, like: Any) -> Any:
+    """Removes the saved value for one leaf of `like` from `found`, and returns it.
 
-
-def _taken(found: dict[Names, Any], names: Names, like: Any) -> Any:
-    """Removes the saved value for one leaf of `like` from `found`, and returns it."""
-    if names in found:
-        return found.pop(names)
-    if names[-1:] == (_SIZES,):
+    The leaf's path is `boxed` or `bare`, since only some checkpoints keep the step into a Flax box.
+    """
+    for names in boxed, bare, (*bare, "value"):
+        if names in found:
+            return found.pop(names)
+        if all((*names, field) in found for field in Packed._fields):
+            packed = Packed(*(found.pop((*names, field)) for field in Packed._fields))
+            packing.check_fit("migrate_state", "/".join(names), like.shape, packed)
+            unpack = functools.partial(packing.unpacked, shape=like.shape)
+            return packing.run_anywhere(unpack, packed).astype(like.dtype)
+    if bare[-1:] == (_SIZES,):
         return np.zeros(like.shape, like.dtype)
-    if all((*names, field) in found for field in Packed._fields):
-        packed = Packed(*(found.pop((*names, field)) for field in Packed._fields))
-        packing.check_fit("migrate_state", "/".join(names), like.shape, packed)
-        values = packing.run_anywhere(functools.partial(packing.unpacked, shape=like.shape), packed)
-        return values.astype(like.dtype)
-    raise _mismatch(f'nothing was saved for "{"/".join(names)}"')
+    raise _mismatch(f'nothing was saved for "{"/".join(bare)}"')
 
 
 def _placed(path: boxes.Path, x: Any, like: Any) -> Any:
     lead = int(layout.is_per_replica(path))
     if jnp.shape(x)[lead:] != jnp.shape(like)[lead:]:
-        name = "/".join(_names(path))
+        name = "/".join(boxes.names(path))
         raise _mismatch(f'"{name}" was saved with shape {jnp.shape(x)}, not {jnp.shape(like)}')
     is_placed = getattr(like, "sharding", None) is not None and jnp.shape(x) == like.shape
     return packing.placed(x, like) if is_placed else x

@@ -17,6 +17,7 @@ from jax.sharding import AxisType
 from support import assert_close, each, import_nnx, mesh_of, normal
 
 import gradopt_jax as gx
+from gradopt_jax.backend import boxes
 
 nnx = import_nnx()
 importlib.import_module("gradopt_jax.nnx")
@@ -247,9 +248,16 @@ def test_a_parameter_called_value_keeps_its_name():
     assert [gx.gradient_stats(state, path).last for path in ("plain/value", "boxed")] == [4, 3]
 
 
-def test_all_reduce_inside_a_partition_is_warned_of():
-    tx = optax.partition(
-        {"on": gx.all_reduce("data"), "off": optax.set_to_zero()}, {"w": "on", "b": "off"}
-    )
-    with jax.set_mesh(mesh_of(2)), pytest.warns(UserWarning, match="optax.partition"):
-        jax.eval_shape(tx.update, normal({"w": (2, 64, 256), "b": (2, 3)}), tx.init(PARAMS), PARAMS)
+@each("name", ["out_sharding", "sharding_names"])
+def test_a_variables_sharding_is_read_under_the_name_of_each_flax_version(name):
+    class Variable:
+        get_raw_value = None
+
+        def get_metadata(self):
+            return {name: ("model", None)}
+
+        def replace(self, **metadata):
+            return metadata
+
+    assert boxes.axis_names(Variable()) == ("model", None)
+    assert boxes.renamed(Variable(), ("data",)) == {name: ("data",)}

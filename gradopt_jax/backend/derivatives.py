@@ -1,9 +1,11 @@
 """Gives lossy results the derivative of the exact computation that they stand for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Hashable
 from typing import Any, TypeVar
 
 import jax
+
+from gradopt_jax.backend.tracing import with_default_promotion
 
 Tree = TypeVar("Tree")
 
@@ -21,9 +23,22 @@ def as_if(exact: Callable[..., Any], results: Tree, *arguments: Any) -> Tree:
 
     @attached.defjvp
     def _(primals: Any, tangents: Any) -> tuple[Tree, Any]:
-        return attached(*primals), jax.jvp(exact, primals[1], tangents[1])[1]
+        return attached(*primals), with_default_promotion(jax.jvp)(exact, primals[1], tangents[1])[
+            1
+        ]
 
     return attached(results, arguments)
+
+
+def as_if_collective(
+    names: Collection[Hashable], exact: Callable[..., Any], results: Tree, *arguments: Any
+) -> Tree:
+    """`as_if`, for an `exact` that has collectives along the bound axes `names`."""
+    if set(names) <= {None, *jax.sharding.get_abstract_mesh().manual_axes}:
+        return as_if(exact, results, *arguments)
+    # The name of a `vmap` is gone by the time of the derivative. Under it `exact` sends nothing, so
+    # it can run now, and XLA drops it.
+    return as_if(lambda x: x, results, exact(*arguments))
 
 
 def refused(message: str, results: Tree, *arguments: Any) -> Tree:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from gradopt_jax.backend import derivatives, jaxprs
@@ -11,6 +12,7 @@ from gradopt_jax.chunking import whole
 from gradopt_jax.chunking.graph import Graph, Value
 from gradopt_jax.chunking.low_bit import Packed
 from gradopt_jax.chunking.program import Target
+from gradopt_jax.codecs import floats
 
 _THROUGH_CODES = (
     "chunked: this derivative passes from one step to the next through low-bit state, whose "
@@ -49,9 +51,15 @@ def differentiable(
     # New scales get a derivative if the values behind them have one. The next step refuses that.
     new = {i: x.scales for i, x in enumerate(results) if i not in plain}
     behind = [known[x] for x in _sources([targets[i].value for i in new]) if x in known]
-    new = derivatives.as_if(lambda scales, _: scales, new, new, behind)
+    new = derivatives.as_if(_following, new, new, behind)
     plain = derivatives.as_if(exact, plain, list(graph.traced.consts), arguments)
     return [plain[i] if i in plain else x._replace(scales=new[i]) for i, x in enumerate(results)]
+
+
+def _following(scales: Any, behind: Any) -> Any:
+    """Returns `scales`, in such a way that JAX cannot tell that their derivative is zero."""
+    zero = 0 * sum(jnp.sum(x).real for x in jax.tree.leaves(behind) if floats.is_numeric(x))
+    return jax.tree.map(lambda x: (x + zero).astype(x.dtype), scales)
 
 
 def _stopped(x: Any) -> Any:

@@ -11,6 +11,7 @@ import numpy as np
 import optax
 
 from gradopt_jax.backend import boxes
+from gradopt_jax.backend.tracing import with_default_promotion
 from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.chunking import low_bit
 from gradopt_jax.chunking.low_bit import BLOCK, Packed, Role
@@ -184,6 +185,7 @@ def unpacked(x: Packed, shape: tuple[int, ...]) -> jax.Array:
     )
 
 
+@with_default_promotion
 def run_anywhere(fn: Callable[[Any], Any], tree: Any) -> Any:
     """Returns `fn(tree)`, whatever mesh the arrays lie on.
 

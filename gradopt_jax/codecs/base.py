@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from gradopt_jax.backend.pieces import Piece, Shape
+from gradopt_jax.backend.tracing import with_default_promotion
 from gradopt_jax.codecs import floats, noise, zero_rows
 from gradopt_jax.codecs.floats import Like
 
@@ -102,6 +103,7 @@ class BaseCodec(abc.ABC):
         payload = self.encode_rows(x, info)
         return payload, self.decode_rows(payload, floats.like_a_row(x))
 
+    @with_default_promotion
     def encode(self, x: jax.Array, key: jax.Array | None = None) -> Payload:
         """Returns the payload of `x`. Without a key, a random codec uses a fixed one."""
         wide = floats.widen(x)
@@ -112,6 +114,7 @@ class BaseCodec(abc.ABC):
         info = RowInfo(seeds, lengths, self.is_thrifty(wide.shape, rows.row))
         return self._marked(self.encode_rows(rows.split([wide]), info), wide)
 
+    @with_default_promotion
     def decode(self, payload: Payload, like: Like) -> jax.Array:
         """Returns the array that `payload` stands for, with the shape and dtype of `like`."""
         wide = floats.widened(like)

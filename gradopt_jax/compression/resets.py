@@ -6,7 +6,6 @@ peak of its root mean square, and by how much that size usually exceeds the next
 fall well beyond the usual one counts, so a gradient that varies by nature keeps its residual.
 """
 
-import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,10 +13,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradopt_jax.backend import ordering, sums
+from gradopt_jax.backend import ordering
 from gradopt_jax.codecs import floats
 from gradopt_jax.compression.step import Inputs
-from gradopt_jax.stats import norms
 
 Members = tuple[int, ...]
 Reports = dict[Members, jax.Array]
@@ -45,9 +43,10 @@ def judged(inputs: Inputs, sets: Iterable[Members]) -> tuple[Inputs, Reports]:
 
 @jax.jit
 def _judge(gradients: list[jax.Array], weight: jax.Array | None, recent: jax.Array) -> Any:
-    squares = sum(sums.squares(floats.widen(x)) for x in gradients)
-    size = norms.norm(squares) / math.sqrt(sum(x.size for x in gradients))
-    size = floats.saturated((size if weight is None else size * weight).astype(jnp.float32))
+    # A sum that overflows need only count as huge. `sums.squares` would take the CPU a temporary.
+    squares = sum(jnp.sum(x * x) for x in map(floats.widen, gradients))
+    size = jnp.sqrt(jnp.minimum(squares, 1e38) / float(sum(x.size for x in gradients)))
+    size = jnp.minimum(size if weight is None else size * weight, 1e19).astype(jnp.float32)
     peak, usual = recent[0], 1 + recent[1]
     # A gradient of zeros, or one that is not finite, says nothing about the scale.
     is_known = size > 0

@@ -1,7 +1,7 @@
 """Runs the stages on all groups of one step: between lists of leaves and lists of groups."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -155,8 +155,12 @@ def differentiable(
     gradients: Sequence[Any],
     add_up: Callable[..., jax.Array] = lambda x: x,
     *arguments: Any,
+    names: Sequence[Hashable] = (),
 ) -> list[Any]:
-    """Returns `outputs`, with the derivative of `add_up(gradient, *arguments)` for each leaf."""
+    """Returns `outputs`, with the derivative of `add_up(gradient, *arguments)` for each leaf.
+
+    `names` are the axes along which it adds.
+    """
 
     def exact(arrays: dict[int, jax.Array], *arguments: Any) -> dict[int, jax.Array]:
         return {i: add_up(leaves[i].codec.prepare(x), *arguments) for i, x in arrays.items()}
@@ -164,7 +168,7 @@ def differentiable(
     found, given = (
         {i: x for i, x in enumerate(each) if leaves[i].is_numeric} for each in (outputs, gradients)
     )
-    found = derivatives.as_if(exact, found, given, *arguments)
+    found = derivatives.as_if_collective(names, exact, found, given, *arguments)
     return [found.get(i, x) for i, x in enumerate(outputs)]
 
 

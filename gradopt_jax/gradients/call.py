@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gradopt_jax.backend.tracing import with_default_promotion
 from gradopt_jax.mesh import axes
 from gradopt_jax.mesh.axes import AxisName
 
@@ -72,6 +73,7 @@ class Loss:
         """Wraps `run` as a function that takes what `fn` takes, and returns what JAX would."""
 
         @functools.wraps(self.fn)
+        @with_default_promotion
         def value_and_gradients(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
             own = self.positions(len(args))
             args = tuple(_with_arrays(x) if i in own else x for i, x in enumerate(args))

@@ -117,7 +117,7 @@ def all_reduce(
             if weights is not None and not stopwatch:
                 totals = totals.with_work(weights)
             if weights is not None:  # The wire moves bits, which have no derivative.
-                weights = derivatives.as_if(axis.all_gather, weights, weight)
+                weights = derivatives.as_if_collective(axis.names, axis.all_gather, weights, weight)
             counted = state._replace(distributed_totals=totals)
             used = dataclasses.replace(settings, min_size=2**63) if dense else settings
             return reduction.reduce(used, wire, gradients, counted, weights)

@@ -104,7 +104,9 @@ def reduce(
     synced = pipeline.run(wire, settings, inputs, active)
 
     add_up = functools.partial(_exact_sum, wire.axis, units.share)
-    outputs = step.differentiable(leaves, synced.outputs, given, add_up, share)
+    outputs = step.differentiable(
+        leaves, synced.outputs, given, add_up, share, names=wire.axis.names
+    )
     finite = synced.norms.finite
     original = nbytes([leaf.like for leaf in leaves if leaf.is_numeric])
     sizes = state.compression_totals.with_sizes(original, synced.payload_bytes)
@@ -121,6 +123,7 @@ def reduce(
     )
 
 
+@jax.jit(static_argnums=(0, 1))
 def _exact_sum(axis: Axis, factor: float, x: jax.Array, weight: jax.Array | None) -> jax.Array:
     wide = floats.widen(x)
     wide = wide if weight is None else jnp.where(weight == 0, 0, wide) * weight

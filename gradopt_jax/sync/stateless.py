@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from gradopt_jax.backend import ordering, tiles
+from gradopt_jax.backend.tracing import with_default_promotion
 from gradopt_jax.codecs import noise, zero_rows
 from gradopt_jax.compression import plan, step
 from gradopt_jax.compression.plan import Bucket, Group
@@ -25,6 +26,7 @@ from gradopt_jax.sync.wire import Wire
 _SAMPLES = 5
 
 
+@with_default_promotion
 def average(wire: Wire, settings: Settings, inputs: Inputs) -> list[Any]:
     """The replicas' mean, with the same bits on all."""
     count = settings.local_replicas
@@ -62,6 +64,7 @@ def _exchanged(
     return ordered, merged
 
 
+@with_default_promotion
 def gather(wire: Wire, settings: Settings, inputs: Inputs) -> list[Any]:
     """Each replica's shard of each leaf, decoded and stacked. Its own is decoded too."""
 
@@ -80,6 +83,7 @@ def gather(wire: Wire, settings: Settings, inputs: Inputs) -> list[Any]:
     return jax.vmap(decoded)(jax.tree.map(lambda x: lax.collapse(x.swapaxes(0, 1), 0, 2), arrived))
 
 
+@with_default_promotion
 def scatter(wire: Wire, settings: Settings, inputs: Inputs, stacked: Sequence[Terms]) -> list[Any]:
     """This replica's shard of the mean, given each leaf's gradient as a stack of shards."""
     count = wire.axis.size

@@ -1,5 +1,6 @@
 """16-bit parameters with corrections, against float32 training."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -91,3 +92,16 @@ def test_a_state_for_other_parameters_is_refused():
         tx.update(params, tx.init(jnp.ones(3)), params)
     with pytest.raises(ValueError, match="needs the parameters"):
         tx.update(params, tx.init(params))
+
+
+@each("bits", [0, 8, 16])
+def test_equinox_keeps_the_dtype_or_the_error_names_the_fix(bits):
+    tx, params = gx.compensated(optax.adam(0.01), bits), normal((8,), dtype=jnp.bfloat16)
+    updates, state = tx.update(params, tx.init(params), params)
+    moved = eqx.apply_updates(jnp.asarray(params), updates)
+    if bits == 16:
+        with pytest.raises(ValueError, match="optax.apply_updates"):
+            tx.update(params, state, moved)
+    else:
+        assert_same(moved, optax.apply_updates(params, updates))
+        assert moved.dtype == jnp.bfloat16

@@ -137,14 +137,21 @@ def test_a_square_that_overflows_harms_only_its_entry():
     assert_same(steps_of(tx, gradients), clean)
 
 
-def test_an_average_of_the_parameters_is_exact_or_named_however_it_is_spelt():
-    def update(updates, mean, params):
-        return updates, 0.9 * mean + 0.1 * params + 0.1 * updates
+@each("size", [None, 1024])
+def test_an_average_of_the_parameters_is_exact_however_it_is_spelt(size):
+    def averaging(decay):
+        def update(updates, mean, params):
+            return updates, decay * mean + (1 - decay) * params + (1 - decay) * updates
 
-    inner, params = optax.GradientTransformation(jnp.zeros_like, update), normal((4096,))
-    assert gx.chunked(inner, None, state_bits=8).init(params).inner_state.dtype == jnp.float32
-    with pytest.warns(UserWarning, match="average of the parameters"):
-        assert gx.chunked(inner, state_bits=8).init(params).inner_state.codes.dtype == jnp.uint8
+        return optax.GradientTransformation(jnp.zeros_like, update)
+
+    injected = optax.inject_hyperparams(averaging)(0.9)
+    for inner in (
+        optax.chain(averaging(0.9), optax.scale(2)),
+        optax.chain(optax.sgd(0.1), injected),
+    ):
+        state = gx.chunked(inner, size, state_bits=8).init(normal((4096,)))
+        assert not any(x.dtype == jnp.uint8 for x in jax.tree.leaves(state))
 
 
 @pytest.mark.versions

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from flax import serialization
 from jax import P
 from jax.sharding import AxisType
 from support import assert_close, assert_same, each, mesh_of, normal, types
@@ -78,6 +79,20 @@ def test_a_plain_state_is_never_kept_in_silence():
         gx.pack_state(optax.sgd(1.0, 0.9).init(PARAMS), tx.init(PARAMS))
     with pytest.raises(ValueError, match="same parameters"):
         gx.unpack_state(tx.init(PARAMS), PARAMS | {"w": np.zeros((9, 9))})
+
+
+@each("as_mappings", [False, True])
+def test_a_conditional_state_of_optax_is_not_taken_for_that_of_chunked(as_mappings):
+    def state(adam):
+        first = optax.conditionally_mask(optax.trace(0.5), lambda step: step > 9)
+        tx = optax.chain(first, optax.conditionally_transform(adam, lambda step: step >= 0))
+        found = tx.init(params)
+        return serialization.to_state_dict(found) if as_mappings else found
+
+    params, adam = normal({"w": (64, 64)}), optax.adam(0.1)
+    plain, small = state(adam), state(gx.chunked(adam, state_bits=8))
+    assert_same(gx.unpack_state(small, params), plain)
+    assert jax.tree.structure(gx.pack_state(plain, small)) == jax.tree.structure(small)
 
 
 def test_resizing_averages_the_values_of_packed_state():

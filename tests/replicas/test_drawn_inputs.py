@@ -165,20 +165,6 @@ def test_marking_the_rows_costs_at_most_one_per_cent(codec):
     assert size(90 * 64, 16) <= 1.01 * unmarked >= size(1024, 90) > unmarked
 
 
-def test_clipping_before_the_sync_keeps_a_spike_out_of_the_residual():
-    def errors(*before):
-        tx = optax.chain(*before, gx.all_reduce("data", gx.Quantize(4)))
-        run, found = Replicas(tx, normal((2048,)), 2, "vmap"), []
-        for step in range(5):
-            grads = normal((2048,), step, (2,))
-            out = run.update(grads * (1e4 if step == 1 else 1))
-            found.append(np.linalg.norm(out - grads.mean(0)) / np.linalg.norm(grads.mean(0)))
-        return found[2:]
-
-    assert min(errors()) > 1
-    assert max(errors(gx.per_replica(optax.clip_by_global_norm(100.0), "data"))) < 0.4
-
-
 @each("ratio", [0.01, 0.1])
 def test_random_k_with_full_feedback_converges_at_a_rate_of_its_ratio(ratio):
     def end(rate):

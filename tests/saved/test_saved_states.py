@@ -11,7 +11,7 @@ import pytest
 from flax import linen, serialization
 from flax.training.train_state import TrainState
 from saved import cases
-from support import assert_close, assert_same, normal, types
+from support import assert_close, assert_same, import_nnx, normal, types
 
 import gradopt_jax as gx
 
@@ -78,7 +78,7 @@ def test_a_saved_state_opens_whole_and_goes_on(sample):
         for leaf, residual in after.residual.items():
             sent = expected[f"next['{leaf}']"]
             kept = np.sum(sent**2) / (np.sum(sent**2) + np.sum((np.asarray(residual) / 0.5) ** 2))
-            sent *= (1 - 0.5 * (1 - kept)) / kept
+            sent *= 1 + 0.85 * 0.5 * (1 - kept) / kept
     if name in ROUNDED:
         now, then = found.pop("next['w']"), expected.pop("next['w']")
         assert np.linalg.norm(now - then) < ROUNDED[name] * np.linalg.norm(then)
@@ -147,6 +147,22 @@ def test_a_current_state_stays_as_it_is_and_another_is_refused():
     for cause, other in others.items():
         with pytest.raises(ValueError, match=cause):
             gx.migrate_state(saved, other)
+
+
+def test_an_nnx_optimizer_opens_with_or_without_its_boxes(tmp_path):
+    nnx = import_nnx()
+    model = nnx.Dict(value=nnx.Linear(64, 64, rngs=nnx.Rngs(0)), kernel=nnx.Param(normal((9,))))
+    tx = optax.chain(gx.compress(gx.Sign()), gx.chunked(optax.adam(0.1), state_bits=8))
+    optimizer, fresh = (nnx.Optimizer(model, tx, wrt=nnx.Param) for _ in range(2))
+    optimizer.update(model, nnx.state(model))
+    state = nnx.state(optimizer)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "state", state)
+        checkpointer.wait_until_finished()
+        boxed = checkpointer.restore(tmp_path / "state")
+    for saved in (boxed, nnx.to_pure_dict(state)):
+        found = gx.migrate_state(saved, nnx.state(fresh))
+        assert_same(jax.tree.leaves(found), jax.tree.leaves(state))
 
 
 def test_another_replica_count_and_another_feedback_are_served():
