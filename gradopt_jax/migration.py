@@ -50,7 +50,7 @@ def migrate_state(saved: Any, like: Any) -> Any:
         >>> type(gx.migrate_state(saved, like)).__name__
         'CompressState'
     """
-    saved = _Unpickler(saved).load() if isinstance(saved, io.IOBase) else saved
+    saved = _Unpickler(saved).load() if isinstance(saved, io.BufferedIOBase) else saved
     found = {boxes.names(path): x for path, x in jax.tree.leaves_with_path(saved)}
     paths, structure = jax.tree.flatten_with_path(like)
     leaves = [

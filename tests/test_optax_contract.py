@@ -318,7 +318,6 @@ def test_it_runs_in_all_strict_modes_as_plain_optax_does(row):
     assert all(np.isfinite(np.float32(x)).all() for x in jax.tree.leaves(found))
 
 
-@pytest.mark.versions
 def test_its_derivative_is_that_of_the_same_steps_with_no_rounding(row):
     def slope(tx):
         def objective(gradients):

@@ -49,10 +49,11 @@ def test_a_clip_of_stacked_gradients_is_refused(name):
         traced(optax.chain(CLIP, sync), current=STACKED if name == "diloco" else PARAMS)
 
 
-def test_so_is_any_other_norm_in_any_chain_with_or_without_jit():
+def test_so_is_any_other_norm_or_memory_in_any_chain_with_or_without_jit():
     chains = [
         optax.chain(optax.clip_by_block_rms(1.0), optax.scale(2), REDUCE),
         optax.chain(optax.chain(optax.zero_nans(), optax.scale_by_trust_ratio()), REDUCE),
+        optax.chain(ADAM, REDUCE),
         optax.named_chain(("clip", CLIP), ("sync", REDUCE)),
         optax.inject_hyperparams(lambda x: optax.chain(optax.clip_by_global_norm(x), REDUCE))(1.0),
     ]
@@ -90,6 +91,11 @@ def test_where_the_axis_is_bound_no_leaf_and_no_replica_is_left_out():
     for cause, tx in wrong.items():
         with pytest.raises(ValueError, match=cause):
             Replicas(tx, PARAMS, N, "vmap").update(STACKED)
+
+
+def test_multi_steps_around_a_sync_names_accumulate():
+    with pytest.raises(ValueError, match="MultiSteps.*accumulate"):
+        traced(optax.MultiSteps(REDUCE, 2))
 
 
 def test_a_partition_in_which_each_part_syncs_is_right():

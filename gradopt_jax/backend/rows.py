@@ -67,7 +67,7 @@ class Rows:
             total = piece.parts * piece.part
             if len(numbers) == 1:  # A large leaf's would be a large constant.
                 return jnp.full(total, numbers[0], jnp.int32)
-            own = np.repeat(np.int32(numbers), piece.counts)
+            own = np.repeat(np.array(numbers, np.int32), piece.counts)
             return np.pad(own, (0, total - len(own)), "edge")
 
         return self.together(list(map(of, self.pieces, self.by_piece(range(self.arrays)))))

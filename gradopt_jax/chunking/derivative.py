@@ -36,7 +36,7 @@ def differentiable(
     results = evaluate(jax.tree.map(_stopped, arguments))
 
     jaxpr, specs = jaxprs.opened(graph.traced), {x.replaces: x.spec for x in targets}
-    layouts = [(x.type, specs.get(x)) for x in graph.inputs]
+    layouts = [(x.type, specs.get(x, jax.P())) for x in graph.inputs]
     plain = {i: x for i, x in enumerate(results) if not isinstance(x, Packed)}
     numbers = list(plain)
 

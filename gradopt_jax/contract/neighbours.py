@@ -7,7 +7,7 @@ is not recognised there, nothing is found, and nothing is refused.
 
 import inspect
 from collections.abc import Callable, Iterator
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import jax
@@ -24,6 +24,7 @@ CHAIN, NAMED_CHAIN, MASKED, PARTITION, IF_FINITE = (
         optax.apply_if_finite(_ANY, 1),
     )
 )
+MULTI_STEPS = optax.MultiSteps.init.__code__, optax.MultiSteps.update.__code__
 Link = tuple[Callable[..., Any], optax.OptState]
 """The `update` of a transformation in a chain, and its state."""
 
@@ -39,16 +40,22 @@ class Caller(NamedTuple):
     after: list[Link]
 
 
-def callers(*kinds: CodeType) -> Iterator[Caller]:
-    """Yields the combinators of these kinds that the current call is in, innermost first."""
+def frames(*kinds: CodeType) -> Iterator[FrameType]:
+    """Yields the calls of these functions that the current call is in, innermost first."""
     frame = inspect.currentframe()
     while frame and frame.f_code is not traced.__code__:
         if any(frame.f_code is kind for kind in kinds):
-            names, _, extra, values = inspect.getargvalues(frame)
-            updates, state, params = (values[name] for name in names[:3])
-            links = _links(frame.f_code, values, state)
-            yield Caller(updates, state, params, values.get(extra or "", {}), *links)
+            yield frame
         frame = frame.f_back
+
+
+def callers(*kinds: CodeType) -> Iterator[Caller]:
+    """Yields the `frames` of combinators' updates, with their arguments."""
+    for frame in frames(*kinds):
+        names, _, extra, values = inspect.getargvalues(frame)
+        updates, state, params = (values[name] for name in names[:3])
+        links = _links(frame.f_code, values, state)
+        yield Caller(updates, state, params, values.get(extra or "", {}), *links)
 
 
 def _links(code: CodeType, values: dict[str, Any], state: Any) -> tuple[list[Link], list[Link]]:

@@ -13,20 +13,22 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from gradopt_jax.codecs import floats
 from gradopt_jax.contract import neighbours
-from gradopt_jax.contract.neighbours import CHAIN, NAMED_CHAIN, callers
+from gradopt_jax.contract.neighbours import CHAIN, NAMED_CHAIN, callers, frames
 from gradopt_jax.mesh import axes
 from gradopt_jax.mesh.axes import Axis, AxisName
 from gradopt_jax.stats import search
 
 
 def check_replicas_apart(owner: str, axis: Axis) -> None:
-    """Raises if an earlier link computes a number from all replicas' stacked gradients."""
+    """Raises if an earlier link reduces the stacked gradients, or takes them into its state."""
     for chain in () if axis.bound or axis.size == 1 else callers(CHAIN, NAMED_CHAIN):
         if not (jaxpr := neighbours.traced(chain, chain.before)):
             continue
         sizes = [np.size(x) for x in jax.tree.leaves(chain.updates)]
         pruned, _ = _needs(jaxpr, range(len(sizes)))
-        if any(_mixes_replicas(eqn, sizes) for eqn in _unmapped(pruned)):
+        pairs = zip(jaxpr.invars, jaxpr.outvars, strict=False)
+        grows = any(old.aval.ndim < new.aval.ndim for old, new in pairs)
+        if grows or any(_mixes_replicas(eqn, sizes) for eqn in _unmapped(pruned)):
             raise ValueError(
                 f"{owner}: a transformation before it, such as a clip, takes the replicas' stacked "
                 "gradients for one. Move that behind it, as in optax.chain(all_reduce(...), clip, "
@@ -40,7 +42,12 @@ def check_sync(owner: str, axis_name: AxisName, gradients: optax.Updates) -> Non
     if axis_name is None:
         return
     check_replicas_apart(owner, axis := axes.find(axis_name, owner))
-    if axis.bound and axis.size > 1 and any(callers(neighbours.IF_FINITE)):
+    if not axis.bound and any(frames(*neighbours.MULTI_STEPS)):
+        raise ValueError(
+            f"{owner}: it sits inside optax.MultiSteps, which cannot hold stacked gradients. Use "
+            f"gradopt_jax.accumulate(steps, optimizer, axis_name={axes.quoted(axis_name)})."
+        )
+    if axis.bound and axis.size > 1 and any(frames(neighbours.IF_FINITE)):
         raise ValueError(
             f"{owner}: it sits inside optax.apply_if_finite, so one replica could skip it alone, "
             "and the others would wait for ever. Put only the optimizer in there: "
@@ -51,7 +58,7 @@ def check_sync(owner: str, axis_name: AxisName, gradients: optax.Updates) -> Non
         return
     # A partition masks each of its parts. That is right if every part has a sync of its own.
     parts = [x.state.inner_states.values() for x in callers(neighbours.PARTITION)]
-    if len(list(callers(neighbours.MASKED))) > sum(all(map(syncs, each)) for each in parts):
+    if len(list(frames(neighbours.MASKED))) > sum(all(map(syncs, each)) for each in parts):
         raise ValueError(
             f"{owner}: it sits inside optax.partition or optax.masked, so the other leaves would "
             "never be reduced. Put it in front, as in optax.chain(all_reduce(...), "

@@ -94,9 +94,9 @@ def total_weight(owner: str, weight: Any) -> jax.Array:
     )
     if jnp.size(weight := jnp.asarray(weight, jnp.float32)) == 1 and may_be_own:
         raise ValueError(
-            f"{owner}: replica_weight is one replica's, and without axis_name the others' are "
-            "unknown. Write gradopt_jax.accumulate(steps, optax.chain(all_reduce(...), optimizer), "
-            "axis_name=...), which also sends less."
+            f"{owner}: replica_weight is one replica's, and the others' are unknown. Write "
+            "gradopt_jax.accumulate(steps, optimizer, axis_name=...), and if there is an "
+            "all_reduce, move it into that optimizer."
         )
     return weight.sum()
 

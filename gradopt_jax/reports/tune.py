@@ -16,6 +16,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import sums
+from gradopt_jax.backend.tracing import with_default_promotion
 from gradopt_jax.checks.shapes import shapes_by_path
 from gradopt_jax.codecs import floats, noise, trees
 from gradopt_jax.codecs.block_top_k import BlockTopK
@@ -82,6 +83,7 @@ class Tuning:
         return display.html_table(self._cells())
 
 
+@with_default_promotion
 def tune(
     params: optax.Params,
     axis_name: AxisName,
