@@ -35,8 +35,9 @@ def judged(inputs: Inputs, sets: Iterable[Members]) -> tuple[Inputs, Reports]:
     for each in () if inputs.recent_sizes is None else sets:
         if members := tuple(i for i in each if inputs.residuals[i] is not None):
             gradients = [inputs.terms[i].gradient for i in members]
-            recent = inputs.recent_sizes[members[0]]
-            keep, reports[members] = _judge(gradients, inputs.scalars.weight, recent)
+            # A GPU merges small kernels that read one array, and each would then wait for all.
+            shared = ordering.stored((inputs.scalars.weight, inputs.recent_sizes[members[0]]))
+            keep, reports[members] = _judge(gradients, *shared)
             keeps |= dict.fromkeys(members, keep)
     return inputs._replace(keeps=keeps), reports
 
