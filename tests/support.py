@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 
 import jax
 import jax.numpy as jnp
@@ -61,11 +62,14 @@ STRICT_MODES = {
 def strict_modes():
     """Turns on all of JAX's modes that plain Optax runs under, and that careless code does not."""
     before = {name: x for name, x in jax.config.values.items() if name in STRICT_MODES}
+    # The search for leaks collects garbage after each trace, which is slow on a large heap.
+    gc.freeze()
     try:
         for name in before:
             jax.config.update(name, STRICT_MODES[name])
         yield
     finally:
+        gc.unfreeze()
         for name, value in before.items():
             jax.config.update(name, value)
 

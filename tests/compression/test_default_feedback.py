@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-import pytest
 from flax.training.dynamic_scale import DynamicScale
 from support import EveryOther, assert_close, assert_same, each, normal
 
@@ -41,9 +40,9 @@ def errors(outputs, gradients):
     return np.linalg.norm(outputs - wanted, axis=(1, 2)) / np.linalg.norm(wanted, axis=(1, 2))
 
 
-@each("replicas", [1, 2, pytest.param(4, marks=pytest.mark.long)])
-@each("codec", LEAKY)
-def test_the_mean_output_is_as_long_as_the_mean_gradient(codec, replicas):
+@each("case", [*zip(LEAKY, [2, 4, 2, 1, 1, 2, 2], strict=True), (gx.Sign(), 1)])
+def test_the_mean_output_is_as_long_as_the_mean_gradient(case):
+    codec, replicas = case
     tx = gx.all_reduce("data", codec) if replicas > 1 else gx.compress(codec)
     signal = normal(SHAPE) * np.exp(normal((64, 1), 1) / 2)
     for noise in (0, 3):

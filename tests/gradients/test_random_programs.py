@@ -12,8 +12,6 @@ from support import assert_close, mesh_of, normal
 
 import gradopt_jax as gx
 
-pytestmark = pytest.mark.versions
-# The batch has the size of the width, so no shape tells the two apart.
 SIZE = 8
 SHAPES = {"a": (SIZE, SIZE), "b": (SIZE, SIZE), "layers": (2, SIZE, SIZE), "gain": (SIZE,)}
 BATCH = {
@@ -109,7 +107,11 @@ def drawn_block(rng, depth):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(12), *(pytest.param(x, marks=pytest.mark.long) for x in range(12, 48))]
+    "seed",
+    [
+        pytest.param(x, marks=pytest.mark.versions if x < 12 else pytest.mark.long)
+        for x in range(48)
+    ],
 )
 def test_with_no_codec_a_random_program_equals_jax(seed):
     rng = np.random.default_rng(seed)

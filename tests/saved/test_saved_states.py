@@ -27,7 +27,12 @@ ROUNDED = {
 }
 
 
-@pytest.fixture(params=SAMPLES, ids=lambda path: f"{path.parent.name}-{path.stem}")
+def marked(path):
+    marks = [pytest.mark.versions] * (path.parent.name == "format_2")
+    return pytest.param(path, marks=marks, id=f"{path.parent.name}-{path.stem}")
+
+
+@pytest.fixture(params=list(map(marked, SAMPLES)))
 def sample(request):
     with jax.set_mesh(cases.mesh(request.param.stem)):
         yield request.param
@@ -49,7 +54,6 @@ def pending(state):
     return np.asarray(residual).reshape(-1, *residual.shape[-2:]).sum(0)
 
 
-@pytest.mark.versions
 def test_a_saved_state_opens_whole_and_goes_on(sample):
     (content, expected), name = cases.sample(sample), sample.stem
     state, fresh, step = opened(sample)
