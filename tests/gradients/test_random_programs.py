@@ -12,6 +12,7 @@ from support import assert_close, mesh_of, normal
 
 import gradopt_jax as gx
 
+# The batch has the size of the width, so no shape tells the two apart.
 SIZE = 8
 SHAPES = {"a": (SIZE, SIZE), "b": (SIZE, SIZE), "layers": (2, SIZE, SIZE), "gain": (SIZE,)}
 BATCH = {
