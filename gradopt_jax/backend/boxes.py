@@ -36,7 +36,7 @@ def renamed(box: Any, names: tuple[Any, ...]) -> Any:
 def _names_field(box: Any) -> str:
     if not is_variable(box):
         return "names"
-    # Flax 0.12.3 and earlier have the second name.
+    # Flax 0.12.3 calls it "sharding_names".
     return "sharding_names" if "sharding_names" in box.get_metadata() else "out_sharding"
 
 

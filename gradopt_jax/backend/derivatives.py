@@ -23,9 +23,8 @@ def as_if(exact: Callable[..., Any], results: Tree, *arguments: Any) -> Tree:
 
     @attached.defjvp
     def _(primals: Any, tangents: Any) -> tuple[Tree, Any]:
-        return attached(*primals), with_default_promotion(jax.jvp)(exact, primals[1], tangents[1])[
-            1
-        ]
+        _, tangent = with_default_promotion(jax.jvp)(exact, primals[1], tangents[1])
+        return attached(*primals), tangent
 
     return attached(results, arguments)
 

@@ -143,7 +143,7 @@ class Graph:
 
         A call is replaced by its body, unless it is a `jit` of small arrays. A `cond` on large
         arrays becomes all its branches and a select. `noise.places` stays one operation, so that a
-        slice can be given its own places.
+        slice can be given its own places, and so does the mark `worth_storing`.
         """
         (name, params), avals = jaxprs.described(eqn), [var.aval for var in eqn.outvars]
         large = any(value.large for value in (*inputs, *map(self._value, avals)))

@@ -24,6 +24,7 @@ CHAIN, NAMED_CHAIN, MASKED, PARTITION, IF_FINITE = (
         optax.apply_if_finite(_ANY, 1),
     )
 )
+CHAINS = CHAIN, NAMED_CHAIN
 MULTI_STEPS = optax.MultiSteps.init.__code__, optax.MultiSteps.update.__code__
 Link = tuple[Callable[..., Any], optax.OptState]
 """The `update` of a transformation in a chain, and its state."""
@@ -60,7 +61,7 @@ def callers(*kinds: CodeType) -> Iterator[Caller]:
 
 def _links(code: CodeType, values: dict[str, Any], state: Any) -> tuple[list[Link], list[Link]]:
     """Returns a chain's links before and after the one that is running."""
-    if code not in (CHAIN, NAMED_CHAIN) or len(code.co_freevars) != 1:
+    if code not in CHAINS or len(code.co_freevars) != 1:
         return [], []
     # A chain closes over its links and nothing else, and has the running one in a variable.
     members = values[code.co_freevars[0]]

@@ -13,7 +13,7 @@ from jax.interpreters.partial_eval import dce_jaxpr
 
 from gradopt_jax.codecs import floats
 from gradopt_jax.contract import neighbours
-from gradopt_jax.contract.neighbours import CHAIN, NAMED_CHAIN, callers, frames
+from gradopt_jax.contract.neighbours import Caller, Link, callers, frames
 from gradopt_jax.mesh import axes
 from gradopt_jax.mesh.axes import Axis, AxisName
 from gradopt_jax.stats import search
@@ -21,9 +21,9 @@ from gradopt_jax.stats import search
 
 def check_replicas_apart(owner: str, axis: Axis) -> None:
     """Raises if an earlier link reduces the stacked gradients, or takes them into its state."""
-    for chain in () if axis.bound or axis.size == 1 else callers(CHAIN, NAMED_CHAIN):
-        if not (jaxpr := neighbours.traced(chain, chain.before)):
-            continue
+    if axis.bound or axis.size == 1:
+        return
+    for chain, jaxpr in _traced_links(lambda chain: chain.before):
         sizes = [np.size(x) for x in jax.tree.leaves(chain.updates)]
         pruned, _ = _needs(jaxpr, range(len(sizes)))
         pairs = zip(jaxpr.invars, jaxpr.outvars, strict=False)
@@ -74,9 +74,7 @@ def syncs(state: optax.OptState) -> bool:
 
 def check_last(owner: str, is_exact: Callable[[Any], bool], fix: str) -> None:
     """Raises if a later link changes the update of a parameter for which `is_exact` holds."""
-    for chain in callers(CHAIN, NAMED_CHAIN):
-        if not (jaxpr := neighbours.traced(chain, chain.after)):
-            continue
+    for chain, jaxpr in _traced_links(lambda chain: chain.after):
         rows = zip(jax.tree.leaves(chain.params), jaxpr.invars, jaxpr.outvars, strict=False)
         changed = {i for i, (x, old, new) in enumerate(rows) if is_exact(x) and new is not old}
         # An update that is set to zero freezes its parameter, which does no harm.
@@ -89,9 +87,7 @@ def check_last(owner: str, is_exact: Callable[[Any], bool], fix: str) -> None:
 
 def check_still_on_zeros(owner: str) -> None:
     """Raises if a later link moves the parameters on a zero gradient, by its memory or a decay."""
-    for chain in callers(CHAIN, NAMED_CHAIN):
-        if not (jaxpr := neighbours.traced(chain, chain.after)):
-            continue
+    for chain, jaxpr in _traced_links(lambda chain: chain.after):
         first_param = len(jaxpr.invars) - len(jax.tree.leaves(chain.params))
         updates = set(range(len(jax.tree.leaves(chain.updates))))
         read = _needs(jaxpr, updates)[1] - updates
@@ -121,6 +117,13 @@ def check_descends(owner: str, inner: optax.GradientTransformation, fix: str) ->
             f"{owner}: its inner optimizer steps up the gradient, so it lacks the learning rate, "
             f"which cannot come afterwards. Put the whole optimizer inside: {fix}."
         )
+
+
+def _traced_links(side: Callable[[Caller], list[Link]]) -> Iterator[tuple[Caller, Any]]:
+    """Yields each chain around this call with the jaxpr of its links on one side, if it has one."""
+    for chain in callers(*neighbours.CHAINS):
+        if jaxpr := neighbours.traced(chain, side(chain)):
+            yield chain, jaxpr
 
 
 def _needs(jaxpr: Any, outputs: Container[int]) -> tuple[Any, set[int]]:

@@ -88,7 +88,7 @@ def check_followers(owner: str, accumulation_steps: int | jax.Array) -> None:
 
 def total_weight(owner: str, weight: Any) -> jax.Array:
     """Returns the weight of a gradient that all replicas share, which is the sum of theirs."""
-    chains = neighbours.callers(neighbours.CHAIN, neighbours.NAMED_CHAIN)
+    chains = neighbours.callers(*neighbours.CHAINS)
     may_be_own = jax.sharding.get_abstract_mesh().manual_axes or any(
         order.syncs([state for _, state in chain.before]) for chain in chains
     )
