@@ -101,6 +101,23 @@ def placed(mesh: Any, tree: Any, specs: Any) -> Any:
     return jax.tree.map(one, tree, jax.tree.broadcast(specs, tree))
 
 
+def state_of(mesh: Any, tx: Any, params: Any, specs: Any = None) -> Any:
+    """Descriptions of `tx.init(params)` on `mesh`, each in the memory where it belongs."""
+    import jax
+
+    import gradopt_jax as gx
+
+    traced, state = jax.make_jaxpr(tx.init, return_shape=True)(params)
+    state = placed(mesh, state, gx.state_specs(state, "data", param_specs=specs))
+
+    def moved(x: Any, like: Any) -> Any:
+        # A device that is not there has no memories, and JAX would drop the kind from its sharding.
+        host = jax.NamedSharding(mesh.abstract_mesh, x.sharding.spec, memory_kind="pinned_host")
+        return x.update(sharding=host) if like.memory_space == jax.memory.Space.Host else x
+
+    return jax.tree.map(moved, state, jax.tree.structure(state).unflatten(traced.out_avals))
+
+
 def update(
     mesh: Any, tx: Any, params: Any, stacked: bool = True, copies: bool = False, specs: Any = None
 ) -> tuple[Callable[..., Any], Any]:
@@ -115,18 +132,15 @@ def update(
     import optax
     from jax.sharding import PartitionSpec as P
 
-    import gradopt_jax as gx
-
     def step(params: Any, state: Any, gradients: Any) -> Any:
         updates, state = tx.update(gradients, state, params)
         return optax.apply_updates(params, updates), state
 
-    state = jax.eval_shape(tx.init, params)
     within = P() if specs is None else specs
     shared = placed(mesh, params, within)
     each = jax.tree.map(lambda x: x.update(shape=(mesh.shape["data"], *x.shape)), params)
     each = placed(mesh, each, jax.tree.map(lambda spec: P("data", *spec), within))
-    state = placed(mesh, state, gx.state_specs(state, "data", param_specs=specs))
+    state = state_of(mesh, tx, params, specs)
     arguments = each if copies else shared, state, each if stacked else shared
     return jax.jit(step, donate_argnums=(0, 1)), arguments
 

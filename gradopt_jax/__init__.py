@@ -21,7 +21,7 @@ from gradopt_jax.diloco.local_copies import global_params, stack_replicas
 from gradopt_jax.diloco.transform import diloco
 from gradopt_jax.gradients.stacked import value_and_grad
 from gradopt_jax.gradients.synced import synced_value_and_grad
-from gradopt_jax.mesh.state_specs import state_specs
+from gradopt_jax.mesh.state_specs import state_shardings, state_specs
 from gradopt_jax.migration import migrate_state
 from gradopt_jax.processing.accumulation import accumulate
 from gradopt_jax.processing.controls import (
@@ -111,6 +111,7 @@ __all__ = [
     "smooth",
     "sparsify",
     "stack_replicas",
+    "state_shardings",
     "state_specs",
     "sum_all_reduce",
     "synced_value_and_grad",

@@ -1,21 +1,21 @@
 """`migrate_state`: opens a state that an earlier release saved. Only this knows the old layouts.
 
-Formats 1 and 2 differ from today's in three ways. The states of `all_reduce` and `compress` had no
-`recent_sizes`. `chunked` packed some averages of the parameters. And the types that pickles name
-were in a folder `distributed`.
+Formats 1 and 2 differ from today's in four ways. The states of `all_reduce` and `compress` had no
+`recent_sizes`. Low-bit state had other levels. `chunked` packed some averages of the parameters.
+And the types that pickles name were in a folder `distributed`.
 """
 
-import functools
 import io
+import itertools
 import pickle
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gradopt_jax.backend import boxes
-from gradopt_jax.chunking import packing
+from gradopt_jax.chunking import low_bit, packing
 from gradopt_jax.chunking.low_bit import Packed
 from gradopt_jax.mesh import layout
 
@@ -52,6 +52,7 @@ def migrate_state(saved: Any, like: Any) -> Any:
     """
     saved = _Unpickler(saved).load() if isinstance(saved, io.BufferedIOBase) else saved
     found = {boxes.names(path): x for path, x in jax.tree.leaves_with_path(saved)}
+    _convert_low_bit(found, like)
     paths, structure = jax.tree.flatten_with_path(like)
     leaves = [
         _placed(bare, _taken(found, boxes.names(path), boxes.names(bare), x), x)
@@ -71,14 +72,68 @@ def _taken(found: dict[Names, Any], boxed: Names, bare: Names, like: Any) -> Any
     for names in boxed, bare, (*bare, "value"):
         if names in found:
             return found.pop(names)
-        if all((*names, field) in found for field in Packed._fields):
-            packed = Packed(*(found.pop((*names, field)) for field in Packed._fields))
-            packing.check_fit("migrate_state", "/".join(names), like.shape, packed)
-            unpack = functools.partial(packing.unpacked, shape=like.shape)
-            return packing.run_anywhere(unpack, packed).astype(like.dtype)
     if bare[-1:] == (_SIZES,):
         return np.zeros(like.shape, like.dtype)
     raise _mismatch(f'nothing was saved for "{"/".join(bare)}"')
+
+
+def _convert_low_bit(found: dict[Names, Any], like: Any) -> None:
+    """Gives each low-bit array in `found` the form that it has in `like`: packed, or plain."""
+    boxed = [boxes.names(path) for path, _ in jax.tree.leaves_with_path(like, low_bit.is_packed)]
+    nodes = boxes.leaves_with_path(like, is_leaf=low_bit.is_packed)
+    bare = [boxes.names(path) for path, _ in nodes]
+    saved = [_taken_record(found, *names) for names in zip(boxed, bare, strict=True)]
+    signed = [low_bit.is_signed(x) if isinstance(x, Packed) else None for x in saved]
+    rows = zip(bare, nodes, saved, low_bit.divisors(bare, signed), strict=True)
+    for names, (_, wanted), x, i in (row for row in rows if row[2]):
+        is_old = isinstance(x, _FourthPowers)
+        if low_bit.is_packed(wanted):
+            is_signed = low_bit.is_signed(boxes.as_record(Packed, wanted))
+            x = packing.run_anywhere(_repacked, (x,), signed=is_signed) if is_old else x
+            found |= {(*names, field): part for field, part in x._asdict().items()}
+        else:
+            packing.check_fit("migrate_state", "/".join(names), wanted.shape, x)
+            unpack, arrays = (_unpacked, (x,)) if is_old else (packing.unpacked, (x, None if i is None else saved[i]))
+            values = packing.run_anywhere(unpack, arrays, shape=wanted.shape)
+            found[names] = values.astype(wanted.dtype)
+
+
+class _FourthPowers(NamedTuple):
+    """Low-bit state of formats 1 and 2, which called its fields `scales` and `codes`.
+
+    A block's bound was its largest size. If that is negative, the levels lie at signed squares, as
+    they still do. Otherwise they lay at fourth powers.
+    """
+
+    bounds: Any
+    levels: Any
+
+
+def _taken_record(found: dict[Names, Any], boxed: Names, bare: Names) -> Any:
+    """Removes the low-bit array that was saved at a path from `found`, and returns it, or None."""
+    for names, fields, end in itertools.product(
+        (boxed, bare, (*bare, "value")), (Packed._fields, ("codes", "scales")), ((), ("value",))
+    ):
+        if all((*names, field, *end) in found for field in fields):
+            first, second = (found.pop((*names, field, *end)) for field in fields)
+            # The codes came first, so a pickle has them in today's first field.
+            return (
+                _FourthPowers(second, first) if first.dtype == np.uint8 else Packed(first, second)
+            )
+    return None
+
+
+def _unpacked(x: _FourthPowers, shape: tuple[int, ...]) -> jax.Array:
+    bits, bounds = 8 * x.levels.shape[-1] // low_bit.BLOCK, x.bounds.reshape(-1, 1)
+    shares = low_bit.spread(x.levels.reshape(len(bounds), -1), bits) / (2**bits - 1)
+    values = jnp.where(bounds < 0, low_bit.values(Packed(*x)), shares**4 * bounds)
+    return packing.from_blocks(values, x.bounds.shape[:-1], shape)
+
+
+def _repacked(x: _FourthPowers, signed: bool) -> Packed:
+    """Keeps signed values as they are, and moves each magnitude to the nearest of today's levels."""
+    values, bits = _unpacked(x, packing.padded_shape(x)), 8 * x.levels.shape[-1] // low_bit.BLOCK
+    return packing.packed(values, None, x.bounds.shape[:-1], bits, signed)
 
 
 def _placed(path: boxes.Path, x: Any, like: Any) -> Any:

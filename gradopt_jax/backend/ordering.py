@@ -4,7 +4,7 @@ tests/backend/test_workarounds.py shows what happens without each of them.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -100,14 +100,18 @@ def cut(tree: Tree, sizes: Sequence[int], axis: int = 0) -> list[Tree]:
             for a, b in pairs
         ]
 
-    def hidden() -> list[jax.Array]:
-        # XLA would work out the result of a call that takes only constants, so one value of `tree`
-        # passes through the call too.
-        return stored((known, jax.tree.leaves(tree)[0].ravel()[:1]))[0]
-
-    known = list(starts)
-    starts = lax.platform_dependent(cpu=hidden, default=lambda: known)
+    starts = hidden(starts, jax.tree.leaves(tree)[0].ravel()[:1])
     return [_slice(tree, *pair, axis) for pair in zip(starts, sizes, strict=True)]
+
+
+def hidden(offsets: Iterable[int], traced: jax.Array) -> list[jax.Array]:
+    """Returns `offsets` as int32 scalars whose values the CPU compiler does not know.
+
+    XLA would work out the result of a call that takes only constants, so `traced` passes through
+    the call too.
+    """
+    known = list(map(np.int32, offsets))
+    return lax.platform_dependent(cpu=lambda: stored((known, traced))[0], default=lambda: known)
 
 
 @functools.partial(jax.jit, static_argnums=(2, 3))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradopt_jax.backend import derivatives, jaxprs
+from gradopt_jax.backend import derivatives, host, jaxprs
 from gradopt_jax.chunking import whole
 from gradopt_jax.chunking.graph import Graph, Value
 from gradopt_jax.chunking.low_bit import Packed
@@ -25,7 +25,6 @@ def differentiable(
     graph: Graph,
     arguments: Sequence[Any],
     targets: Sequence[Target],
-    bits: int,
 ) -> list[Any]:
     """Returns `evaluate(arguments)`, the graph's outputs, with rounding taken as the identity."""
     packed = {i: x for i, x in enumerate(arguments) if isinstance(x, Packed)}
@@ -35,31 +34,31 @@ def differentiable(
     graph.constants = {k: _stopped(x) for k, x in graph.constants.items()}
     results = evaluate(jax.tree.map(_stopped, arguments))
 
-    jaxpr, specs = jaxprs.opened(graph.traced), {x.replaces: x.spec for x in targets}
-    layouts = [(x.type, specs.get(x, jax.P())) for x in graph.inputs]
+    jaxpr = jaxprs.opened(graph.traced)
     plain = {i: x for i, x in enumerate(results) if not isinstance(x, Packed)}
-    numbers = list(plain)
+    places = {i: host.holds(x) for i, x in plain.items()}
 
     def exact(constants: Any, arguments: Any) -> dict[int, Any]:
-        given = [
-            whole.unpacked(x, *layout, bits) if isinstance(x, Packed) else x
-            for x, layout in zip(arguments, layouts, strict=True)
-        ]
+        given = whole.unpacked(graph, arguments, targets)
         outputs = jaxprs.replay(jaxpr, given, jaxprs.apply, constants)
-        return {i: outputs[i] for i in numbers}
+        return {
+            i: host.sent(outputs[i]) if is_remote else outputs[i] for i, is_remote in places.items()
+        }
 
-    # New scales get a derivative if the values behind them have one. The next step refuses that.
-    new = {i: x.scales for i, x in enumerate(results) if i not in plain}
+    # New bounds get a derivative if the values behind them have one. The next step refuses that.
+    new = {i: x.bounds for i, x in enumerate(results) if i not in plain}
     behind = [known[x] for x in _sources([targets[i].value for i in new]) if x in known]
     new = derivatives.as_if(_following, new, new, behind)
     plain = derivatives.as_if(exact, plain, list(graph.traced.consts), arguments)
-    return [plain[i] if i in plain else x._replace(scales=new[i]) for i, x in enumerate(results)]
+    return [plain[i] if i in plain else x._replace(bounds=new[i]) for i, x in enumerate(results)]
 
 
-def _following(scales: Any, behind: Any) -> Any:
-    """Returns `scales`, in such a way that JAX cannot tell that their derivative is zero."""
-    zero = 0 * sum(jnp.sum(x).real for x in jax.tree.leaves(behind) if floats.is_numeric(x))
-    return jax.tree.map(lambda x: (x + zero).astype(x.dtype), scales)
+def _following(bounds: Any, behind: Any) -> Any:
+    """Returns `bounds`, in such a way that JAX cannot tell that their derivative is zero."""
+    arrays = jax.tree.leaves(host.fetched(behind))
+    zero = 0 * sum(jnp.sum(x).real for x in arrays if floats.is_numeric(x))
+    found = {i: (host.fetched(x) + zero).astype(x.dtype) for i, x in bounds.items()}
+    return {i: host.sent(x) if host.holds(bounds[i]) else x for i, x in found.items()}
 
 
 def _stopped(x: Any) -> Any:

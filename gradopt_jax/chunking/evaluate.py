@@ -3,19 +3,25 @@
 import dataclasses
 import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from gradopt_jax.backend import ordering, tiles
-from gradopt_jax.chunking import walks
+from gradopt_jax.backend import host, ordering, tiles
+from gradopt_jax.chunking import stream, walks
 from gradopt_jax.chunking.graph import Graph, Value
 from gradopt_jax.chunking.low_bit import Packed
 from gradopt_jax.chunking.program import Program, Target, needs
 from gradopt_jax.codecs import noise
 from gradopt_jax.mesh import layout, shards
+
+# A batch of like leaves has at most this share of all values, or else this many.
+_BATCHES, _LEAST_BATCH = 12, 2**22
+# Up to this size, copying a leaf costs a GPU about what its own kernels cost to launch.
+_MOST_ON_GPU = 2**21
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,43 +33,59 @@ class Slicing:
     step: jax.Array
 
 
+class _Leaf(NamedTuple):
+    """The targets that share a program, by their number among the outputs, and its own seed."""
+
+    targets: dict[int, Target]
+    program: Program
+    number: int
+
+
 def evaluate(
     graph: Graph, arguments: Sequence[Any], targets: Sequence[Target], slicing: Slicing
 ) -> list[Any]:
     """The outputs of `graph`. Arguments and results are arrays, or `Packed`."""
     known = graph.constants | dict(zip(graph.inputs, arguments, strict=True))
+    streams = host.is_remote() and any(x.on_host for x in targets)
+    known |= {x: host.fetched(known[x]) for x in graph.inputs if not (streams and x.large)}
     for op in graph.ops:
         if not op.large:
             known.update(zip(op.outputs, op.function(*(known[x] for x in op.inputs)), strict=True))
 
     def is_ready(target: Target) -> bool:
-        is_known = target.value in known
-        return is_known and bool(target.packed) == isinstance(known[target.value], Packed)
+        is_plain = not (target.packed or isinstance(known.get(target.value), Packed))
+        return target.value in known and is_plain
 
     results = {i: known[target.value] for i, target in enumerate(targets) if is_ready(target)}
     looped = _looped({i: x for i, x in enumerate(targets) if i not in results}, known)
     run = jax.jit(functools.partial(_on_shards, slicing.chunk_size), static_argnums=0)
-    previous: dict[int, Any] = {}
+    array = functools.cache(lambda x: known[x] if x.large else jnp.asarray(known[x], x.type.dtype))
     # The backward pass ends the last leaf's gradient first.
-    groups = _groups(looped)[::-1]
-    seeds = noise.fold_in(noise.fold_in(jnp.uint32(0), slicing.step), jnp.arange(len(groups)))
-    for group, seed in zip(groups, jnp.unstack(seeds), strict=True):
-        homes = [each.replaces if _fits(each, known) else None for each in group.values()]
-        program = Program(list(group.values()), homes, slicing.bits or 0)
-        packed = {
-            i: known[x] for i, x in enumerate(program.sources) if isinstance(known[x], Packed)
-        }
-        # A GPU would merge the kernels of like leaves, and hold all their temporaries at once. So a
-        # leaf's packed state passes one barrier with the previous leaf's results.
-        if tiles.is_gpu():
-            packed, previous = ordering.stored((packed, previous))
-            results |= previous
-        arrays = [
-            packed.get(i) or jnp.asarray(known[x], x.type.dtype)
-            for i, x in enumerate(program.sources)
+    leaves = [
+        _Leaf(group, Program(group, _homes(group, known), slicing.bits or 0), number)
+        for number, group in enumerate(_groups(looped)[::-1])
+    ]
+    # A GPU would merge the kernels of like leaves, and hold all their temporaries at once. So a
+    # leaf's state passes one barrier with the previous leaf's results. State that comes from the
+    # host waits for the leaf before that one, so that it is on its way in the meantime.
+    earlier: list[list[int]] = [[]] * (1 + streams)
+    programs: dict[Program, Program] = {}
+    step = slicing.step
+    for batch in _batches(leaves, streams):
+        columns = [
+            [array(x) for x in (values if values[0].large or len(set(values)) > 1 else values[:1])]
+            for values in zip(*(leaf.program.sources for leaf in batch), strict=True)
         ]
-        results.update(zip(group, run(program, slicing.step, seed, arrays), strict=True))
-        previous = {i: results[i] for i in _finished_first(group)}
+        state = {i: x for i, x in enumerate(columns) if _is_stored_state(x[0])}
+        if state and (tiles.is_gpu() or streams):
+            state, before = ordering.stored((state, {i: results[i] for i in earlier.pop(0)}))
+            columns, results = [state.get(i, x) for i, x in enumerate(columns)], results | before
+            earlier.append([i for leaf in batch for i in _finished_first(leaf.targets)])
+        numbers = np.int32([leaf.number for leaf in batch])
+        program = programs.setdefault(batch[0].program, batch[0].program)
+        for leaf, found in zip(batch, run(program, step, numbers, columns), strict=True):
+            results.update(zip(leaf.targets, found, strict=True))
+        step = ordering.after(found[-1], step) if len(batch) > 1 and state else step
     known |= {each.value: results[i] for i, each in looped.items() if not each.packed}
     return [
         results[i] if target.packed else _compute(target.value, known)
@@ -71,9 +93,35 @@ def evaluate(
     ]
 
 
+def _is_stored_state(x: Any) -> bool:
+    return isinstance(x, Packed) or host.holds(x)
+
+
+def _batches(leaves: list[_Leaf], streams: bool) -> list[list[_Leaf]]:
+    """Gathers like leaves of low-bit state, so that XLA compiles their work once.
+
+    Fresh state is computed once for all. Otherwise only the CPU gains, and a batch is copied
+    together, so it is kept to a small share of the model.
+    """
+    most = min(max(sum(x.program.size for x in leaves) // _BATCHES, _LEAST_BATCH), 2**30)
+    batches: list[list[_Leaf]] = []
+    latest: dict[Any, list[_Leaf]] = {}
+    for leaf in leaves:
+        program = leaf.program
+        key = program, *(program.sources if program.is_fresh else ())
+        batch = latest.get(key, [])
+        is_small = not tiles.is_tpu() and not (tiles.is_gpu() and program.size > _MOST_ON_GPU)
+        fits = is_small and (len(batch) + 1) * program.size <= most
+        if not (batch and program.bits and not streams and (program.is_fresh or fits)):
+            batch = latest[key] = []
+            batches.append(batch)
+        batch.append(leaf)
+    return batches
+
+
 def _finished_first(group: dict[int, Target]) -> list[int]:
     """The targets that a GPU writes before it starts on the next leaf."""
-    packed = [i for i, each in group.items() if each.packed]
+    packed = [i for i, each in group.items() if each.packed or each.on_host]
     if any(each.is_state and not each.packed for each in group.values()):
         return packed
     # There is no exact state from which to compute the marked values later, so a GPU would hold
@@ -88,7 +136,8 @@ def _looped(pending: dict[int, Target], known: dict[Value, Any]) -> dict[int, Ta
     an update needs such arrays only through one marked value, that value takes its place.
     """
     looped = {i: each for i, each in pending.items() if each.is_state or each.packed}
-    exact = {each.value for each in looped.values() if not each.packed}
+    is_near = not host.is_remote()
+    exact = {x.value for x in looped.values() if not x.packed and (is_near or not x.on_host)}
     gone = {each.replaces for each in looped.values()}
 
     @functools.cache
@@ -100,7 +149,7 @@ def _looped(pending: dict[int, Target], known: dict[Value, Any]) -> dict[int, Ta
         if not value.large or value in exact:
             return frozenset()
         if value.op is None:
-            return frozenset([None] if value in gone or isinstance(known[value], Packed) else [])
+            return frozenset([None] if value in gone or _is_stored_state(known[value]) else [])
         needed = frozenset().union(*map(missing, value.op.inputs))
         return frozenset([value]) if needed and value.op.is_marked else needed
 
@@ -125,7 +174,8 @@ def _groups(targets: dict[int, Target]) -> list[dict[int, Target]]:
     group_of: dict[Value, dict[int, Target]] = {}
     arrays_of: dict[int, list[Value]] = {}
     for i, target in targets.items():
-        arrays = *needs([target.value])[0], target.value, target.replaces
+        divisor = targets.get(target.packed and target.packed.divisor, target)
+        arrays = *needs([target.value])[0], target.value, target.replaces, divisor.replaces
         arrays_of[i], merged = [x for x in arrays if x and x.large], {i: target}
         for array in arrays_of[i]:
             merged |= group_of.get(array, {})
@@ -133,43 +183,41 @@ def _groups(targets: dict[int, Target]) -> list[dict[int, Target]]:
     return list({min(group): dict(sorted(group.items())) for group in group_of.values()}.values())
 
 
-def _fits(target: Target, known: dict[Value, Any]) -> bool:
-    """Whether `target` can take the buffer of the input that it replaces."""
-    old, new = target.replaces, target.value.type
-    return (
-        old is not None
-        and (old.type.shape, old.type.dtype) == (new.shape, new.dtype)
-        and isinstance(known[old], Packed) == bool(target.packed)
-    )
+def _homes(group: dict[int, Target], known: dict[Value, Any]) -> list[Value | None]:
+    """Returns for each target the input that it replaces, if it can take that one's buffer."""
+
+    def fits(target: Target, old: Value) -> bool:
+        is_alike = (old.type.shape, old.type.dtype) == (
+            target.value.type.shape,
+            target.value.type.dtype,
+        )
+        return is_alike and isinstance(known[old], Packed) == bool(target.packed)
+
+    return [x.replaces if x.replaces and fits(x, x.replaces) else None for x in group.values()]
 
 
 def _on_shards(
-    chunk_size: int, program: Program, step: jax.Array, seed: jax.Array, arrays: Any
-) -> list[Any]:
-    """Runs `program` on each device's shard of `arrays`, its sources, and returns its targets."""
+    chunk_size: int, program: Program, step: jax.Array, numbers: jax.Array, columns: Any
+) -> list[list[Any]]:
+    """Runs `program` on each device's shard of its sources, and returns each leaf's targets."""
     shape = shards.local_shape(program.shape, program.spec)
+    streams = host.is_remote() and any(x.on_host for x in program.targets)
 
-    # A `Packed` has leading axes that number the shards. Within one shard they have length 1, and
-    # `walks.run` works without them.
-    def one(step: jax.Array, seed: jax.Array, *arrays: Any) -> list[Any]:
-        own = [
-            Packed(*(part.reshape(part.shape[len(shape) :]) for part in x))
-            if isinstance(x, Packed)
-            else x
-            for x in arrays
-        ]
-        return [
-            Packed(*(part.reshape((1,) * len(shape) + part.shape) for part in x))
-            if isinstance(x, Packed)
-            else x
-            for x in walks.run(program, shape, chunk_size, step, seed, own)
-        ]
+    def one(step: jax.Array, numbers: jax.Array, *columns: list[Any]) -> list[list[Any]]:
+        seeds = noise.fold_in(noise.fold_in(jnp.uint32(0), step), numbers)
+        if len(seeds) > 1 and not program.is_fresh:
+            return walks.run_together(program, shape, chunk_size, step, seeds, columns)
+        run = stream.run if streams else walks.run
+        return [run(program, shape, chunk_size, step, seeds[0], [x[0] for x in columns])] * len(
+            seeds
+        )
 
-    args = step, seed, *jax.tree.map(shards.on_ambient_mesh, arrays)
+    args = step, numbers, *jax.tree.map(shards.on_ambient_mesh, columns)
     mesh = jax.sharding.get_abstract_mesh()
     # An Explicit axis that is left free gives each operation a constraint, which compiles slowly.
     names = shards.names_in([program.spec, P(*mesh.explicit_axes)])
-    if walks.kernel_view(program, shape) and not mesh.manual_axes:  # XLA cannot partition a kernel.
+    # XLA cannot partition a kernel, and may gather an array on the host to slice it.
+    if (streams or walks.kernel_view(program, shape)) and not mesh.manual_axes:
         names = mesh.axis_names
     if not names:
         return one(*args)

@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from gradopt_jax.backend import jaxprs
@@ -93,6 +94,7 @@ class Graph:
         """The jaxpr of `fn`, and the shapes of what it returns."""
         self._large = large
         self.constants: dict[Value, Any] = {}
+        self._literals: dict[Any, Value] = {}
         self.ops: list[Op] = []
         self.inputs = [self._value(aval) for aval in traced.in_avals]
         self.outputs = self._inline(traced, self.inputs)
@@ -114,6 +116,9 @@ class Graph:
 
     def _constant(self, aval: Any, array: Any) -> Value:
         value = self._value(aval)
+        # Like leaves then take the same numbers, such as a decay rate, and can share a loop.
+        if isinstance(array, np.ndarray | float | int) and np.ndim(array) == 0:
+            value = self._literals.setdefault((aval, np.asarray(array).tobytes()), value)
         self.constants[value] = array
         return value
 

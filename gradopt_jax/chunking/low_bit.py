@@ -1,9 +1,16 @@
-"""Optimizer state in 8 or 4 bits a value. What codes and scales mean is a stored format.
+"""Optimizer state in 8 or 4 bits a value. What bounds and levels mean is a stored format.
 
-Each block of 128 values has one scale, its largest magnitude. If the scale is negative, the levels
-are at signed squares. Otherwise they are at fourth powers, which reach further down, and a positive
-value never becomes zero. Rounding is random and unbiased, so a change far smaller than a level
-still moves an average.
+Each block of 128 values has one float32, its bound, which says how to read the block's levels.
+
+- A positive bound marks *magnitudes*, such as a second moment. Its two halves are the largest and
+  the least positive value, as bfloat16. Level 0 is zero, and the other levels lie evenly between
+  the bit patterns of those two, which is nearly a logarithmic scale.
+- A negative bound marks *signed* values. It is minus the largest of them in size, and the levels
+  lie at signed squares. Its last two bits are a `Kind.power`, by which a first moment is stored
+  relative to the root of its second. That ratio is alike for large and small gradients, and it
+  stays as it was when the second moment is rounded, so no step jumps.
+
+Rounding is random and unbiased, so a change far smaller than a level still moves an average.
 """
 
 import functools
@@ -12,176 +19,259 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
-from gradopt_jax.backend import ordering, sums, tiles
+from gradopt_jax.backend import boxes, ordering, sums, tiles
 from gradopt_jax.codecs import noise
 
+Names = tuple[str, ...]
 BLOCK = 128
 LEAST_PACKED = 4096
-"""The state of smaller leaves stays exact."""
-# With this scale, the lowest level is still a normal float32.
-_LEAST_SCALE = 1e-27
-# Rounding may raise m / √v to _RATIO, or to _RATIO_SLACK times the ratio of the two blocks' scales
-# if that is more. See `_least_level`.
-_RATIO, _RATIO_SLACK = 2.5, 1.5
+"""The state of smaller leaves stays exact, and on the device."""
+# Within these limits the lowest signed level is a normal float32, and a bound never rounds to inf.
+_LEAST, _MOST = 1e-27, 3e38
+_NORMAL = 2.0**-126
+# A block's magnitudes span at most 2**48. Wider levels would be too coarse for all of its entries.
+_SPAN = 48 << 23
 
 
 class Packed(NamedTuple):
-    """`codes[..., block, byte]` and `scales[..., block]`. The first axes number the shards."""
+    """`bounds[..., block]` and `levels[..., block, byte]`. The first axes number the shards.
 
-    codes: Any
-    scales: Any
+    The levels are int8 if the array takes its sign from the gradient, and otherwise uint8.
+    """
+
+    bounds: Any
+    levels: Any
 
 
-class Role(NamedTuple):
-    """Whether an array takes its sign from the gradient, and which power of it it grows with."""
+class Kind(NamedTuple):
+    """How one of the arrays that are packed together is stored.
+
+    Attributes:
+        signed: All its blocks have signed levels. Otherwise only those with a negative value do.
+        divisor: The number of the array that it is stored relative to.
+        power: It is divided by that array's root (1), by that array (2), or by nothing (0).
+    """
 
     signed: bool = False
-    degree: float | None = None
+    divisor: int | None = None
+    power: int = 0
+
+    @property
+    def dtype(self) -> Any:
+        return jnp.int8 if self.signed else jnp.uint8
 
 
-def layout(size: int, bits: int, lead: tuple[int, ...] = ()) -> Packed:
-    """The shapes for `size` values."""
+def divisors(paths: Sequence[Names], signed: Sequence[bool | None]) -> list[int | None]:
+    """Returns for each array the number of the one that it is stored relative to, or None.
+
+    For a signed array, that is the first by name of the unsigned ones whose path differs from its
+    own in one step, as "nu/w" does from "mu/w". The step lies behind the last "inner_state", and so
+    within one `chunked`. The rule is part of the format: a state is read without its optimizer.
+
+    Args:
+        signed: None for an array that is not packed.
+    """
+
+    def patterns(path: Names) -> list[tuple[Names, Names]]:
+        return [
+            (path[:i], path[i + 1 :]) for i in range(len(path)) if "inner_state" not in path[i:]
+        ]
+
+    unsigned = sorted((path, i) for i, path in enumerate(paths) if signed[i] is False)
+    first = {pattern: each for each in unsigned[::-1] for pattern in patterns(each[0])}
+    found = [[first[x] for x in patterns(path) if x in first] for path in paths]
+    return [min(others)[1] if others and signed[i] else None for i, others in enumerate(found)]
+
+
+def is_packed(node: Any) -> bool:
+    """Whether `node` is a `Packed`, or the mapping that a checkpoint or Flax has made of one."""
+    node = boxes.as_record(Packed, node)
+    return isinstance(node, Packed) and getattr(node.levels, "dtype", 0) in (np.int8, np.uint8)
+
+
+def is_signed(x: Packed) -> bool:
+    return x.levels.dtype == jnp.int8
+
+
+def layout(size: int, bits: int, kind: Kind, lead: tuple[int, ...] = ()) -> Packed:
+    """Returns the shapes for `size` values."""
     blocks = -(-size // BLOCK)
-    codes = jax.ShapeDtypeStruct((*lead, blocks, BLOCK * bits // 8), jnp.uint8)
-    return Packed(codes, jax.ShapeDtypeStruct((*lead, blocks), jnp.float32))
+    levels = jax.ShapeDtypeStruct((*lead, blocks, BLOCK * bits // 8), kind.dtype)
+    return Packed(jax.ShapeDtypeStruct((*lead, blocks), jnp.float32), levels)
 
 
 def blocks(x: jax.Array) -> jax.Array:
-    """A vector as rows of `BLOCK` values, with zeros behind its last."""
+    """Cuts a vector into rows of `BLOCK` values, with zeros behind its last."""
     return (jnp.pad(x, (0, -x.size % BLOCK)) if x.size % BLOCK else x).reshape(-1, BLOCK)
 
 
-def measure(arrays: Sequence[jax.Array], roles: Sequence[Role]) -> list[jax.Array]:
-    """The column of stored scales for the blocks of each of one parameter's arrays."""
-    arrays = _finite(arrays, roles)
-    # The CPU would store `abs(x)` before reducing it, and takes a minimum and a maximum far faster.
-    if tiles.device_kind() == "cpu":
-        lows = {i: -x.min(1, keepdims=True) for i, x in enumerate(arrays)}
-        peaks = [jnp.maximum(x.max(1, keepdims=True), lows[i]) for i, x in enumerate(arrays)]
-    else:
-        unsure = {i: -x for i, x in enumerate(arrays) if not roles[i].signed}
-        peaks, lows = sums.row_maxima((list(map(jnp.abs, arrays)), unsure))
-    sizes = [jnp.maximum(x, _LEAST_SCALE) for x in peaks]
-    return [-x if roles[i].signed else jnp.where(lows[i] > 0, -x, x) for i, x in enumerate(sizes)]
-
-
-def _finite(arrays: Sequence[jax.Array], roles: Sequence[Role]) -> list[jax.Array]:
-    """The arrays of one parameter as float32, with zeros at the entries that overflowed.
+def prepared(arrays: Sequence[jax.Array], kinds: Sequence[Kind]) -> list[jax.Array]:
+    """Returns the values to round: finite, in float32, and divided as their `kinds` say.
 
     An entry is cleared in all the arrays if it is not finite in an unsigned one, such as Adam's
     second moment, or in any of them if all are signed. It then starts afresh, and leaves its
-    block's scales alone.
+    block's bounds alone.
     """
     arrays = [x.astype(jnp.float32) for x in arrays]
-    squares = [x for x, role in zip(arrays, roles, strict=True) if not role.signed]
+    squares = [x for x, kind in zip(arrays, kinds, strict=True) if not kind.signed]
     tests = [jnp.abs(x) < jnp.inf for x in squares or arrays]
-    return [jnp.where(functools.reduce(jnp.logical_and, tests), x, 0) for x in arrays]
+    arrays = [jnp.where(functools.reduce(jnp.logical_and, tests), x, 0) for x in arrays]
+    return [
+        x / _unit(arrays[kind.divisor], kind.power) if kind.divisor is not None else x
+        for x, kind in zip(arrays, kinds, strict=True)
+    ]
+
+
+def _unit(divisor: jax.Array, power: Any) -> jax.Array:
+    """Returns what a signed value is measured in."""
+    unit = jnp.where(power == 1, jnp.sqrt(divisor), divisor)
+    return jnp.where((divisor >= _NORMAL) & (power > 0), unit, 1)
+
+
+def measure(
+    arrays: Sequence[jax.Array], kinds: Sequence[Kind], twins: Sequence[jax.Array] = ()
+) -> list[tuple[jax.Array, jax.Array | None]]:
+    """Returns two columns for each `prepared` array: the blocks' largest sizes and least values.
+
+    Zeros do not count as least. For a signed array the second column is None.
+
+    Args:
+        twins: The same values computed again, in which to look for the least.
+    """
+    signed = [kind.signed for kind in kinds]
+    highs = dict(enumerate(arrays))
+    lows = {
+        i: x if signed[i] else jnp.where(jnp.abs(x) < _NORMAL, jnp.inf, x)
+        for i, x in enumerate(twins or arrays)
+    }
+    # The CPU would store `abs(x)` before reducing it, and takes a minimum and a maximum far faster.
+    if tiles.device_kind() == "cpu":
+        highs = {i: x.max(1, keepdims=True) for i, x in highs.items()}
+        lows = {i: -x.min(1, keepdims=True) for i, x in lows.items()}
+    else:
+        highs = {i: jnp.abs(x) if signed[i] else x for i, x in highs.items()}
+        highs, lows = sums.row_maxima((highs, {i: -x for i, x in lows.items() if not signed[i]}))
+    peaks = [jnp.maximum(x, lows[i]) if i in lows else x for i, x in highs.items()]
+    return [(x, None if signed[i] else -lows[i]) for i, x in enumerate(peaks)]
 
 
 def quantize(
-    arrays: Sequence[jax.Array], roles: Sequence[Role], bits: int, places: Any, scales: Any = None
+    arrays: Sequence[jax.Array], kinds: Sequence[Kind], bits: int, places: Any, ends: Any = None
 ) -> list[Packed]:
-    """The blocks of one parameter's arrays, with a byte for each value and a column of scales.
+    """Rounds `prepared` blocks to a byte for each value, and a column of bounds.
 
     Args:
-        places: A uint32 for each value, on which alone its rounding depends. With None, a signed
-            value takes its nearest level, and any other the next one up.
-        scales: Those of `measure`, if they are known.
+        places: A uint32 for each value, on which alone its rounding depends. With None, each value
+            takes its nearest level.
+        ends: What `measure` returns, if it is known.
     """
-    scales, arrays = scales or measure(arrays, roles), _finite(arrays, roles)
-    found: dict[int, Packed] = {}
-    moments: list[Packed] = []
-    for i in sorted(range(len(arrays)), key=lambda i: not roles[i].signed):
-        x, role, chance = arrays[i], roles[i], None if places is None else _chance(places, i)
-        level, scale, signed = _rounded(x, scales[i], role.signed, bits, chance)
-        for moment in moments if role in (Role(False, 1), Role(False, 2)) else ():
-            level = jnp.maximum(
-                level, jnp.where(signed, 0, _least_level(moment, scale, role, bits))
-            )
-        # XLA may compute x again here, with another sign than the scale saw for a value near zero.
-        level = jnp.where(signed & (x < 0), -level, level)
-        # Adding 2**23 leaves the code in the low bits of the float32, which is faster than a cast.
-        shifted = level + (jnp.where(signed, _top(True, bits), 0) + 2.0**23)
-        found[i] = Packed(lax.bitcast_convert_type(shifted, jnp.int32).astype(jnp.uint8), scales[i])
-        if role == Role(True, 1):
-            found[i] = ordering.stored(found[i]) if tiles.device_kind() == "cpu" else found[i]
-            moments.append(found[i])
-    return [found[i] for i in range(len(arrays))]
+    found, ends = [], ends or measure(arrays, kinds)
+    # The ends take the chance that one more array would have at the block's first place.
+    dither = _chance(None if places is None else places[:, :1], len(arrays))
+    for i, (x, kind, (peak, least)) in enumerate(zip(arrays, kinds, ends, strict=True)):
+        chance = _chance(places, i)
+        stored = _signed_levels(x, peak, kind.power, bits, chance)
+        if not kind.signed:
+            magnitudes = _magnitude_levels(x, peak, least, bits, chance, dither)
+            stored = jax.tree.map(functools.partial(jnp.where, least < 0), stored, magnitudes)
+        found.append(stored._replace(levels=stored.levels.astype(kind.dtype)))
+    return found
 
 
-def _top(signed: Any, bits: int) -> jax.Array:
-    """The highest level of a magnitude. Signed levels give up one bit for the sign."""
-    return jnp.where(signed, 2.0 ** (bits - 1) - 1, 2.0**bits - 1).astype(jnp.float32)
-
-
-def _magnitude(level: jax.Array, signed: Any) -> jax.Array:
-    """What a level stands for, unscaled: its square if `signed`, and else its fourth power."""
-    square = level * level
-    return square if signed is True else square * jnp.where(signed, 1, square)
-
-
-def _chance(places: jax.Array, number: int) -> jax.Array:
-    """A random value in (0, 1) for each place of a parameter's array `number`.
+def _chance(places: jax.Array | None, number: int) -> Any:
+    """Returns a random value in (0, 1) for each place of a parameter's array `number`.
 
     Arrays 0 and 1 take the two halves of one hash, as do 2 and 3, and so on.
     """
+    if places is None:
+        return jnp.float32(0.5)
     words = noise.mix(places + jnp.uint32(number // 2 * 0x3C6EF372 % 2**32))
     half = words >> 16 if number % 2 else words & 0xFFFF
     return (half.astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-16
 
 
-def _rounded(
-    x: jax.Array, stored: jax.Array, is_signed: bool, bits: int, chance: Any
-) -> tuple[Any, Any, Any]:
-    """The level of each magnitude, and each block's scale and whether its levels are signed."""
-    scale, signed = jnp.abs(stored), is_signed or stored < 0
-    top = _top(signed, bits)
-    wanted = jnp.abs(x) * (_magnitude(top, signed) / scale)
-    root = jnp.sqrt(wanted)
-    level = jnp.floor(root if is_signed else jnp.where(signed, root, jnp.sqrt(root)))
-    below, above = _magnitude(level, signed), _magnitude(level + 1, signed)
-    chance = jnp.where(signed, 0.5, 0.01) if chance is None else chance
-    level = jnp.minimum(jnp.where(chance * (above - below) < wanted - below, level + 1, level), top)
-    return (
-        level if is_signed else jnp.where(signed | (x == 0), level, jnp.maximum(level, 1)),
-        scale,
-        signed,
-    )
+def _word(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, jnp.int32)
 
 
-def _least_level(moment: Packed, scale: jax.Array, role: Role, bits: int) -> jax.Array:
-    """How low a divisor may be rounded beside a first moment, so that their ratio stays bounded.
-
-    Rounded apart, m can go up while v goes down, and Adam steps by tens of learning rates.
-    """
-    level = jnp.abs(moment.codes.astype(jnp.int32) - (2 ** (bits - 1) - 1)).astype(jnp.float32)
-    moment_scale = -moment.scales
-    of_scales = jnp.minimum(moment_scale / (jnp.sqrt(scale) if role.degree == 2 else scale), 1e30)
-    share = level * (jnp.sqrt(jnp.minimum(of_scales / _RATIO, 1 / _RATIO_SLACK)) / _top(True, bits))
-    return jnp.ceil((share if role.degree == 2 else jnp.sqrt(share)) * _top(False, bits) - 0.01)
+def _number(word: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(word, jnp.float32)
 
 
-def pack(codes: jax.Array, bits: int) -> jax.Array:
-    """The stored codes. At 4 bits, the second half of a block is in the high bits of the first."""
+def _signed_levels(
+    x: jax.Array, peak: jax.Array, power: int, bits: int, chance: jax.Array
+) -> Packed:
+    top, peak = 2 ** (bits - 1) - 1, jnp.clip(peak, _LEAST, _MOST)
+    wanted = jnp.abs(x) * (top**2 / peak)
+    level = jnp.floor(jnp.sqrt(wanted))
+    is_raised = chance * (2 * level + 1) < wanted - level * level
+    level = jnp.minimum(jnp.where(is_raised, level + 1, level), top)
+    # Adding 2**23 leaves the level in the low bits of the float32, which is faster than a cast.
+    level = _word(jnp.where(x < 0, -level, level) + (top + 2.0**23))
+    return Packed(_number(_word(-peak) & ~3 | power), level)
+
+
+def _gap(high: jax.Array, low: jax.Array, bits: int) -> jax.Array:
+    """Returns how far apart the bit patterns of two neighbouring levels are."""
+    return ((high - low).astype(jnp.float32) * (1 / (2**bits - 2))).astype(jnp.int32)
+
+
+def _magnitude_levels(
+    x: jax.Array, peak: jax.Array, least: jax.Array, bits: int, chance: jax.Array, dither: jax.Array
+) -> Packed:
+    high = _word(jnp.clip(peak, _NORMAL, _MOST))
+    low = jnp.clip(_word(least), high - _SPAN, high)
+    gap = _gap(high, low, bits)
+    steps = (_word(x) - low).astype(jnp.float32) * (1 / jnp.maximum(gap, 1).astype(jnp.float32))
+    level = jnp.clip(steps, 0, 2**bits - 3).astype(jnp.int32)
+    below, above = _number(low + level * gap), _number(low + level * gap + gap)
+    level = jnp.where(chance * (above - below) < x - below, level + 2, level + 1)
+    # The ends are rounded after the levels are chosen, and at random too, so that they move with
+    # the slowest average and push no value off its level.
+    dither = (dither * 2**16).astype(jnp.int32)
+    bounds = _number(high + dither & ~0xFFFF | low + dither >> 16)
+    return Packed(bounds, jnp.where(x < _NORMAL, 0, level))
+
+
+def pack(x: Packed, bits: int) -> Packed:
+    """Returns the stored bytes. At 4 bits, a block's second half is in the high bits of its first."""
     if bits == 8:
-        return codes
+        return x
     # A GPU would store the levels as float32 for the two halves to read.
-    codes = ordering.stored(codes) if tiles.is_gpu() else codes
-    first, second = jnp.split(codes.astype(jnp.int32), 2, axis=1)
-    return (first | second << 4).astype(jnp.uint8)
+    levels = ordering.stored(x.levels) if tiles.is_gpu() else x.levels
+    first, second = jnp.split(levels.astype(jnp.int32), 2, axis=1)
+    return x._replace(levels=(first | second << 4).astype(levels.dtype))
 
 
-def unpack(packed: Packed, bits: int) -> jax.Array:
-    """The blocks as float32, from stored codes and a column of scales."""
-    codes, scale = packed.codes.astype(jnp.int32), packed.scales
+def unpack(packed: Packed, bits: int, divisor: jax.Array | None = None) -> jax.Array:
+    """Returns the blocks as float32, from stored bytes, a column of bounds and a divisor's blocks."""
+    level, word = spread(packed.levels, bits), _word(packed.bounds)
+    top = 2 ** (bits - 1) - 1
+    share = (level - top).astype(jnp.float32)
+    signed = share * jnp.abs(share) * (packed.bounds * (-1 / top**2))
+    if is_signed(packed):
+        return signed if divisor is None else signed * _unit(divisor, word & 3)
+    low = (word & 0xFFFF) << 16
+    magnitude = _number(low + (level - 1) * _gap(word & ~0xFFFF, low, bits))
+    return jnp.where(word < 0, signed, jnp.where(level == 0, 0, magnitude))
+
+
+def spread(stored: jax.Array, bits: int) -> jax.Array:
+    """Undoes `pack` for the levels: returns an int32 for each value."""
+    both = stored.astype(jnp.int32) & 255
+    if bits == 8:
+        return both
     # A GPU would not fuse a concatenation of the two halves, so it shifts a broadcast instead.
-    if bits == 4 and tiles.is_gpu():
-        codes = lax.collapse(codes[:, None] >> 4 * jnp.arange(2, dtype=jnp.int32)[:, None], 1) & 15
-    elif bits == 4:
-        codes = jnp.concatenate([codes & 15, codes >> 4], axis=1)
-    signed = scale < 0
-    top = _top(signed, bits)
-    share = (codes.astype(jnp.float32) - jnp.where(signed, top, 0)) * (1 / top)
-    return share * jnp.abs(share) * jnp.where(signed, 1, share * share) * jnp.abs(scale)
+    if tiles.is_gpu():
+        return lax.collapse(both[:, None] >> 4 * jnp.arange(2, dtype=jnp.int32)[:, None], 1) & 15
+    return jnp.concatenate([both & 15, both >> 4], axis=1)
+
+
+def values(x: Packed, divisor: Packed | None = None) -> jax.Array:
+    """`unpack` for arrays as they are stored. The blocks of all shards are in one axis."""
+    width = x.levels.shape[-1]
+    rows = Packed(x.bounds.reshape(-1, 1), x.levels.reshape(-1, width))
+    return unpack(rows, 8 * width // BLOCK, divisor and values(divisor))

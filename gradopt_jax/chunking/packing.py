@@ -10,11 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from gradopt_jax.backend import boxes
+from gradopt_jax.backend import boxes, host
 from gradopt_jax.backend.tracing import with_default_promotion
 from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.chunking import low_bit
-from gradopt_jax.chunking.low_bit import BLOCK, Packed, Role
+from gradopt_jax.chunking.low_bit import BLOCK, Kind, Packed, is_packed
 from gradopt_jax.chunking.runner import ChunkedState
 from gradopt_jax.mesh import layout, shards
 
@@ -46,7 +46,12 @@ def pack_state(state: optax.OptState, like: optax.OptState) -> optax.OptState:
             f'pack_state: `state` and `like` differ from "{odd}" on. `state` must be that of the '
             "same chain without `chunked`. If it has low-bit state, call unpack_state first."
         )
-    new = (_like(name, x, y) for name, (_, x), (_, y) in zip(names[0], given, wanted, strict=True))
+    plain = [x for (_, x), (_, y) in zip(given, wanted, strict=True) if is_packed(y)]
+    others = (None if i is None else plain[i] for i in divisors(like))
+    new = (
+        _like(name, x, y, next(others) if is_packed(y) else None)
+        for name, (_, x), (_, y) in zip(names[0], given, wanted, strict=True)
+    )
     is_chunked = _recogniser(like)
 
     def stops(node: Any) -> bool:
@@ -73,6 +78,8 @@ def unpack_state(state: optax.OptState, params: optax.Params) -> optax.OptState:
         state: Any pytree that holds optimizer states.
         params: The parameters, or their `jax.ShapeDtypeStruct`s.
     """
+    all_packed = records(state)
+    others = (None if i is None else all_packed[i] for i in divisors(state))
     state = _without_chunked(state)
     owners = {path_name(path): x for path, x in boxes.leaves_with_path(params)}
 
@@ -82,25 +89,32 @@ def unpack_state(state: optax.OptState, params: optax.Params) -> optax.OptState:
         x = boxes.as_record(Packed, x)
         endings = [name for i in range(len(path) + 1) if (name := path_name(path[i:])) in owners]
         owner = owners[endings[0]] if endings else np.zeros(0)
-        lead = x.scales.shape[: max(x.scales.ndim - 1 - owner.ndim, 0)]
+        lead = x.bounds.shape[: max(x.bounds.ndim - 1 - owner.ndim, 0)]
         shape = (*lead, *owner.shape)
         check_fit("unpack_state", path_name(path), shape, x)
-        return placed(
-            run_anywhere(functools.partial(unpacked, shape=shape), x), None if lead else owner
-        )
+        values = run_anywhere(unpacked, (x, next(others)), shape=shape)
+        return placed(values, None if lead else owner)
 
     leaves = boxes.leaves_with_path(state, is_leaf=is_packed)
     return jax.tree.structure(state, is_packed).unflatten(unpack_leaf(*x) for x in leaves)
 
 
+def records(state: Any) -> list[Packed]:
+    """Returns the low-bit arrays in `state`."""
+    nodes = boxes.leaves_with_path(state, is_leaf=is_packed)
+    return [boxes.as_record(Packed, x) for _, x in nodes if is_packed(x)]
+
+
+def divisors(state: Any) -> list[int | None]:
+    """Returns for each of the `records` the number of the one that it is stored relative to."""
+    nodes = boxes.leaves_with_path(state, is_leaf=is_packed)
+    paths = [boxes.names(path) for path, x in nodes if is_packed(x)]
+    return low_bit.divisors(paths, list(map(low_bit.is_signed, records(state))))
+
+
 def _fields(node: Any) -> Mapping[str, Any]:
     """The fields of a NamedTuple, or of the mapping that a checkpoint or Flax has made of it."""
     return node if isinstance(node, Mapping) else getattr(node, "_asdict", dict)()
-
-
-def is_packed(node: Any) -> bool:
-    fields = _fields(node)
-    return set(fields) == set(Packed._fields) and getattr(fields["codes"], "dtype", 0) == np.uint8
 
 
 def _is_unit(node: Any) -> bool:
@@ -139,13 +153,13 @@ def _without_chunked(state: Any) -> Any:
     return jax.tree.map(opened, state, is_leaf=is_chunked)
 
 
-def _like(name: str, x: Any, like: Any) -> Any:
+def _like(name: str, x: Any, like: Any, divisor: Any) -> Any:
     """Converts the plain leaf `x` to the form of `like`: its packing or dtype, and its sharding."""
     if is_packed(like):
         record = boxes.as_record(Packed, like)
         check_fit("pack_state", name, x.shape, record)
-        grid, bits = record.scales.shape[:-1], 8 * record.codes.shape[-1] // BLOCK
-        parts = run_anywhere(functools.partial(packed, grid=grid, bits=bits), x)
+        grid = record.bounds.shape[:-1]
+        parts = run_anywhere(packed, (x, divisor), grid=grid, **coding(record))
         return boxes.in_container_of(
             like, jax.tree.map(lambda a, b: placed(a, b, x, grid), parts, record)
         )
@@ -157,7 +171,7 @@ def _like(name: str, x: Any, like: Any) -> Any:
 
 
 def check_fit(owner: str, name: str, shape: tuple[int, ...], x: Packed) -> None:
-    *grid, blocks = x.scales.shape
+    *grid, blocks = x.bounds.shape
     if len(grid) != len(shape) or -(-math.prod(shape) // math.prod(grid) // BLOCK) != blocks:
         raise ValueError(
             f'{owner}: the low-bit state "{name}" is not that of an array of shape {shape}. Both '
@@ -165,39 +179,63 @@ def check_fit(owner: str, name: str, shape: tuple[int, ...], x: Packed) -> None:
         )
 
 
-def packed(x: jax.Array, grid: tuple[int, ...], bits: int) -> Packed:
-    """A whole array in the stored form for a grid of shards, rounded so that no step grows."""
-    rows = jax.vmap(lambda shard: low_bit.blocks(shard.ravel()))(shards.stacked(x, grid))
-    (found,) = low_bit.quantize([rows.reshape(-1, BLOCK)], [Role()], bits, None)
-    codes = low_bit.pack(found.codes, bits)
-    return Packed(codes.reshape(*grid, -1, codes.shape[1]), found.scales.reshape(*grid, -1))
+def coding(like: Packed) -> dict[str, Any]:
+    """Returns the arguments with which `packed` gives levels like these."""
+    return {"bits": 8 * like.levels.shape[-1] // BLOCK, "signed": low_bit.is_signed(like)}
 
 
-def unpacked(x: Packed, shape: tuple[int, ...]) -> jax.Array:
-    """Undoes `packed`."""
-    grid, width = x.scales.shape[:-1], x.codes.shape[-1]
-    values = low_bit.unpack(
-        Packed(x.codes.reshape(-1, width), x.scales.reshape(-1, 1)), 8 * width // BLOCK
+def packed(x: jax.Array, divisor: Any, grid: tuple[int, ...], bits: int, signed: bool) -> Packed:
+    """Returns a whole array in the stored form for a grid of shards, each value at its nearest level.
+
+    The optimizer is not known here, so `x` is taken for a first moment, and `divisor` for a second.
+    """
+
+    def rows(x: jax.Array) -> jax.Array:
+        by_shard = jax.vmap(lambda shard: low_bit.blocks(shard.ravel()))(shards.stacked(x, grid))
+        return by_shard.reshape(-1, BLOCK)
+
+    kinds = [Kind(signed)] if divisor is None else [Kind(True, 1, 1), Kind()]
+    values = low_bit.prepared(jax.tree.leaves(jax.tree.map(rows, (x, divisor))), kinds)
+    found = low_bit.pack(low_bit.quantize(values[:1], kinds[:1], bits, None)[0], bits)
+    return Packed(
+        found.bounds.reshape(*grid, -1), found.levels.reshape(*grid, -1, BLOCK * bits // 8)
     )
+
+
+def unpacked(x: Packed, divisor: Packed | None, shape: tuple[int, ...]) -> jax.Array:
+    """Undoes `packed`."""
+    return from_blocks(low_bit.values(x, divisor), x.bounds.shape[:-1], shape)
+
+
+def from_blocks(values: jax.Array, grid: tuple[int, ...], shape: tuple[int, ...]) -> jax.Array:
+    """Returns the array of this shape, given the blocks of each of its shards in turn."""
     own = [size // count for size, count in zip(shape, grid, strict=True)]
     return shards.joined(
         values.reshape(math.prod(grid), -1)[:, : math.prod(own)].reshape(-1, *own), grid
     )
 
 
+def padded_shape(x: Packed) -> tuple[int, ...]:
+    """Returns a shape that `x` could have been packed from, for when the real one is not known."""
+    *grid, blocks = x.bounds.shape
+    return (*grid[:-1], grid[-1] * blocks * BLOCK)
+
+
 @with_default_promotion
-def run_anywhere(fn: Callable[[Any], Any], tree: Any) -> Any:
-    """Returns `fn(tree)`, whatever mesh the arrays lie on.
+def run_anywhere(fn: Callable[..., Any], arrays: tuple[Any, ...], **static: Any) -> Any:
+    """Returns `fn(*arrays, **static)`, whatever mesh and memory the arrays lie in.
 
     Concrete arrays pass through the host, and the result is on the host. Under a trace with
     Explicit mesh axes, `fn` runs with Auto axes and its result is replicated.
     """
-    if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree)):
+    if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arrays)):
         with jax.set_mesh(None):
-            return jax.device_get(jax.jit(fn)(jax.tree.map(layout.on_host, tree)))
+            jitted = jax.jit(fn, static_argnames=tuple(static))
+            return jax.device_get(jitted(*jax.tree.map(layout.on_host, arrays), **static))
+    fn, arrays = functools.partial(fn, **static), host.fetched(arrays)
     if not jax.sharding.get_abstract_mesh().explicit_axes:
-        return fn(tree)
-    return jax.sharding.auto_axes(fn, out_sharding=jax.P())(tree)
+        return fn(*arrays)
+    return jax.sharding.auto_axes(fn, out_sharding=jax.P())(*arrays)
 
 
 def placed(x: Any, like: Any, source: Any = None, grid: tuple[int, ...] = ()) -> Any:
@@ -208,7 +246,8 @@ def placed(x: Any, like: Any, source: Any = None, grid: tuple[int, ...] = ()) ->
     """
     if isinstance(x, jax.core.Tracer):
         spec = shards.placement(like)
-        return shards.placed(x, spec) if any(spec) else x
+        x = shards.placed(host.fetched(x), spec) if any(spec) else x
+        return host.sent(x) if host.holds(like) else x
     sharding = None if isinstance(like, jax.core.Tracer) else getattr(like, "sharding", None)
     if not any(getattr(sharding, "spec", ())) and math.prod(grid) > 1:
         sharding = getattr(source, "sharding", sharding)

@@ -1,7 +1,8 @@
 """The part of a graph that one leaf needs, as a function of any rows of its arrays."""
 
 import functools
-from collections.abc import Hashable, Sequence
+import math
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from gradopt_jax.backend import ordering, tiles
 from gradopt_jax.chunking import low_bit
 from gradopt_jax.chunking.graph import Op, Value
-from gradopt_jax.chunking.low_bit import Packed, Role
+from gradopt_jax.chunking.low_bit import BLOCK, Kind, Packed
 
 
 class Target(NamedTuple):
@@ -20,16 +21,25 @@ class Target(NamedTuple):
 
     Attributes:
         spec: How it is sharded.
-        packed: If it is stored in few bits, its role.
+        packed: If it is stored in few bits, how. Its divisor is another output, by number.
         replaces: The input whose buffer it may take.
         is_state: It is stored for the next step. Otherwise it is used at once.
+        on_host: It is stored in the host's memory.
     """
 
     value: Value
     spec: P
-    packed: Role | None = None
+    packed: Kind | None = None
     replaces: Value | None = None
     is_state: bool = False
+    on_host: bool = False
+
+
+def kinds_among(targets: Mapping[int, Target]) -> list[Kind]:
+    """Returns the kinds of the packed `targets`, whose divisors are now counted among these."""
+    kinds = {i: x.packed for i, x in targets.items() if x.packed}
+    places = {number: i for i, number in enumerate(kinds)}
+    return [x._replace(divisor=places.get(x.divisor)) for x in kinds.values()]
 
 
 def needs(values: Sequence[Value]) -> tuple[list[Value], list[Op]]:
@@ -58,18 +68,25 @@ class Program:
         homes: For each target, the number of the source whose buffer it takes, or None.
     """
 
-    def __init__(self, targets: Sequence[Target], homes: Sequence[Value | None], bits: int) -> None:
-        self.targets, self.bits, self.spec = targets, bits, targets[0].spec
-        self.shape: tuple[int, ...] = targets[0].value.type.shape
-        sources, self.ops = needs([each.value for each in targets])
-        self.sources = list(dict.fromkeys([*sources, *filter(None, homes)]))
-        self.homes = [None if home is None else self.sources.index(home) for home in homes]
+    def __init__(self, group: dict[int, Target], homes: Sequence[Value | None], bits: int) -> None:
+        self.targets, self.bits, self._kinds = list(group.values()), bits, kinds_among(group)
+        self.shape: tuple[int, ...] = self.targets[0].value.type.shape
+        self.size, self.spec = math.prod(self.shape), self.targets[0].spec
+        pairs = [
+            (x.replaces, group[x.packed.divisor].replaces)
+            for x in self.targets
+            if x.packed and x.packed.divisor is not None
+        ]
+        sources, self.ops = needs([each.value for each in self.targets])
+        self.sources = list(dict.fromkeys([*sources, *filter(None, sum(pairs, tuple(homes)))]))
         number = {x: i for i, x in enumerate([*self.sources, *(op.outputs[0] for op in self.ops)])}
+        self.homes = [None if home is None else number[home] for home in homes]
+        self._divisors = {number[x]: number[divisor] for x, divisor in pairs if x and divisor}
         self._key: Hashable = (
-            (self.shape, self.spec, *self.homes),
+            (self.shape, self.spec, *self.homes, *self._kinds),
             tuple((x.large, x.type.dtype) for x in number),
             tuple((op.name, *op.params.items(), *map(number.get, op.inputs)) for op in self.ops),
-            tuple((number[x.value], x.packed) for x in targets),
+            tuple((number[x.value], bool(x.packed), x.on_host) for x in self.targets),
         )
 
     def __hash__(self) -> int:
@@ -77,6 +94,11 @@ class Program:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Program) and self._key == other._key
+
+    @functools.cached_property
+    def is_fresh(self) -> bool:
+        """Whether each target has one value throughout, as most state has at the start."""
+        return not any(x.large for x in self.sources) and all(x.name != "places" for x in self.ops)
 
     @functools.cached_property
     def is_direct(self) -> bool:
@@ -99,51 +121,85 @@ class Program:
         down, across = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (0, 1))
         offsets = down * shape[1] + across
         places = (first + offsets).astype(jnp.uint32)
-        roles = {i: target.packed for i, target in enumerate(self.targets) if target.packed}
+        rounded = [i for i, target in enumerate(self.targets) if target.packed]
 
-        def compute(inputs: Sequence[Any], fixed: Any = ()) -> tuple[list[Any], list[Any]]:
-            known = {
-                value: low_bit.unpack(x, self.bits).astype(value.type.dtype)
-                if isinstance(x, Packed)
-                else x
-                for value, x in zip(self.sources, inputs, strict=True)
-            }
+        old = {i: x for i, x in enumerate(inputs) if isinstance(x, Packed)}
+
+        def compute(fixed: Any = ()) -> tuple[list[Any], list[Any]]:
+            known = dict(zip(self.sources, inputs, strict=True))
+            wide: dict[int | None, jax.Array] = {}
+            for i in sorted(old, key=self._divisors.__contains__):
+                wide[i] = low_bit.unpack(old[i], self.bits, wide.get(self._divisors.get(i)))
+                known[self.sources[i]] = wide[i].astype(self.sources[i].type.dtype)
             known.update(fixed)
             for op in (op for op in self.ops if op.outputs[0] not in known):
                 known[op.outputs[0]] = op.on_rows(places, *(known[x] for x in op.inputs))
             results = [known[target.value] for target in self.targets]
-            return results, [
+            real = [
                 results[i] if size is None else jnp.where(offsets < size, results[i], 0)
-                for i in roles
+                for i in rounded
             ]
+            return results, low_bit.prepared(real, self._kinds)
 
-        results, real = compute(inputs)
-        scales = low_bit.measure(real, list(roles.values()))
-        if real and tiles.is_gpu():
-            # A GPU would store float32 values between finding the scales and rounding, and between
-            # the update and other state. Reading the old state through a barrier makes it compute
-            # them again instead.
-            old = {i: x for i, x in enumerate(inputs) if isinstance(x, Packed)}
-            old, scales = ordering.stored((old, scales))
-            results, real = compute([old.get(i, x) for i, x in enumerate(inputs)])
-            exact = [i for i, x in enumerate(self.targets) if x.is_state and not x.packed]
-            if exact:
-                old, given = ordering.stored((old, [results[i] for i in exact]))
-                fixed = {self.targets[i].value: x for i, x in zip(exact, given, strict=True)}
-                results, real = compute([old.get(i, x) for i, x in enumerate(inputs)], fixed)
-        packed = low_bit.quantize(real, list(roles.values()), self.bits, places + seed, scales)
-        return [dict(zip(roles, packed, strict=True)).get(i, x) for i, x in enumerate(results)]
+        def apart(fixed: Any = ()) -> list[Any]:
+            """The values to round, each from a reading of the old state that no other shares."""
+            found = []
+            for k in range(len(rounded)):
+                bounds = ordering.stored({i: x.bounds for i, x in old.items()})
+                old.update({i: x._replace(bounds=bounds[i]) for i, x in old.items()})
+                found.append(compute(fixed)[1][k])
+            return found
+
+        if old and rounded and tiles.is_gpu():
+            # A GPU stores a float32 value that several results need, even if they end up in one
+            # kernel. So each result reads the old state through a barrier of its own. That leaves
+            # two kernels: one measures the blocks, and one writes everything.
+            ends = low_bit.measure(apart(), self._kinds, apart())
+            old, ends = ordering.stored((old, ends))
+            results, fixed = compute()[0], {}
+            if exact := [i for i, x in enumerate(self.targets) if x.is_state and not x.packed]:
+                fixed = {self.targets[i].value: results[i] for i in exact}
+                fixed |= {
+                    self.sources[k]: inputs[k] for i in exact if (k := self.homes[i]) is not None
+                }
+                old, given = ordering.stored((old, list(fixed.values())))
+                fixed = dict(zip(fixed, given, strict=True))
+                results = compute(fixed)[0]
+            real = apart(fixed)
+        else:
+            (results, real), ends = compute(), None
+        packed = low_bit.quantize(real, self._kinds, self.bits, places + seed, ends)
+        return [dict(zip(rounded, packed, strict=True)).get(i, x) for i, x in enumerate(results)]
 
     def stored(self, results: Sequence[Any]) -> list[Any]:
-        """The results of `on_rows`, with their codes packed into the stored bytes.
+        """The results of `on_rows`, with their levels packed into the stored bytes.
 
         This is a separate step, because fused with `on_rows` it keeps the CPU from vectorising
         both.
         """
+        return [low_bit.pack(x, self.bits) if isinstance(x, Packed) else x for x in results]
 
-        def pack_codes(x: Any) -> Any:
-            return (
-                x._replace(codes=low_bit.pack(x.codes, self.bits)) if isinstance(x, Packed) else x
-            )
+    @functools.cached_property
+    def on_vectors(self) -> Callable[..., list[Any]]:
+        """`_on_vectors`, traced once for each length."""
+        return jax.jit(self._on_vectors, static_argnums=1)
 
-        return jax.tree.map(pack_codes, list(results), is_leaf=lambda x: isinstance(x, Packed))
+    def _on_vectors(
+        self, inputs: Sequence[Any], length: int, first: Any, seed: Any, size: Any
+    ) -> Any:
+        """`on_rows` for vectors of `length` values, and for `Packed` with one axis of blocks."""
+        shape = (-(-length // BLOCK), BLOCK) if self.bits else (1, length)
+
+        def rows(value: Value, x: Any) -> Any:
+            if isinstance(x, Packed):
+                return Packed(x.bounds[:, None], x.levels)
+            return x if not value.large else low_bit.blocks(x) if self.bits else x[None]
+
+        return self.on_rows(list(map(rows, self.sources, inputs)), shape, first, seed, size)
+
+    def vectors(self, results: Sequence[Any], length: int) -> list[Any]:
+        """Turns the results of `on_vectors` into vectors, or into their stored `Packed`."""
+        return [
+            Packed(x.bounds[:, 0], x.levels) if isinstance(x, Packed) else x.ravel()[:length]
+            for x in self.stored(results)
+        ]

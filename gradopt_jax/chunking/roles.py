@@ -7,13 +7,24 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gradopt_jax.chunking.graph import Graph, Op, Value
-from gradopt_jax.chunking.low_bit import Role
 
 _ROOTS = {"sqrt": 0.5, "rsqrt": -0.5, "cbrt": 1 / 3}
 _STEPS = {"sign", "lt", "le", "gt", "ge", "eq", "ne", "is_finite"}
 _WEIGHTS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "convert_element_type": (1,)}
 # One pass for a state, one for a state that is computed from it, and one to use that.
 _PASSES = 3
+
+
+class Role(NamedTuple):
+    """Whether an array takes its sign from the gradient, and which power of it it grows with."""
+
+    signed: bool = False
+    degree: float | None = None
+
+    def power_beside(self, divisor: "Role") -> int:
+        """Returns the `low_bit.Kind.power` that frees this array of the gradient's size, or 0."""
+        powers = {Role(False, 2): 1, Role(False, 1): 2}
+        return powers.get(divisor, 0) if self == Role(True, 1) else 0
 
 
 class _Facts(NamedTuple):

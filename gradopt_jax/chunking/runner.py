@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,15 +10,19 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec as P
 
-from gradopt_jax.backend import boxes, ordering
+from gradopt_jax.backend import boxes, host, ordering
 from gradopt_jax.checks import shapes
 from gradopt_jax.chunking import derivative, judge, low_bit, positions, roles, whole
 from gradopt_jax.chunking.evaluate import Slicing, evaluate
 from gradopt_jax.chunking.graph import Graph, Value
-from gradopt_jax.chunking.low_bit import LEAST_PACKED, Packed, Role
+from gradopt_jax.chunking.low_bit import LEAST_PACKED, Kind, Packed
 from gradopt_jax.chunking.program import Target
 from gradopt_jax.mesh import shards
 from gradopt_jax.mesh.state_specs import is_placeholder, map_params_refusal
+
+
+_FRESH_CHUNK = 2**24
+"""`init` works in slices of this size if `update` takes whole leaves."""
 
 
 class ChunkedState(NamedTuple):
@@ -31,6 +36,7 @@ class Runner:
     chunk_size: int | None
     bits: int | None
     param_specs: Any
+    on_host: bool
 
     def init(self, params: optax.Params) -> ChunkedState:
         specs = shards.specs_of("chunked", params, self.param_specs)
@@ -38,7 +44,9 @@ class Runner:
         step = jnp.zeros((), jnp.int32)
         if self.bits and is_placeholder(params):
             raise map_params_refusal("low-bit state")
-        if self.bits:
+        if self.on_host:
+            host.check_available("chunked")
+        if (self.bits or self.on_host) and not is_placeholder(params):
             leaves, structure = jax.tree.flatten(params)
             # Descriptions of arrays cannot be arguments, so they become zeros inside.
             arrays = [None if isinstance(x, jax.ShapeDtypeStruct) else x for x in leaves]
@@ -46,7 +54,7 @@ class Runner:
             def start(arrays: list[Any]) -> Any:
                 pairs = zip(arrays, leaves, strict=True)
                 filled = [jnp.zeros_like(like) if x is None else x for x, like in pairs]
-                return self._packed_init(structure.unflatten(filled))
+                return self._stored_init(structure.unflatten(filled))
 
             return ChunkedState(step, jax.jit(start)(arrays))
         self._rehearse(jax.eval_shape(self.inner.init, params), params)
@@ -59,7 +67,16 @@ class Runner:
     def _placed(self, x: Any, owner: tuple[str, P]) -> Any:
         """Shards a state leaf as `param_specs` says, even if its parameter is whole."""
         is_given = self.param_specs is not None and any(owner[1]) and not isinstance(x, Packed)
-        return shards.placed(x, owner[1]) if is_given else x
+        return shards.placed(x, owner[1]) if is_given and not host.holds(x) else x
+
+    def _is_hosted(self, like: Any) -> bool:
+        """Whether a state array of this shape belongs in the host's memory."""
+        return self.on_host and math.prod(jnp.shape(like)) >= LEAST_PACKED
+
+    def _homed(self, arrays: Sequence[Any], likes: Sequence[Any]) -> list[Any]:
+        """Moves each state array to the memory where it belongs, unless it is there already."""
+        pairs = zip(arrays, likes, strict=True)
+        return [host.sent(x) if self._is_hosted(like) else host.fetched(x) for x, like in pairs]
 
     def _widens(self, params: Any) -> bool:
         """Whether `inner` gets 16-bit parameters as float32.
@@ -74,8 +91,9 @@ class Runner:
         return self.inner.init(_widened(params) if self._widens(params) else params)
 
     def _large(self, params: Any) -> set[tuple[int, ...]]:
-        """The shapes of the parameters that are large enough to be sliced or packed."""
-        most = min(self.chunk_size or math.inf, LEAST_PACKED - 1 if self.bits else math.inf)
+        """The shapes of the parameters that are large enough to be sliced, packed or moved."""
+        is_stored = self.bits or self.on_host
+        most = min(self.chunk_size or math.inf, LEAST_PACKED - 1 if is_stored else math.inf)
         return {s for s in shapes.shapes_by_path(params).values() if math.prod(s) > most}
 
     def _trace(self, gradients: Any, state: Any, params: Any, extra: dict[str, Any]) -> Graph:
@@ -136,49 +154,62 @@ class Runner:
 
         return [owner(path, x) for path, x in jax.tree.leaves_with_path(state)]
 
-    def _packed_init(self, params: optax.Params) -> optax.OptState:
-        """`inner.init(params)`, where the large arrays that can be rounded are `Packed`."""
+    def _stored_init(self, params: optax.Params) -> optax.OptState:
+        """`inner.init(params)`, with its large arrays packed or on the host, as the settings say."""
         leaves, structure = jax.tree.flatten(params)
         graph = Graph(
             lambda *x: self._inner_init(structure.unflatten(x)), leaves, self._large(params)
         )
         exact = positions.holding_parameters(graph, graph.inputs)
         packed = [
-            _packable(x) and not is_copy for x, is_copy in zip(graph.outputs, exact, strict=True)
+            bool(self.bits) and _packable(x) and not is_copy
+            for x, is_copy in zip(graph.outputs, exact, strict=True)
         ]
-        if update := self._rehearse(graph.results, params):
+        signed, owners = [False] * len(packed), self._owners(graph.results, params)
+        if (update := self._rehearse(graph.results, params)) and self.bits:
             exact = positions.in_state(update, len(leaves))
             packed = [a and not b for a, b in zip(packed, exact, strict=True)]
-            paths = list(shapes.shapes_by_path(graph.results))
-            judge.check_rounding(roles.analyse(update, len(leaves), packed), paths, self.bits or 0)
+            analysis = roles.analyse(update, len(leaves), packed)
+            judge.check_rounding(analysis, list(shapes.shapes_by_path(graph.results)), self.bits)
+            signed = [x.signed for x in analysis.roles]
+        pairs = _divisors(graph.results, {i: signed[i] for i, x in enumerate(packed) if x})
+        # An array can only be stored relative to one of its own parameter.
+        is_paired = all(owners[i] == owners[divisor] for i, divisor in pairs.items())
         self._judge(graph, dict(zip(graph.inputs, shapes.shapes_by_path(params), strict=True)))
-        owners = self._owners(graph.results, params)
+        likes, step = jax.tree.leaves(graph.results), jnp.zeros((), jnp.int32)
         targets = [
-            Target(value, spec, Role() if is_packed else None)
-            for value, (_, spec), is_packed in zip(graph.outputs, owners, packed, strict=True)
-        ]
-        step = jnp.zeros((), jnp.int32)
-        if self.chunk_size or not graph.obstacle():
-            results = evaluate(
-                graph, leaves, targets, Slicing(self.chunk_size or 2**31, self.bits, step)
+            Target(
+                value,
+                owners[i][1],
+                Kind(signed[i] and is_paired) if packed[i] else None,
+                None,
+                True,
+                value.large and self._is_hosted(likes[i]),
             )
+            for i, value in enumerate(graph.outputs)
+        ]
+        if self.chunk_size or not graph.obstacle():
+            slicing = Slicing(self.chunk_size or _FRESH_CHUNK, self.bits, step)
+            results = evaluate(graph, leaves, targets, slicing)
         else:
             results = whole.evaluate(graph, leaves, targets, owners, self.bits or 0, step)
-        return jax.tree.structure(graph.results).unflatten(map(self._placed, results, owners))
+        results = self._homed(list(map(self._placed, results, owners)), likes)
+        return jax.tree.structure(graph.results).unflatten(results)
 
     def update(
         self, gradients: optax.Updates, state: ChunkedState, params: Any, extra: dict[str, Any]
     ) -> tuple[optax.Updates, ChunkedState]:
         step, model = optax.safe_increment(state.step), gradients if params is None else params
-        if not self.chunk_size and not self.bits:
-            updates, inner_state = self.inner.update(gradients, state.inner_state, params, **extra)
+        if not (self.chunk_size or self.bits or self.on_host):
+            inner_state = host.fetched(state.inner_state)
+            updates, inner_state = self.inner.update(gradients, inner_state, params, **extra)
             return updates, ChunkedState(step, inner_state)
         likes = jax.eval_shape(self._inner_init, model)
         owners, entries = (
             self._owners(likes, model),
             shapes.entries_for("chunked", likes, state.inner_state),
         )
-        stored = [boxes.as_record(Packed, x) for x in entries]
+        stored = self._homed([boxes.as_record(Packed, x) for x in entries], jax.tree.leaves(likes))
         described = jax.tree.structure(likes).unflatten(
             self._described(shapes.path_name(path), like, spec, x)
             for (path, like), (_, spec), x in zip(
@@ -199,9 +230,16 @@ class Runner:
             judge.check_none_rounded([name for name, *both in rows if all(both)])
 
         specs = shards.specs_of("chunked", gradients, self.param_specs) + [x for _, x in owners]
-        kept = [None] * n + [x if y else None for x, y in zip(analysis.roles, packed, strict=True)]
+        signed = {i: low_bit.is_signed(x) for i, x in enumerate(stored) if packed[i]}
+        kinds = {n + i: Kind(x) for i, x in signed.items()}
+        for i, divisor in _divisors(likes, signed).items():
+            power = analysis.roles[i].power_beside(analysis.roles[divisor])
+            kinds[n + i] = Kind(True, n + divisor, power)
+        hosted = [False] * n + list(map(self._is_hosted, jax.tree.leaves(likes)))
         targets = [
-            Target(value, specs[i], kept[i], graph.inputs[i], is_state=i >= n)
+            Target(
+                value, specs[i], kinds.get(i), graph.inputs[i], i >= n, hosted[i] and value.large
+            )
             if i < len(specs)
             else Target(value, P())
             for i, value in enumerate(graph.outputs)
@@ -219,9 +257,10 @@ class Runner:
             late = ordering.after(awaited, step) if self.bits else step
             return evaluate(graph, arguments, targets, Slicing(self.chunk_size, self.bits, late))
 
-        results = derivative.differentiable(run, graph, arguments, targets, self.bits or 0)
+        results = derivative.differentiable(run, graph, arguments, targets)
         results[:n] = map(_typed_like, results[:n], arguments)
-        results[n : n + len(entries)] = map(boxes.in_container_of, entries, results[n:])
+        new = self._homed(results[n : n + len(entries)], jax.tree.leaves(likes))
+        results[n : n + len(entries)] = map(boxes.in_container_of, entries, new)
         updates, inner_state = jax.tree.structure(graph.results).unflatten(results)
         return updates, ChunkedState(step, inner_state)
 
@@ -232,7 +271,7 @@ class Runner:
         plain = [i for i, x in enumerate(values[: len(packed)]) if _packable(x) and not packed[i]]
         if not (self.bits and plain):
             return
-        fresh = jax.tree.structure(likes).flatten_up_to(jax.eval_shape(self._packed_init, params))
+        fresh = jax.tree.structure(likes).flatten_up_to(jax.eval_shape(self._stored_init, params))
         for i in (i for i in plain if isinstance(fresh[i], Packed)):
             raise ValueError(
                 f'chunked: the state "{list(shapes.shapes_by_path(likes))[i]}" is not in few bits. '
@@ -241,10 +280,15 @@ class Runner:
 
     def _described(self, path: str, like: jax.ShapeDtypeStruct, spec: P, stored: Any) -> Any:
         """What `inner` is traced with for one stored leaf, if that has the right shape."""
-        if isinstance(stored, Packed):
+        if low_bit.is_packed(stored):
             size = math.prod(shards.local_shape(like.shape, spec))
-            found = stored.codes.shape
-            wanted = low_bit.layout(size, self.bits or 32, shards.grid(spec)).codes.shape
+            found = stored.levels.shape
+            wanted = low_bit.layout(size, self.bits or 32, Kind(), shards.grid(spec)).levels.shape
+        elif isinstance(stored, tuple | Mapping):
+            raise ValueError(
+                f'chunked: the state "{path}" is not an array of this optimizer. If an earlier '
+                "release saved it, convert it with gradopt_jax.migrate_state(state, tx.init(params))."
+            )
         else:
             found, wanted = jnp.shape(stored), like.shape
         if found != wanted:
@@ -254,9 +298,20 @@ class Runner:
                 "with this state_bits and this sharding, or convert it with unpack_state and "
                 "pack_state."
             )
-        if not isinstance(stored, Packed):
-            return stored
-        return like.update(manual_axis_type=jax.typeof(stored.codes).mat)
+        if isinstance(stored, Packed):
+            return like.update(manual_axis_type=jax.typeof(stored.levels).mat)
+        return (
+            jax.typeof(stored).update(memory_space=jax.memory.Space.Device)
+            if host.holds(stored)
+            else stored
+        )
+
+
+def _divisors(state: Any, signed: dict[int, bool]) -> dict[int, int]:
+    """`low_bit.divisors`, where the arrays of `state` go by their numbers."""
+    paths = [boxes.names(path) for path, _ in boxes.leaves_with_path(state)]
+    found = low_bit.divisors(paths, list(map(signed.get, range(len(paths)))))
+    return {i: divisor for i, divisor in enumerate(found) if divisor is not None}
 
 
 def _packable(value: Any) -> bool:

@@ -1,4 +1,4 @@
-"""`chunked`: any elementwise optimizer, slice by slice, with its state in few bits."""
+"""`chunked`: any elementwise optimizer, slice by slice, with its state in few bits or on the host."""
 
 import functools
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from typing import Any
 
 import optax
 
+from gradopt_jax.backend import host
 from gradopt_jax.backend.tracing import jit_arrays
 from gradopt_jax.checks import shapes
 from gradopt_jax.checks.arguments import check_integer, check_static_count, check_transformation
@@ -52,6 +53,7 @@ def chunked(
     chunk_size: int | None = 1_000_000,
     *,
     state_bits: int | None = None,
+    memory: str = "device",
     param_specs: Any = None,
 ) -> Chunked:
     """Runs `inner` on each large leaf slice by slice, in place.
@@ -67,9 +69,11 @@ def chunked(
         inner: Any Optax transformation that treats large leaves entry by entry.
         chunk_size: The most values in a slice, but with `state_bits` at least one block of 128.
             The stored state does not depend on it. With None, `inner` gets whole leaves, so that
-            Muon, LAMB and Adafactor can have low-bit state. A GPU never needs slices.
+            Muon, LAMB and Adafactor can have low-bit state. A GPU takes slices only from the host.
         state_bits: 8 or 4, to store the state in that many bits a value. `inner` then computes in
             float32. Leaves under 4,096 values, integers and copies of the parameters stay exact.
+        memory: With "host", the state of leaves with 4,096 values or more lies in the host's pinned
+            memory, and passes through the device a slice at a time. The stored tree is the same.
         param_specs: The parameters' PartitionSpecs, if they are sharded over Auto mesh axes. The
             state is sharded so even if the parameters are whole (ZeRO-1).
 
@@ -87,7 +91,9 @@ def chunked(
         check_static_count("chunked", "state_bits", state_bits, 0)
     if state_bits not in (None, 8, 4):
         raise ValueError(f"chunked: state_bits must be None, 8 or 4, but it is {state_bits!r}.")
-    runner = Runner(optax.with_extra_args_support(inner), chunk_size, state_bits, param_specs)
+    host.check_memory("chunked", memory)
+    inner = optax.with_extra_args_support(inner)
+    runner = Runner(inner, chunk_size, state_bits, param_specs, memory == "host")
     jitted = jit_arrays(runner.update)
 
     def update(

@@ -1,12 +1,12 @@
-"""Runs a `Program` on one shard: in slices, at once on a GPU, or as a kernel on a TPU.
+"""Runs a `Program` on shards that are on the device: in slices, at once, or as a TPU's kernel.
 
-All three give the same result. Large arguments and results have the shard's shape, or are `Packed`
-with one axis of blocks.
+All three give the same result. Large arguments and results have the shard's shape. A `Packed` has
+as many leading axes, which number the shards and here have length 1.
 """
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -41,32 +41,103 @@ def run(
 ) -> list[Any]:
     """The program's targets. `step` is not negative, and on the CPU the loop waits for it."""
     size, bits = math.prod(shape), program.bits
-    flat = [
-        x if isinstance(x, Packed) else x.reshape(-1 if value.large else ())
-        for value, x in zip(program.sources, arrays, strict=True)
-    ]
-
-    def shaped(results: Sequence[Any]) -> list[Any]:
-        return [x if isinstance(x, Packed) else x.reshape(shape) for x in results]
+    flat = list(map(_flat, program.sources, arrays))
 
     def at_once(length: int = size) -> list[Any]:
-        return _stored(program, _slices(program, flat, seed, 0, length), length)
+        real = length if length % BLOCK and bits else None
+        return program.vectors(program.on_vectors(flat, length, 0, seed, real), length)
+
+    def on_slice(arrays: list[Any], start: Any, length: int) -> list[Any]:
+        real = length if length % BLOCK and bits else None
+        return program.on_vectors(
+            _slices(program, arrays, start, length), length, start, seed, real
+        )
 
     def sliced() -> list[Any]:
-        likes = jax.eval_shape(at_once)
-        return shaped(_loop(program, flat, likes, _width(size, chunk_size, bits), size, step, seed))
+        width = _width(size, chunk_size, bits)
+        return [_shaped(x, shape) for x in _loop(program, on_slice, flat, width, size, step)]
 
-    if not any(x.large for x in program.sources) and all(x.packed for x in program.targets):
-        # A fresh state has one value throughout. XLA would pack it while compiling, slowly.
-        likes = [low_bit.layout(size, bits)] * len(program.targets)
-        return jax.tree.map(lambda x, like: jnp.broadcast_to(x, like.shape), at_once(BLOCK), likes)
+    if program.is_fresh and all(x.packed for x in program.targets):
+        # XLA would pack the whole array while compiling, slowly.
+        wide = lambda x: jnp.broadcast_to(x, (-(-size // BLOCK), *x.shape[1:]))  # noqa: E731
+        return [_shaped(x, shape) for x in jax.tree.map(wide, at_once(BLOCK))]
     # A GPU needs no slices: it fuses the work on a whole leaf, and stores nothing in between.
-    if tiles.is_gpu():
-        return shaped(at_once())
+    if tiles.is_gpu() or program.is_fresh:
+        return [_shaped(x, shape) for x in at_once()]
     if (view := kernel_view(program, shape)) is None:
         return sliced()
     alone = tiles.INTERPRET or jax.device_count() == 1
     return tiles.where_usable(sliced, lambda: _kernel(program, view, shape, seed, arrays), alone)
+
+
+def run_together(
+    program: Program,
+    shape: Shape,
+    chunk_size: int,
+    step: jax.Array,
+    seeds: Any,
+    columns: Sequence[Sequence[Any]],
+) -> list[list[Any]]:
+    """`run` for several like leaves, which are joined so that XLA compiles one loop for all.
+
+    Args:
+        columns: For each source, its array for each leaf, or one scalar that serves them all.
+    """
+    size, count = math.prod(shape), len(seeds)
+    slices = 1 if tiles.is_gpu() else -(-size // _width(size, chunk_size, program.bits))
+    width = -(-size // (slices * BLOCK)) * BLOCK
+    period, real = slices * width, size if size % (slices * BLOCK) else None
+
+    def joined(value: Value, column: Sequence[Any]) -> Any:
+        def join(*parts: jax.Array) -> jax.Array:
+            gap = period // (BLOCK if isinstance(column[0], Packed) else 1) - len(parts[0])
+            padding = [(0, gap), *[(0, 0)] * (parts[0].ndim - 1)]
+            parts = tuple(jnp.pad(x, padding) if gap else x for x in parts)
+            # With one more row, which waits for `step`, the CPU holds one batch at a time.
+            late = [jnp.full((1, *parts[0].shape[1:]), step, parts[0].dtype)]
+            return jnp.stack(parts) if tiles.is_gpu() else jnp.concatenate([*parts, *late])
+
+        flat = [_flat(value, x) for x in column]
+        return jax.tree.map(join, *flat) if value.large else jnp.stack(flat)
+
+    def on_leaf(leaf: jax.Array, arrays: Sequence[Any], first: Any) -> list[Any]:
+        pairs = zip(program.sources, arrays, strict=True)
+        own = [x if value.large else x[leaf if len(x) > 1 else 0] for value, x in pairs]
+        return program.on_vectors(own, width, first, seeds[leaf], real and real - first)
+
+    def on_slice(arrays: list[Any], start: Any, _: int) -> list[Any]:
+        leaf, first = lax.div(start, jnp.int32(period)), lax.rem(start, jnp.int32(period))
+        return on_leaf(leaf, _slices(program, arrays, start, width), first)
+
+    flat = list(map(joined, program.sources, columns))
+    if tiles.is_gpu():
+        stacked = [0 if value.large else None for value in program.sources]
+        at_once = lambda leaf, arrays: program.vectors(on_leaf(leaf, arrays, 0), width)  # noqa: E731
+        results = jax.vmap(at_once, (0, stacked))(jnp.arange(count), flat)
+        results = jax.tree.map(lambda x: lax.collapse(x, 0, 2), results)
+    else:
+        results = _loop(program, on_slice, flat, width, count * period, step)
+
+    @jax.jit
+    def part(results: list[Any], start: jax.Array, block: jax.Array) -> list[Any]:
+        return [_shaped(_slice(x, start, size, block), shape) for x in results]
+
+    offsets = [at // unit for at in range(0, count * period, period) for unit in (1, BLOCK)]
+    offsets = ordering.hidden(offsets, step)
+    return [part(results, *offsets[2 * i : 2 * i + 2]) for i in range(count)]
+
+
+def _flat(value: Value, x: Any) -> Any:
+    if isinstance(x, Packed):
+        return Packed(x.bounds.ravel(), x.levels.reshape(x.levels.shape[-2:]))
+    return x.reshape(-1 if value.large else ())
+
+
+def _shaped(x: Any, shape: Shape) -> Any:
+    """Undoes `_flat` for a large array."""
+    if isinstance(x, Packed):
+        return Packed(*(part.reshape((1,) * len(shape) + part.shape) for part in x))
+    return x.reshape(shape)
 
 
 def _width(size: int, chunk_size: int, bits: int) -> int:
@@ -78,42 +149,40 @@ def _width(size: int, chunk_size: int, bits: int) -> int:
     return next(even, width)
 
 
-def _slices(program: Program, flat: Sequence[Any], seed: Any, start: Any, length: int) -> list[Any]:
-    """`Program.on_rows` of the values from `start` on."""
+def _block(start: Any) -> jax.Array:
+    """Returns `start // BLOCK` in one operation, where `//` takes ten."""
+    return lax.div(jnp.int32(start), jnp.int32(BLOCK))
+
+
+def _slice(x: Any, start: Any, length: int, block: Any) -> Any:
     take = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
-    shape = (-(-length // BLOCK), BLOCK) if program.bits else (1, length)
+    if isinstance(x, Packed):
+        return Packed(*(take(part, block, -(-length // BLOCK)) for part in x))
+    return take(x, start, length)
+
+
+def _slices(program: Program, flat: Sequence[Any], start: Any, length: int) -> list[Any]:
+    """Returns the sources' values from `start` on, in their own dtypes."""
 
     def read(value: Value, x: Any) -> Any:
-        if isinstance(x, Packed):
-            codes, scales = (take(part, start // BLOCK, shape[0]) for part in x)
-            return Packed(codes, scales[:, None])
-        if not value.large:
-            return x
-        values = take(x, start, length).view(value.type.dtype)
-        return low_bit.blocks(values) if program.bits else values[None]
+        x = _slice(x, start, length, _block(start)) if value.large else x
+        return x if isinstance(x, Packed) else x.view(value.type.dtype)
 
-    inputs = [read(value, x) for value, x in zip(program.sources, flat, strict=True)]
-    return program.on_rows(inputs, shape, start, seed, length if length % shape[1] else None)
-
-
-def _stored(program: Program, results: Sequence[Any], length: int) -> list[Any]:
-    """Turns the results of `_slices` into vectors of `length` values, or their stored `Packed`."""
-    return [
-        Packed(x.codes, x.scales[:, 0]) if isinstance(x, Packed) else x.ravel()[:length]
-        for x in program.stored(results)
-    ]
+    return list(map(read, program.sources, flat))
 
 
 def _loop(
     program: Program,
+    on_slice: Callable[[list[Any], Any, int], list[Any]],
     flat: list[Any],
-    likes: list[Any],
     width: int,
     size: int,
     step: jax.Array,
-    seed: Any,
 ) -> list[Any]:
     """Writes each target, slice by slice, into the buffer that it replaces."""
+    length = min(width, size)
+    likes = jax.eval_shape(lambda at: program.vectors(on_slice(flat, at, length), length), step)
+    likes = [_lengthened(x, size) for x in likes]
     pairs = zip(program.homes, likes, strict=True)
     buffers = [
         axes.zeros(x) if i is None else axes.at_least_as_varying(flat[i], x) for i, x in pairs
@@ -122,10 +191,10 @@ def _loop(
     def advance(buffers: list[Any], start: Any, length: int) -> list[Any]:
         homes = dict(zip(program.homes, buffers, strict=True))
         current = [homes.get(i, x) for i, x in enumerate(flat)]
-        compute = jax.jit(functools.partial(_slices, program, current, seed, start, length))
+        compute = jax.jit(functools.partial(on_slice, current, start, length))
         blank = lambda: axes.zeros(jax.eval_shape(compute))  # noqa: E731
         pieces = compute() if program.is_direct else ordering.unfused(compute, blank, step)
-        pairs = zip(buffers, _as_words(_stored(program, pieces, length)), strict=True)
+        pairs = zip(buffers, _as_words(program.vectors(pieces, length)), strict=True)
         return [_write(x, piece, start) for x, piece in pairs]
 
     buffers, (count, rest) = _as_words(buffers), divmod(size, width)
@@ -137,13 +206,20 @@ def _loop(
     return jax.tree.map(lambda x, like: x.view(like.dtype), buffers, likes)
 
 
+def _lengthened(like: Any, size: int) -> Any:
+    """Returns the type of a result for `size` values, given that of a slice."""
+    if isinstance(like, Packed):
+        return Packed(*(x.update(shape=(-(-size // BLOCK), *x.shape[1:])) for x in like))
+    return like.update(shape=(size,))
+
+
 def _as_words(tree: Any) -> Any:
     """Views 16-bit arrays as uint16. To write a slice of such floats, the CPU converts them all."""
     return jax.tree.map(lambda x: x.view(jnp.uint16) if x.dtype.itemsize == 2 else x, tree)
 
 
 def _write(buffer: Any, piece: Any, start: Any) -> Any:
-    at = start // BLOCK if isinstance(buffer, Packed) else start
+    at = _block(start) if isinstance(buffer, Packed) else start
     put = functools.partial(lax.dynamic_update_slice_in_dim, allow_negative_indices=False)
     return jax.tree.map(lambda x, new: put(x, new, at, 0), buffer, piece)
 
@@ -167,7 +243,8 @@ def _kernel(
     """Runs `program` on a shard as one TPU kernel, in which targets overwrite what they replace."""
     size, tile = math.prod(shape), (view.rows, BLOCK)
     pairs = list(enumerate(zip(program.sources, arrays, strict=True)))
-    packed = {i: Packed(x.codes, x.scales[:, None]) for i, (_, x) in pairs if isinstance(x, Packed)}
+    packed = {i: _flat(value, x) for i, (value, x) in pairs if isinstance(x, Packed)}
+    packed = {i: Packed(x.bounds[:, None], x.levels) for i, x in packed.items()}
     scalars = {i: x.reshape(()) for i, (value, x) in pairs if not value.large}
     matrices = {
         i: low_bit.blocks(x.ravel()) if view.joined else x.reshape(view.shape)
@@ -190,5 +267,5 @@ def _kernel(
     }
     wide, rows = tile_update.run(on_tile, view, homes, matrices, packed, (scalars, seed))
     results = {i: x.ravel()[:size].reshape(shape) for i, x in wide.items()}
-    results |= {i: Packed(x.codes, x.scales[:, 0]) for i, x in rows.items()}
+    results |= {i: _shaped(Packed(x.bounds[:, 0], x.levels), shape) for i, x in rows.items()}
     return [results[i] for i in range(len(results))]

@@ -9,10 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
+from gradopt_jax.backend import host
 from gradopt_jax.chunking import low_bit
 from gradopt_jax.chunking.graph import Graph
 from gradopt_jax.chunking.low_bit import Packed
-from gradopt_jax.chunking.program import Target
+from gradopt_jax.chunking.program import Target, kinds_among
 from gradopt_jax.codecs import noise
 from gradopt_jax.mesh import layout, shards
 
@@ -26,20 +27,17 @@ def evaluate(
     step: jax.Array,
 ) -> list[Any]:
     """The outputs of `graph`, each leaf at once. `owners` says which targets share a parameter."""
-    specs = {x.replaces: x.spec for x in targets}
-    given = [
-        unpacked(x, value.type, specs[value], bits) if isinstance(x, Packed) else x
-        for value, x in zip(graph.inputs, arguments, strict=True)
-    ]
-    results, groups = graph.run(given), collections.defaultdict(list)
+    results, groups = graph.run(unpacked(graph, arguments, targets)), collections.defaultdict(dict)
     for i, (target, owner) in enumerate(zip(targets, owners, strict=True)):
         if target.packed:
-            groups[owner].append(i)
-    for number, members in enumerate(groups.values()):
-        roles: Any = tuple(targets[i].packed for i in members)
+            divisor = target.packed.divisor
+            groups[owner if divisor is None else owners[divisor]][i] = target
+    for number, group in enumerate(groups.values()):
         seed = noise.fold_in(noise.fold_in(jnp.uint32(0), step), number)
-        packed = _packed([results[i] for i in members], seed, roles, targets[members[0]].spec, bits)
-        for i, x in zip(members, packed, strict=True):
+        spec, kinds = targets[min(group)].spec, tuple(kinds_among(group))
+        for i, x in zip(
+            group, _packed([results[i] for i in group], seed, kinds, spec, bits), strict=True
+        ):
             results[i] = x
     return results
 
@@ -53,35 +51,40 @@ def _by_shard(fn: Callable[..., Any], spec: P, tree: Any, *shared: Any) -> Any:
     )
 
 
-def unpacked(packed: Packed, like: Any, spec: P, bits: int) -> jax.Array:
-    """The array that `packed` stands for, with the shape and dtype of `like`.
+def unpacked(graph: Graph, arguments: Sequence[Any], targets: Sequence[Target]) -> list[Any]:
+    """Returns the graph's `arguments` on the device, with the array that each `Packed` stands for.
 
     Each device unpacks its own shard, whereas `packing.unpacked` works on all shards together.
     """
-    shape = shards.local_shape(like.shape, spec)
+    found = host.fetched(list(arguments))
+    packed = {i: x for i, x in enumerate(found) if isinstance(x, Packed)}
+    for i, x in packed.items():
+        like, target = graph.inputs[i].type, targets[i]
+        divisor = packed.get(target.packed and target.packed.divisor)
+        found[i] = _unpacked(x, divisor, like.shape, target.spec).astype(like.dtype)
+    return found
 
-    def one(x: Packed) -> jax.Array:
-        rows = Packed(x.codes.reshape(x.codes.shape[-2:]), x.scales.reshape(-1, 1))
-        return (
-            low_bit.unpack(rows, bits).ravel()[: math.prod(shape)].reshape(shape).astype(like.dtype)
-        )
 
-    return _by_shard(one, spec, packed)
+@jax.jit(static_argnums=(2, 3))
+def _unpacked(x: Packed, divisor: Packed | None, shape: Any, spec: P) -> jax.Array:
+    own = shards.local_shape(shape, spec)
+    return _by_shard(
+        lambda pair: low_bit.values(*pair).ravel()[: math.prod(own)].reshape(own),
+        spec,
+        (x, divisor),
+    )
 
 
 @jax.jit(static_argnums=(2, 3, 4))
 def _packed(
-    arrays: list[jax.Array], seed: jax.Array, roles: Any, spec: P, bits: int
+    arrays: list[jax.Array], seed: jax.Array, kinds: Any, spec: P, bits: int
 ) -> list[Packed]:
-    """Packs the state arrays of one parameter during a step, each device its own shard.
-
-    The arrays are rounded at random and together, by their `roles`. `packing.packed` differs: it
-    converts one array of unknown role, and does not round at random.
-    """
+    """Packs the state arrays of one parameter during a step, each device its own shard."""
 
     def one(arrays: list[jax.Array], seed: jax.Array) -> list[Packed]:
         rows, lead = [low_bit.blocks(x.ravel()) for x in arrays], (None,) * len(spec)
-        quantized = low_bit.quantize(rows, roles, bits, seed + noise.places(rows[0]))
-        return [Packed(low_bit.pack(x.codes, bits)[lead], x.scales[:, 0][lead]) for x in quantized]
+        places = seed + noise.places(rows[0])
+        found = low_bit.quantize(low_bit.prepared(rows, kinds), kinds, bits, places)
+        return [Packed(x.bounds[:, 0][lead], low_bit.pack(x, bits).levels[lead]) for x in found]
 
     return _by_shard(one, spec, arrays, seed)

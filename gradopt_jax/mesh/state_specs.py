@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
-from gradopt_jax.backend import boxes
+from gradopt_jax.backend import boxes, host
 from gradopt_jax.mesh import axes, layout, shards
 from gradopt_jax.mesh.axes import AxisName
 
@@ -45,6 +45,43 @@ def state_specs(state: Any, axis_name: AxisName, *, param_specs: Any = None) -> 
         return P(*entries)
 
     return jax.tree.structure(state).unflatten(spec(*x) for x in boxes.leaves_with_path(state))
+
+
+def state_shardings(
+    tx: Any, params: Any, axis_name: AxisName = None, *, param_specs: Any = None
+) -> Any:
+    """Returns the shardings of `tx.init(params)`, which also say what lies in the host's memory.
+
+    With `memory="host"`, use them in place of `state_specs` for `in_shardings`, `out_shardings`
+    and checkpoints. A PartitionSpec, or a shape from `jax.eval_shape`, stands for the device.
+
+    Args:
+        tx: The optimizer. Nothing is allocated.
+        params: The parameters, or their `jax.ShapeDtypeStruct`s.
+        axis_name: The replica axis, if the state has per-replica arrays.
+        param_specs: As for `state_specs`.
+
+    Examples:
+        >>> tx = gx.chunked(optax.sgd(0.1, momentum=0.9), memory="host")
+        >>> gx.state_shardings(tx, jnp.zeros((64, 64))).inner_state[0].trace.memory_kind
+        'pinned_host'
+    """
+    traced, state = jax.make_jaxpr(tx.init, return_shape=True)(params)
+    specs, structure = jax.tree.flatten(state_specs(state, axis_name, param_specs=param_specs))
+    placed = (getattr(x, "sharding", None) for x in jax.tree.leaves(params))
+    first = next(placed, None) or jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
+    mesh = getattr(first, "mesh", None)
+    mesh = mesh if isinstance(mesh, jax.sharding.Mesh) else jax.sharding.get_mesh()
+
+    def sharding(spec: P, like: Any) -> jax.sharding.Sharding:
+        kind = host.KIND if like.memory_space == jax.memory.Space.Host else "device"
+        return (
+            first.with_memory_kind(kind)
+            if mesh.empty
+            else jax.NamedSharding(mesh, spec, memory_kind=kind)
+        )
+
+    return structure.unflatten(map(sharding, specs, traced.out_avals))
 
 
 def _of_parameter(names: Names, shape: Sequence[int], given: dict[Names, Any]) -> Any:

@@ -9,6 +9,7 @@ import numpy as np
 from gradopt_jax.backend import boxes
 from gradopt_jax.checks.arguments import check_integer
 from gradopt_jax.chunking import low_bit, packing
+from gradopt_jax.chunking.low_bit import Packed
 from gradopt_jax.mesh import layout
 from gradopt_jax.replicas.reduction import Progress
 
@@ -53,17 +54,19 @@ def resize_state(state: Any, num_replicas: int) -> Any:
             each = x.sum(0, np.complex128 if jnp.iscomplexobj(x) else np.float64) / count
         return np.stack([np.asarray(each).astype(x.dtype)] * num_replicas)
 
+    packed = packing.records(state)
+    others = (None if i is None else packed[i] for i in packing.divisors(state))
+
     def resize_unit(path: tuple[Any, ...], node: Any) -> Any:
-        leaves = jax.tree.leaves(node)
+        leaves, is_packed = jax.tree.leaves(node), low_bit.is_packed(node)
+        divisor = next(others) if is_packed else None
         changes = leaves and layout.is_per_replica(path) and layout.is_array(leaves[0])
         if not (_is_unit(node) and changes and len(leaves[0]) != num_replicas):
             return jax.tree.map(lambda x: resize(path, x), node)
-        kind, mean = (
-            (low_bit.Packed, _packed_mean)
-            if packing.is_packed(node)
-            else (Progress, _mean_progress)
-        )
-        averaged = mean(boxes.as_record(kind, node))
+        if is_packed:
+            averaged = packing.run_anywhere(_packed_mean, (boxes.as_record(Packed, node), divisor))
+        else:
+            averaged = _mean_progress(boxes.as_record(Progress, node))
         return boxes.in_container_of(
             node, jax.tree.map(lambda x: np.stack([x] * num_replicas), averaged)
         )
@@ -73,7 +76,7 @@ def resize_state(state: Any, num_replicas: int) -> Any:
 
 def _is_unit(node: Any) -> bool:
     """Whether a node is low-bit state or a `Progress`, whose arrays must be averaged together."""
-    return packing.is_packed(node) or isinstance(boxes.as_record(Progress, node), Progress)
+    return low_bit.is_packed(node) or isinstance(boxes.as_record(Progress, node), Progress)
 
 
 def _mean_progress(old: Progress) -> Progress:
@@ -87,13 +90,9 @@ def _mean_progress(old: Progress) -> Progress:
     )
 
 
-def _packed_mean(old: low_bit.Packed) -> low_bit.Packed:
+def _packed_mean(old: Packed, divisor: Packed | None) -> Packed:
     """Unpacks the replicas' low-bit state, averages the values, and packs the mean."""
-    (replicas, *grid, blocks), bits = old.scales.shape, 8 * old.codes.shape[-1] // low_bit.BLOCK
-    # Any shape will do that gives each shard its own blocks.
-    shape = (replicas, *grid[:-1], grid[-1] * blocks * low_bit.BLOCK)
-
-    def mean(x: low_bit.Packed) -> low_bit.Packed:
-        return packing.packed((packing.unpacked(x, shape) / replicas).sum(0), tuple(grid), bits)
-
-    return packing.run_anywhere(mean, old)
+    (replicas, *grid, _), shape = old.bounds.shape, packing.padded_shape(old)
+    own = packing.unpacked(old, divisor, shape), divisor and packing.unpacked(divisor, None, shape)
+    means = jax.tree.map(lambda x: (x / replicas).sum(0), own)
+    return packing.packed(*means, tuple(grid), **packing.coding(old))

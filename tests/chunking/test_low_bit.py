@@ -17,10 +17,8 @@ SHAPES = {"w": (67, 71), "b": (9,)}
 
 def round_trip(x, bits, seed=0):
     rows = low_bit.blocks(jnp.asarray(x))
-    ((codes, scales),) = low_bit.quantize([rows], [low_bit.Role()], bits, noise.places(rows) + seed)
-    return np.ravel(low_bit.unpack(low_bit.Packed(low_bit.pack(codes, bits), scales), bits))[
-        : x.size
-    ]
+    (packed,) = low_bit.quantize([rows], [low_bit.Kind()], bits, noise.places(rows) + seed)
+    return np.ravel(low_bit.unpack(low_bit.pack(packed, bits), bits))[: x.size]
 
 
 def run(tx, params, state, steps):
@@ -71,7 +69,7 @@ def test_adam_stays_near_its_exact_path_under_any_chunk_size(case, dtype):
     exact = run(adam, wide, adam.init(wide), range(8))[0]["w"]
     assert np.linalg.norm(params["w"] - exact) < tolerance * np.linalg.norm(exact)
     assert params["w"].dtype == dtype and state.inner_state[0].count == 8
-    assert state.inner_state[0].nu["w"].codes.nbytes == 38 * 16 * bits
+    assert state.inner_state[0].nu["w"].levels.nbytes == 38 * 16 * bits
     assert state.inner_state[0].nu["b"].dtype == jnp.float32
 
 
@@ -95,7 +93,7 @@ def average_of_parameters():
 def test_state_that_holds_parameters_stays_exact(inner, packed, exact):
     tx, params = gx.chunked(inner, state_bits=8), normal(SHAPES)
     leaves = jax.tree.leaves(run(tx, params, tx.init(params), range(1))[1])
-    assert sum(x.dtype == jnp.uint8 for x in leaves) == packed
+    assert sum(x.dtype.itemsize == 1 for x in leaves) == packed
     assert sum(x.shape == SHAPES["w"] for x in leaves) == exact
 
 
@@ -151,7 +149,7 @@ def test_an_average_of_the_parameters_is_exact_however_it_is_spelt(size):
         optax.chain(optax.sgd(0.1), injected),
     ):
         state = gx.chunked(inner, size, state_bits=8).init(normal((4096,)))
-        assert not any(x.dtype == jnp.uint8 for x in jax.tree.leaves(state))
+        assert not any(x.dtype.itemsize == 1 for x in jax.tree.leaves(state))
 
 
 @pytest.mark.versions

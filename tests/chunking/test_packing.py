@@ -51,7 +51,7 @@ def test_a_state_moves_to_another_mesh():
         moved = gx.pack_state(gx.unpack_state(state, new), tx.init(new))
         found = jax.jit(tx.update)(new, moved, new)[1]
         assert_close(gx.unpack_state(found, new)[0].mu["w"], 0.19 * PARAMS["w"], 0.02)
-    assert moved.inner_state[0].mu["w"].codes.sharding.shard_shape((1, 2, 29, 128))[1] == 1
+    assert moved.inner_state[0].mu["w"].levels.sharding.shard_shape((1, 2, 29, 128))[1] == 1
 
 
 @pytest.mark.versions

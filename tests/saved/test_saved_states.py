@@ -2,6 +2,8 @@
 
 import collections
 import io
+import pickle
+import re
 
 import jax
 import numpy as np
@@ -25,6 +27,9 @@ ROUNDED = {
     "diloco_codec": 0.3,
     "stochastic": 0.6,
 }
+# In these cases the second moment of "w" moves to the nearest of today's levels.
+REPACKED = dict.fromkeys(["chunked_8", "diloco_low_bit", "whole_leaves", "average"], 0.002)
+REPACKED |= dict.fromkeys(["compensated", "chunked_4", "sharded_low_bit"], 0.01)
 
 
 def marked(path):
@@ -49,6 +54,10 @@ def is_residual(path):
     return "residual['w']" in jax.tree_util.keystr(path)
 
 
+def is_low_bit(node):
+    return isinstance(node, dict) and "codes" in node
+
+
 def pending(state):
     (residual,) = (x for path, x in jax.tree.leaves_with_path(state) if is_residual(path))
     return np.asarray(residual).reshape(-1, *residual.shape[-2:]).sum(0)
@@ -59,14 +68,14 @@ def test_a_saved_state_opens_whole_and_goes_on(sample):
     state, fresh, step = opened(sample)
     assert types(state) == types(fresh)
     kept = {np.asarray(x).tobytes() for x in jax.tree.leaves(state)}
-    saved = jax.tree.leaves(serialization.msgpack_restore(content))
-    assert sum(x.tobytes() not in kept for x in saved) == 2 * (name == "average")
+    saved = serialization.msgpack_restore(content)
+    assert all(is_low_bit(x) or x.tobytes() in kept for x in jax.tree.leaves(saved, is_low_bit))
     # A plain restore is refused, or else right.
     try:
         unmigrated = serialization.from_bytes(fresh, content)
         jax.eval_shape(lambda x: step(x, 3), unmigrated)
     except ValueError as error:
-        assert "recent_sizes" in str(error) or "migrate_state" in str(error)
+        assert re.search("recent_sizes|migrate_state|codes", str(error))
     else:
         assert_same(unmigrated, state)
 
@@ -83,6 +92,9 @@ def test_a_saved_state_opens_whole_and_goes_on(sample):
             sent = expected[f"next['{leaf}']"]
             kept = np.sum(sent**2) / (np.sum(sent**2) + np.sum((np.asarray(residual) / 0.5) ** 2))
             sent *= 1 + 0.85 * 0.5 * (1 - kept) / kept
+    if name in REPACKED:
+        now, then = np.float32(found.pop("next['w']")), np.float32(expected.pop("next['w']"))
+        assert np.linalg.norm(now - then) < REPACKED[name] * np.linalg.norm(then)
     if name in ROUNDED:
         now, then = found.pop("next['w']"), expected.pop("next['w']")
         assert np.linalg.norm(now - then) < ROUNDED[name] * np.linalg.norm(then)
@@ -95,6 +107,39 @@ def test_a_saved_state_opens_whole_and_goes_on(sample):
         assert np.abs(pending(state)).max() > 1e-3
         assert_close(more + pending(after) - pending(after_without), pending(state))
     assert_close(found, expected, 1e-4)
+
+
+def old_values(codes, scales):
+    """Low-bit state of formats 1 and 2, read in NumPy."""
+    if top := 15 * (codes.shape[-1] == 64):
+        codes = np.concatenate([codes & 15, codes >> 4], -1)
+    top, codes, scales = top or 255, np.float64(codes), scales[..., None]
+    share = (codes - top // 2) / (top // 2)
+    return np.where(scales < 0, -scales * share * abs(share), scales * (codes / top) ** 4).ravel()
+
+
+@pytest.mark.parametrize(("name", "factor"), [("chunked_8", 1.05), ("chunked_4", 1.5)])
+@pytest.mark.parametrize("folder", ["format_1", "format_2"])
+def test_old_low_bit_state_keeps_its_values_and_is_never_misread(folder, name, factor):
+    sample, params = cases.FOLDER / folder / f"{name}.npz", {"w": np.zeros((64, 65))}
+    state, fresh, step = opened(sample)
+    saved = serialization.msgpack_restore(cases.sample(sample)[0])["inner_state"]["0"]
+    mu, nu = (old_values(**saved[key]["w"])[: 64 * 65].reshape(64, 65) for key in ("mu", "nu"))
+    found = gx.unpack_state(state, params)[0]
+    np.testing.assert_allclose(found.mu["w"], mu, rtol=1e-5)
+    assert np.all(found.nu["w"] <= factor * nu) and np.all(nu <= factor * found.nu["w"])
+
+    # A pickle, or a list of leaves, fills today's fields by position.
+    def by_position(key):
+        packed = type(getattr(fresh.inner_state[0], key)["w"])
+        old = packed(saved[key]["w"]["codes"], saved[key]["w"]["scales"])
+        return getattr(state.inner_state[0], key) | {"w": old}
+
+    adam = state.inner_state[0]._replace(mu=by_position("mu"), nu=by_position("nu"))
+    old = state._replace(inner_state=(adam, state.inner_state[1]))
+    with pytest.raises(ValueError, match="migrate_state"):
+        step(old, 3)
+    assert_same(gx.migrate_state(io.BytesIO(pickle.dumps(old)), fresh), state)
 
 
 def as_in_format_2(node):

@@ -1,0 +1,47 @@
+"""Arrays in the host's pinned memory, which an accelerator reads and writes over its bus."""
+
+from typing import Any, TypeVar
+
+import jax
+
+from gradopt_jax.backend import tiles
+
+Tree = TypeVar("Tree")
+KIND = "pinned_host"
+
+
+def check_memory(owner: str, memory: Any) -> None:
+    """Raises unless `memory` is "device", or "host" on a platform that has pinned memory."""
+    if not isinstance(memory, str) or memory not in ("device", "host"):
+        raise ValueError(f'{owner}: memory must be "device" or "host", but it is {memory!r}.')
+
+
+def check_available(owner: str) -> None:
+    device = jax.local_devices()[0]
+    if KIND not in (x.kind for x in device.addressable_memories()):
+        raise ValueError(
+            f'{owner}: memory="host" needs pinned host memory, which JAX does not have for '
+            f'{device.device_kind}. Use memory="device", with state_bits to make the state small.'
+        )
+
+
+def is_remote() -> bool:
+    """Whether the host's memory lies beyond a bus. A CPU computes on it as on its own."""
+    return tiles.device_kind() != "cpu"
+
+
+def holds(x: Any) -> bool:
+    """Whether the array `x` is in the host's memory."""
+    return isinstance(x, jax.Array) and jax.typeof(x).memory_space == jax.memory.Space.Host
+
+
+def fetched(tree: Tree) -> Tree:
+    """Returns `tree` on the device."""
+    return jax.tree.map(
+        lambda x: jax.device_put(x, jax.memory.Space.Device) if holds(x) else x, tree
+    )
+
+
+def sent(tree: Tree) -> Tree:
+    """Returns `tree` on the host. XLA would take an array that is there already on a round trip."""
+    return jax.tree.map(lambda x: x if holds(x) else jax.device_put(x, jax.memory.Space.Host), tree)
