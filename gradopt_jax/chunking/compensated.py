@@ -105,9 +105,10 @@ def compensated(
             structure.flatten_up_to(changes),
             optax.safe_increment(state.compensated_step),
         )
-        seeds = noise.words(noise.fold_in(jnp.uint32(1), step), max(len(leaves), 1))
+        # All leaves take the same seed, so that `chunked` can join them.
+        seed = noise.fold_in(jnp.uint32(1), step)
         for i in narrow:
-            target, corrections[i] = _split(sums[i] + updates[i], seeds[i], leaves[i].dtype, bits)
+            target, corrections[i] = _split(sums[i] + updates[i], seed, leaves[i].dtype, bits)
             jump = target.astype(jnp.float32) - jnp.asarray(leaves[i], jnp.float32)
             jump = derivatives.as_if(_wide, jump, updates[i])
             # In 16 bits a jump is exact unless it is larger than the value that it lands on.

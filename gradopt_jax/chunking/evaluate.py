@@ -2,7 +2,8 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,17 +12,13 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import host, ordering, tiles
-from gradopt_jax.chunking import stream, walks
+from gradopt_jax.backend.pieces import Shape
+from gradopt_jax.chunking import batches, stream, walks
 from gradopt_jax.chunking.graph import Graph, Value
 from gradopt_jax.chunking.low_bit import Packed
 from gradopt_jax.chunking.program import Program, Target, needs
 from gradopt_jax.codecs import noise
 from gradopt_jax.mesh import layout, shards
-
-# A batch of like leaves has at most this share of all values, or else this many.
-_BATCHES, _LEAST_BATCH = 12, 2**22
-# Up to this size, copying a leaf costs a GPU about what its own kernels cost to launch.
-_MOST_ON_GPU = 2**21
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,11 +31,16 @@ class Slicing:
 
 
 class _Leaf(NamedTuple):
-    """The targets that share a program, by their number among the outputs, and its own seed."""
+    """The targets that share a program, by their number among the outputs."""
 
     targets: dict[int, Target]
     program: Program
-    number: int
+    shard: "_Shard"
+
+
+class _Shard(NamedTuple):
+    shape: Shape
+    spec: P
 
 
 def evaluate(
@@ -58,34 +60,9 @@ def evaluate(
 
     results = {i: known[target.value] for i, target in enumerate(targets) if is_ready(target)}
     looped = _looped({i: x for i, x in enumerate(targets) if i not in results}, known)
-    run = jax.jit(functools.partial(_on_shards, slicing.chunk_size), static_argnums=0)
-    array = functools.cache(lambda x: known[x] if x.large else jnp.asarray(known[x], x.type.dtype))
     # The backward pass ends the last leaf's gradient first.
-    leaves = [
-        _Leaf(group, Program(group, _homes(group, known), slicing.bits or 0), number)
-        for number, group in enumerate(_groups(looped)[::-1])
-    ]
-    # A GPU would merge the kernels of like leaves, and hold all their temporaries at once. So a
-    # leaf's state passes one barrier with the previous leaf's results. State that comes from the
-    # host waits for the leaf before that one, so that it is on its way in the meantime.
-    earlier: list[list[int]] = [[]] * (1 + streams)
-    programs: dict[Program, Program] = {}
-    step = slicing.step
-    for batch in _batches(leaves, streams):
-        columns = [
-            [array(x) for x in (values if values[0].large or len(set(values)) > 1 else values[:1])]
-            for values in zip(*(leaf.program.sources for leaf in batch), strict=True)
-        ]
-        state = {i: x for i, x in enumerate(columns) if _is_stored_state(x[0])}
-        if state and (tiles.is_gpu() or streams):
-            state, before = ordering.stored((state, {i: results[i] for i in earlier.pop(0)}))
-            columns, results = [state.get(i, x) for i, x in enumerate(columns)], results | before
-            earlier.append([i for leaf in batch for i in _finished_first(leaf.targets)])
-        numbers = np.int32([leaf.number for leaf in batch])
-        program = programs.setdefault(batch[0].program, batch[0].program)
-        for leaf, found in zip(batch, run(program, step, numbers, columns), strict=True):
-            results.update(zip(leaf.targets, found, strict=True))
-        step = ordering.after(found[-1], step) if len(batch) > 1 and state else step
+    leaves = [_leaf(group, known, slicing.bits or 0) for group in _groups(looped)[::-1]]
+    results |= _run_all(leaves, known, slicing, streams)
     known |= {each.value: results[i] for i, each in looped.items() if not each.packed}
     return [
         results[i] if target.packed else _compute(target.value, known)
@@ -93,30 +70,51 @@ def evaluate(
     ]
 
 
+def _run_all(
+    leaves: list[_Leaf], known: dict[Value, Any], slicing: Slicing, streams: bool
+) -> dict[int, Any]:
+    """Returns the leaves' targets, by their number among the outputs."""
+    walk = jax.jit(stream.run if streams else walks.run, static_argnums=(0, 1, 2))
+    run = jax.jit(functools.partial(_on_shards, walk, slicing.chunk_size), static_argnums=(0, 1, 2))
+    array = functools.cache(lambda x: known[x] if x.large else jnp.asarray(known[x], x.type.dtype))
+    keys = [None if streams else _joining_key(leaf) for leaf in leaves]
+    results: dict[int, Any] = {}
+    # A GPU would merge the kernels of like leaves, and hold all their temporaries at once. So a
+    # leaf's state passes one barrier with the previous leaf's results. State that comes from the
+    # host waits for the leaf before that one, so that it is on its way in the meantime.
+    earlier: list[list[int]] = [[]] * (1 + streams)
+    step, fresh = slicing.step, {}
+    for numbers, length in batches.plan(keys, [math.prod(x.shard.shape) for x in leaves]):
+        batch = [leaves[i] for i in numbers]
+        program, own = batch[0].program, tuple(leaf.shard for leaf in batch)
+        arrays = [list(map(array, leaf.program.sources)) for leaf in batch]
+        state = [{i: x for i, x in enumerate(each) if _is_stored_state(x)} for each in arrays]
+        if state[0] and (tiles.is_gpu() or streams):
+            state, before = ordering.stored((state, {i: results[i] for i in earlier.pop(0)}))
+            arrays = [[new.get(*x) for x in enumerate(old)] for new, old in zip(state, arrays, strict=True)]
+            results |= before
+            earlier.append([i for leaf in batch for i in _finished_first(leaf.targets)])
+        # Fresh state is the same for all leaves of a shape.
+        key = (program, own, *program.sources) if program.is_fresh and not streams else numbers[0]
+        if key not in fresh:
+            fresh[key] = run(program, own, length, step, np.int32(numbers[0]), arrays)
+        for leaf, found in zip(batch, fresh[key], strict=True):
+            results.update(zip(leaf.targets, found, strict=True))
+        step = ordering.after(found[-1], step) if length else step
+    return results
+
+
+def _joining_key(leaf: _Leaf) -> Hashable:
+    """Returns what leaves must have in common to be joined, or None if this one is better alone."""
+    program = leaf.program
+    if program.is_fresh or not any(x.packed for x in program.targets):
+        return None
+    sources = (x.type.manual_axis_type if x.large else x for x in program.sources)
+    return program, frozenset(shards.names_in([leaf.shard.spec])), *sources
+
+
 def _is_stored_state(x: Any) -> bool:
     return isinstance(x, Packed) or host.holds(x)
-
-
-def _batches(leaves: list[_Leaf], streams: bool) -> list[list[_Leaf]]:
-    """Gathers like leaves of low-bit state, so that XLA compiles their work once.
-
-    Fresh state is computed once for all. Otherwise only the CPU gains, and a batch is copied
-    together, so it is kept to a small share of the model.
-    """
-    most = min(max(sum(x.program.size for x in leaves) // _BATCHES, _LEAST_BATCH), 2**30)
-    batches: list[list[_Leaf]] = []
-    latest: dict[Any, list[_Leaf]] = {}
-    for leaf in leaves:
-        program = leaf.program
-        key = program, *(program.sources if program.is_fresh else ())
-        batch = latest.get(key, [])
-        is_small = not tiles.is_tpu() and not (tiles.is_gpu() and program.size > _MOST_ON_GPU)
-        fits = is_small and (len(batch) + 1) * program.size <= most
-        if not (batch and program.bits and not streams and (program.is_fresh or fits)):
-            batch = latest[key] = []
-            batches.append(batch)
-        batch.append(leaf)
-    return batches
 
 
 def _finished_first(group: dict[int, Target]) -> list[int]:
@@ -183,43 +181,47 @@ def _groups(targets: dict[int, Target]) -> list[dict[int, Target]]:
     return list({min(group): dict(sorted(group.items())) for group in group_of.values()}.values())
 
 
-def _homes(group: dict[int, Target], known: dict[Value, Any]) -> list[Value | None]:
-    """Returns for each target the input that it replaces, if it can take that one's buffer."""
+def _leaf(group: dict[int, Target], known: dict[Value, Any], bits: int) -> _Leaf:
+    def home(target: Target) -> Value | None:
+        """The input that `target` replaces, if it can take that one's buffer."""
+        old, new = target.replaces, target.value.type
+        fits = old and (old.type.shape, old.type.dtype) == (new.shape, new.dtype)
+        return old if old and fits and isinstance(known[old], Packed) == bool(target.packed) else None
 
-    def fits(target: Target, old: Value) -> bool:
-        is_alike = (old.type.shape, old.type.dtype) == (
-            target.value.type.shape,
-            target.value.type.dtype,
-        )
-        return is_alike and isinstance(known[old], Packed) == bool(target.packed)
-
-    return [x.replaces if x.replaces and fits(x, x.replaces) else None for x in group.values()]
+    first = group[min(group)]
+    shard = _Shard(shards.local_shape(first.value.type.shape, first.spec), first.spec)
+    return _Leaf(group, Program(group, list(map(home, group.values())), bits), shard)
 
 
 def _on_shards(
-    chunk_size: int, program: Program, step: jax.Array, numbers: jax.Array, columns: Any
+    walk: Callable[..., list[Any]],
+    chunk_size: int,
+    program: Program,
+    own: tuple[_Shard, ...],
+    length: int,
+    step: jax.Array,
+    number: jax.Array,
+    leaves: list[list[Any]],
 ) -> list[list[Any]]:
-    """Runs `program` on each device's shard of its sources, and returns each leaf's targets."""
-    shape = shards.local_shape(program.shape, program.spec)
-    streams = host.is_remote() and any(x.on_host for x in program.targets)
+    """Runs `program` on each device's shards of a batch, and returns each leaf's targets."""
+    large, shapes = [x.large for x in program.sources], [x.shape for x in own]
 
-    def one(step: jax.Array, numbers: jax.Array, *columns: list[Any]) -> list[list[Any]]:
-        seeds = noise.fold_in(noise.fold_in(jnp.uint32(0), step), numbers)
-        if len(seeds) > 1 and not program.is_fresh:
-            return walks.run_together(program, shape, chunk_size, step, seeds, columns)
-        run = stream.run if streams else walks.run
-        return [run(program, shape, chunk_size, step, seeds[0], [x[0] for x in columns])] * len(
-            seeds
-        )
+    def one(step: jax.Array, number: jax.Array, leaves: list[list[Any]]) -> list[list[Any]]:
+        seed = noise.fold_in(noise.fold_in(jnp.uint32(0), step), number)
+        if not length:
+            return [walk(program, shapes[0], chunk_size, step, seed, leaves[0])]
+        joined = functools.partial(walk, program, (length,), chunk_size, step, seed)
+        return batches.run(joined, large, leaves, shapes, length, step)
 
-    args = step, numbers, *jax.tree.map(shards.on_ambient_mesh, columns)
-    mesh = jax.sharding.get_abstract_mesh()
+    args = step, number, jax.tree.map(shards.on_ambient_mesh, leaves)
+    mesh, specs = jax.sharding.get_abstract_mesh(), [x.spec for x in own]
     # An Explicit axis that is left free gives each operation a constraint, which compiles slowly.
-    names = shards.names_in([program.spec, P(*mesh.explicit_axes)])
+    names = shards.names_in([*specs, P(*mesh.explicit_axes)])
     # XLA cannot partition a kernel, and may gather an array on the host to slice it.
-    if (streams or walks.kernel_view(program, shape)) and not mesh.manual_axes:
+    is_remote = host.is_remote() and any(x.on_host for x in program.targets)
+    if (is_remote or walks.kernel_view(program, shapes[0])) and not mesh.manual_axes:
         names = mesh.axis_names
     if not names:
         return one(*args)
-    specs = P(), P(), *(program.spec if value.large else P() for value in program.sources)
-    return layout.map_shards(one, names, args, specs, program.spec)
+    in_specs = P(), P(), [[spec if x else P() for x in large] for spec in specs]
+    return layout.map_shards(one, names, args, in_specs, specs)

@@ -70,6 +70,13 @@ class Op:
         shapes = {value.type.shape for value in self.inputs if value.large or value.type.size != 1}
         return known and shapes <= {self.outputs[0].type.shape}
 
+    @property
+    def on_any_shape(self) -> tuple[Any, ...]:
+        """The name, and the parameters that `on_rows` depends on."""
+        if self.name in _UNCHANGING or self.name == "broadcast_in_dim":
+            return (self.name,)
+        return self.name, *(x for x in self.params.items() if x[0] != "sharding")
+
     def on_rows(self, places: jax.Array, *inputs: Any) -> jax.Array:
         """The result for the entries at `places`, given those of the large inputs, and scalars."""
         if self.name == "places":

@@ -1,7 +1,6 @@
 """The part of a graph that one leaf needs, as a function of any rows of its arrays."""
 
 import functools
-import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -61,7 +60,7 @@ def needs(values: Sequence[Value]) -> tuple[list[Value], list[Op]]:
 
 
 class Program:
-    """Computes targets of one shape. Like leaves have equal programs, which are traced once.
+    """Computes a leaf's targets. Leaves that are treated alike have equal programs, in any shape.
 
     Attributes:
         sources: The values that it takes.
@@ -70,8 +69,6 @@ class Program:
 
     def __init__(self, group: dict[int, Target], homes: Sequence[Value | None], bits: int) -> None:
         self.targets, self.bits, self._kinds = list(group.values()), bits, kinds_among(group)
-        self.shape: tuple[int, ...] = self.targets[0].value.type.shape
-        self.size, self.spec = math.prod(self.shape), self.targets[0].spec
         pairs = [
             (x.replaces, group[x.packed.divisor].replaces)
             for x in self.targets
@@ -83,9 +80,9 @@ class Program:
         self.homes = [None if home is None else number[home] for home in homes]
         self._divisors = {number[x]: number[divisor] for x, divisor in pairs if x and divisor}
         self._key: Hashable = (
-            (self.shape, self.spec, *self.homes, *self._kinds),
+            (*self.homes, *self._kinds),
             tuple((x.large, x.type.dtype) for x in number),
-            tuple((op.name, *op.params.items(), *map(number.get, op.inputs)) for op in self.ops),
+            tuple((*op.on_any_shape, *map(number.get, op.inputs)) for op in self.ops),
             tuple((number[x.value], bool(x.packed), x.on_host) for x in self.targets),
         )
 
@@ -184,9 +181,7 @@ class Program:
         """`_on_vectors`, traced once for each length."""
         return jax.jit(self._on_vectors, static_argnums=1)
 
-    def _on_vectors(
-        self, inputs: Sequence[Any], length: int, first: Any, seed: Any, size: Any
-    ) -> Any:
+    def _on_vectors(self, inputs: Sequence[Any], length: int, first: Any, seed: Any) -> list[Any]:
         """`on_rows` for vectors of `length` values, and for `Packed` with one axis of blocks."""
         shape = (-(-length // BLOCK), BLOCK) if self.bits else (1, length)
 
@@ -195,6 +190,7 @@ class Program:
                 return Packed(x.bounds[:, None], x.levels)
             return x if not value.large else low_bit.blocks(x) if self.bits else x[None]
 
+        size = length if length % shape[1] else None
         return self.on_rows(list(map(rows, self.sources, inputs)), shape, first, seed, size)
 
     def vectors(self, results: Sequence[Any], length: int) -> list[Any]:

@@ -120,8 +120,7 @@ def run(
         return _Chunk(zero + jnp.int32(number) * width, part)
 
     def compute(inputs: Sequence[Any], chunk: _Chunk) -> list[Any]:
-        real = chunk.size if program.bits and chunk.size % BLOCK else None
-        results = program.on_vectors(inputs, chunk.size, chunk.start, seed, real)
+        results = program.on_vectors(inputs, chunk.size, chunk.start, seed)
         return program.vectors(results, chunk.size)
 
     def read(buffers: Sequence[Any], chunk: _Chunk) -> list[Any]:

@@ -6,7 +6,7 @@ as many leading axes, which number the shards and here have length 1.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -41,100 +41,38 @@ def run(
 ) -> list[Any]:
     """The program's targets. `step` is not negative, and on the CPU the loop waits for it."""
     size, bits = math.prod(shape), program.bits
-    flat = list(map(_flat, program.sources, arrays))
+    pairs = zip(program.sources, arrays, strict=True)
+    vectors = [flat(x) if value.large else x.reshape(()) for value, x in pairs]
 
     def at_once(length: int = size) -> list[Any]:
-        real = length if length % BLOCK and bits else None
-        return program.vectors(program.on_vectors(flat, length, 0, seed, real), length)
+        return program.vectors(program.on_vectors(vectors, length, 0, seed), length)
 
-    def on_slice(arrays: list[Any], start: Any, length: int) -> list[Any]:
-        real = length if length % BLOCK and bits else None
-        return program.on_vectors(
-            _slices(program, arrays, start, length), length, start, seed, real
-        )
-
-    def sliced() -> list[Any]:
-        width = _width(size, chunk_size, bits)
-        return [_shaped(x, shape) for x in _loop(program, on_slice, flat, width, size, step)]
+    def in_slices() -> list[Any]:
+        results = _loop(program, vectors, _width(size, chunk_size, bits), size, step, seed)
+        return [shaped(x, shape) for x in results]
 
     if program.is_fresh and all(x.packed for x in program.targets):
         # XLA would pack the whole array while compiling, slowly.
         wide = lambda x: jnp.broadcast_to(x, (-(-size // BLOCK), *x.shape[1:]))  # noqa: E731
-        return [_shaped(x, shape) for x in jax.tree.map(wide, at_once(BLOCK))]
+        return [shaped(x, shape) for x in jax.tree.map(wide, at_once(BLOCK))]
     # A GPU needs no slices: it fuses the work on a whole leaf, and stores nothing in between.
     if tiles.is_gpu() or program.is_fresh:
-        return [_shaped(x, shape) for x in at_once()]
+        return [shaped(x, shape) for x in at_once()]
     if (view := kernel_view(program, shape)) is None:
-        return sliced()
+        return in_slices()
     alone = tiles.INTERPRET or jax.device_count() == 1
-    return tiles.where_usable(sliced, lambda: _kernel(program, view, shape, seed, arrays), alone)
+    return tiles.where_usable(in_slices, lambda: _kernel(program, view, shape, seed, arrays), alone)
 
 
-def run_together(
-    program: Program,
-    shape: Shape,
-    chunk_size: int,
-    step: jax.Array,
-    seeds: Any,
-    columns: Sequence[Sequence[Any]],
-) -> list[list[Any]]:
-    """`run` for several like leaves, which are joined so that XLA compiles one loop for all.
-
-    Args:
-        columns: For each source, its array for each leaf, or one scalar that serves them all.
-    """
-    size, count = math.prod(shape), len(seeds)
-    slices = 1 if tiles.is_gpu() else -(-size // _width(size, chunk_size, program.bits))
-    width = -(-size // (slices * BLOCK)) * BLOCK
-    period, real = slices * width, size if size % (slices * BLOCK) else None
-
-    def joined(value: Value, column: Sequence[Any]) -> Any:
-        def join(*parts: jax.Array) -> jax.Array:
-            gap = period // (BLOCK if isinstance(column[0], Packed) else 1) - len(parts[0])
-            padding = [(0, gap), *[(0, 0)] * (parts[0].ndim - 1)]
-            parts = tuple(jnp.pad(x, padding) if gap else x for x in parts)
-            # With one more row, which waits for `step`, the CPU holds one batch at a time.
-            late = [jnp.full((1, *parts[0].shape[1:]), step, parts[0].dtype)]
-            return jnp.stack(parts) if tiles.is_gpu() else jnp.concatenate([*parts, *late])
-
-        flat = [_flat(value, x) for x in column]
-        return jax.tree.map(join, *flat) if value.large else jnp.stack(flat)
-
-    def on_leaf(leaf: jax.Array, arrays: Sequence[Any], first: Any) -> list[Any]:
-        pairs = zip(program.sources, arrays, strict=True)
-        own = [x if value.large else x[leaf if len(x) > 1 else 0] for value, x in pairs]
-        return program.on_vectors(own, width, first, seeds[leaf], real and real - first)
-
-    def on_slice(arrays: list[Any], start: Any, _: int) -> list[Any]:
-        leaf, first = lax.div(start, jnp.int32(period)), lax.rem(start, jnp.int32(period))
-        return on_leaf(leaf, _slices(program, arrays, start, width), first)
-
-    flat = list(map(joined, program.sources, columns))
-    if tiles.is_gpu():
-        stacked = [0 if value.large else None for value in program.sources]
-        at_once = lambda leaf, arrays: program.vectors(on_leaf(leaf, arrays, 0), width)  # noqa: E731
-        results = jax.vmap(at_once, (0, stacked))(jnp.arange(count), flat)
-        results = jax.tree.map(lambda x: lax.collapse(x, 0, 2), results)
-    else:
-        results = _loop(program, on_slice, flat, width, count * period, step)
-
-    @jax.jit
-    def part(results: list[Any], start: jax.Array, block: jax.Array) -> list[Any]:
-        return [_shaped(_slice(x, start, size, block), shape) for x in results]
-
-    offsets = [at // unit for at in range(0, count * period, period) for unit in (1, BLOCK)]
-    offsets = ordering.hidden(offsets, step)
-    return [part(results, *offsets[2 * i : 2 * i + 2]) for i in range(count)]
-
-
-def _flat(value: Value, x: Any) -> Any:
+def flat(x: Any) -> Any:
+    """Returns a large array as a vector, or a `Packed` with one axis of blocks."""
     if isinstance(x, Packed):
         return Packed(x.bounds.ravel(), x.levels.reshape(x.levels.shape[-2:]))
-    return x.reshape(-1 if value.large else ())
+    return x.ravel()
 
 
-def _shaped(x: Any, shape: Shape) -> Any:
-    """Undoes `_flat` for a large array."""
+def shaped(x: Any, shape: Shape) -> Any:
+    """Undoes `flat` for a large array."""
     if isinstance(x, Packed):
         return Packed(*(part.reshape((1,) * len(shape) + part.shape) for part in x))
     return x.reshape(shape)
@@ -154,44 +92,39 @@ def _block(start: Any) -> jax.Array:
     return lax.div(jnp.int32(start), jnp.int32(BLOCK))
 
 
-def _slice(x: Any, start: Any, length: int, block: Any) -> Any:
+def sliced(x: Any, start: Any, length: int, block: Any) -> Any:
+    """Returns `length` values of a `flat` array, from `start` on, where `block` begins."""
     take = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
     if isinstance(x, Packed):
         return Packed(*(take(part, block, -(-length // BLOCK)) for part in x))
     return take(x, start, length)
 
 
-def _slices(program: Program, flat: Sequence[Any], start: Any, length: int) -> list[Any]:
-    """Returns the sources' values from `start` on, in their own dtypes."""
-
-    def read(value: Value, x: Any) -> Any:
-        x = _slice(x, start, length, _block(start)) if value.large else x
-        return x if isinstance(x, Packed) else x.view(value.type.dtype)
-
-    return list(map(read, program.sources, flat))
-
-
 def _loop(
-    program: Program,
-    on_slice: Callable[[list[Any], Any, int], list[Any]],
-    flat: list[Any],
-    width: int,
-    size: int,
-    step: jax.Array,
+    program: Program, vectors: list[Any], width: int, size: int, step: jax.Array, seed: Any
 ) -> list[Any]:
     """Writes each target, slice by slice, into the buffer that it replaces."""
-    length = min(width, size)
-    likes = jax.eval_shape(lambda at: program.vectors(on_slice(flat, at, length), length), step)
+
+    def on_slice(arrays: list[Any], start: Any, length: int) -> list[Any]:
+        def read(value: Value, x: Any) -> Any:
+            x = sliced(x, start, length, _block(start)) if value.large else x
+            return x if isinstance(x, Packed) else x.view(value.type.dtype)
+
+        inputs = list(map(read, program.sources, arrays))
+        return program.on_vectors(inputs, length, jnp.int32(start), seed)
+
+    first = min(width, size)
+    likes = jax.eval_shape(lambda: program.vectors(on_slice(vectors, 0, first), first))
     likes = [_lengthened(x, size) for x in likes]
     pairs = zip(program.homes, likes, strict=True)
     buffers = [
-        axes.zeros(x) if i is None else axes.at_least_as_varying(flat[i], x) for i, x in pairs
+        axes.zeros(x) if i is None else axes.at_least_as_varying(vectors[i], x) for i, x in pairs
     ]
 
     def advance(buffers: list[Any], start: Any, length: int) -> list[Any]:
         homes = dict(zip(program.homes, buffers, strict=True))
-        current = [homes.get(i, x) for i, x in enumerate(flat)]
-        compute = jax.jit(functools.partial(on_slice, current, start, length))
+        current = [homes.get(i, x) for i, x in enumerate(vectors)]
+        compute = functools.partial(on_slice, current, start, length)
         blank = lambda: axes.zeros(jax.eval_shape(compute))  # noqa: E731
         pieces = compute() if program.is_direct else ordering.unfused(compute, blank, step)
         pairs = zip(buffers, _as_words(program.vectors(pieces, length)), strict=True)
@@ -243,7 +176,7 @@ def _kernel(
     """Runs `program` on a shard as one TPU kernel, in which targets overwrite what they replace."""
     size, tile = math.prod(shape), (view.rows, BLOCK)
     pairs = list(enumerate(zip(program.sources, arrays, strict=True)))
-    packed = {i: _flat(value, x) for i, (value, x) in pairs if isinstance(x, Packed)}
+    packed = {i: flat(x) for i, (_, x) in pairs if isinstance(x, Packed)}
     packed = {i: Packed(x.bounds[:, None], x.levels) for i, x in packed.items()}
     scalars = {i: x.reshape(()) for i, (value, x) in pairs if not value.large}
     matrices = {
@@ -267,5 +200,5 @@ def _kernel(
     }
     wide, rows = tile_update.run(on_tile, view, homes, matrices, packed, (scalars, seed))
     results = {i: x.ravel()[:size].reshape(shape) for i, x in wide.items()}
-    results |= {i: _shaped(Packed(x.bounds[:, 0], x.levels), shape) for i, x in rows.items()}
+    results |= {i: shaped(Packed(x.bounds[:, 0], x.levels), shape) for i, x in rows.items()}
     return [results[i] for i in range(len(results))]

@@ -1,0 +1,87 @@
+"""Joins the low-bit state of many leaves into a few vectors of one length.
+
+XLA compiles a function anew for each call, and the work on low-bit state is long. Joined, it is
+traced once and compiled a few times, however many leaves and shapes the model has.
+"""
+
+import collections
+import itertools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradopt_jax.backend import ordering, tiles
+from gradopt_jax.backend.pieces import Shape
+from gradopt_jax.chunking import walks
+from gradopt_jax.chunking.low_bit import BLOCK, Packed
+
+# A batch is a copy, so it has about one in this many of the model's values, or else this many.
+_SHARE, _LEAST = 8, 2**22
+# Up to this size, copying a leaf costs a GPU about what its own kernels cost to launch.
+_MOST_ON_GPU = 2**21
+
+
+def plan(keys: Sequence[Hashable], sizes: Sequence[int]) -> list[tuple[list[int], int]]:
+    """Returns the numbers of each batch's leaves and its length, which is 0 for a leaf by itself.
+
+    Args:
+        keys: Leaves can be joined if theirs are equal, and not None.
+        sizes: The number of values in each leaf's shard.
+    """
+    most = min(max(sum(sizes) // _SHARE, _LEAST), 2**30)
+    # A TPU has a kernel for each leaf, and would copy a matrix to flatten it.
+    largest = 0 if tiles.is_tpu() else min(most // 4, _MOST_ON_GPU if tiles.is_gpu() else most)
+    alike, found = collections.defaultdict(list), []
+    for i, (key, size) in enumerate(zip(keys, sizes, strict=True)):
+        can_join = key is not None and size <= largest and size % BLOCK == 0
+        alike[key if can_join else i].append(i)
+    for members in alike.values():
+        ends = np.cumsum([sizes[i] for i in members])
+        numbers = dict(zip(members, (ends - 1) * -(-ends[-1] // most) // ends[-1], strict=True))
+        batches = [list(x) for _, x in itertools.groupby(members, numbers.get)]
+        used = max(sum(sizes[i] for i in batch) for batch in batches) + BLOCK
+        # A slice's length divides this one, so the loop has no remainder to compile.
+        unit = BLOCK * 2 ** max(min(used, walks.CACHED_VALUES * 8) // (8 * BLOCK), 1).bit_length() // 2
+        found += [(batch, -(-used // unit) * unit * (len(members) > 1)) for batch in batches]
+    return sorted(found)
+
+
+def run(
+    walk: Callable[[list[Any]], list[Any]],
+    large: Sequence[bool],
+    leaves: Sequence[Sequence[Any]],
+    shapes: Sequence[Shape],
+    length: int,
+    step: jax.Array,
+) -> list[list[Any]]:
+    """Returns each leaf's results, where `walk` gives them for one leaf of shape `(length,)`.
+
+    Args:
+        large: For each of a leaf's arrays, whether it is large. All leaves share the others.
+    """
+
+    def join(*parts: jax.Array) -> jax.Array:
+        rows = length if sum(map(len, parts)) == starts[-1] else length // BLOCK
+        # The zeros that fill the length wait for `step`, so the CPU holds one batch at a time.
+        shape = (rows - sum(map(len, parts)), *parts[0].shape[1:])
+        return jnp.concatenate([*parts, jnp.full(shape, jnp.minimum(step, 0), parts[0].dtype)])
+
+    starts = [0, *itertools.accumulate(map(math.prod, shapes))]
+    results = walk(
+        [
+            jax.tree.map(join, *map(walks.flat, column)) if is_large else column[0]
+            for is_large, *column in zip(large, *leaves, strict=True)
+        ]
+    )
+    results = list(map(walks.flat, results))
+    offsets = ordering.hidden([*starts, *(x // BLOCK for x in starts)], step)
+    return [_part(results, x, offsets[i], offsets[len(starts) + i]) for i, x in enumerate(shapes)]
+
+
+@jax.jit(static_argnums=1)
+def _part(results: list[Any], shape: Shape, start: jax.Array, block: jax.Array) -> list[Packed | jax.Array]:
+    return [walks.shaped(walks.sliced(x, start, math.prod(shape), block), shape) for x in results]
