@@ -198,7 +198,9 @@ def main() -> None:
         print(f"{'':<20}" + "".join(f"{ratio:>9.0e}" for ratio in ratios))
         peers = ["torchao AdamW8bit", "torchao AdamW4bit"] * ("torchao" in args.what)
         for name in ("plain", "8-bit", "4-bit", *peers):
-            print(f"{name:<20}" + "".join(f"{error_left(name, x):>9.4f}" for x in ratios), flush=True)
+            print(
+                f"{name:<20}" + "".join(f"{error_left(name, x):>9.4f}" for x in ratios), flush=True
+            )
 
 
 if __name__ == "__main__":

@@ -93,7 +93,11 @@ def _convert_low_bit(found: dict[Names, Any], like: Any) -> None:
             found |= {(*names, field): part for field, part in x._asdict().items()}
         else:
             packing.check_fit("migrate_state", "/".join(names), wanted.shape, x)
-            unpack, arrays = (_unpacked, (x,)) if is_old else (packing.unpacked, (x, None if i is None else saved[i]))
+            unpack, arrays = (
+                (_unpacked, (x,))
+                if is_old
+                else (packing.unpacked, (x, None if i is None else saved[i]))
+            )
             values = packing.run_anywhere(unpack, arrays, shape=wanted.shape)
             found[names] = values.astype(wanted.dtype)
 

@@ -119,6 +119,12 @@ ROWS = {
         [{"state_bits": 3}],
         static_args=("chunk_size", "state_bits"),
     ),
+    "chunked_host": Row(
+        gx.chunked,
+        {"inner": optax.sgd(0.1, 0.9), "chunk_size": 2048, "memory": "host"},
+        [{"memory": "disk"}],
+        static_args=("chunk_size",),
+    ),
     "chunked_whole": Row(
         gx.chunked,
         {
@@ -396,7 +402,7 @@ def test_the_rows_reach_their_features(row):
     _, state = once(row, row.make())
     if "codec" in row.arguments or row.factory is gx.decoupled_momentum:
         assert gx.compression_stats(state).relative_error > 0.01
-    packed = any(x.dtype == np.uint8 for x in jax.tree.leaves(state))
+    packed = any(x.dtype == np.int8 and x.ndim == 4 for x in jax.tree.leaves(state))
     assert packed == ("state_bits" in row.arguments)
 
 

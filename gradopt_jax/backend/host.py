@@ -8,6 +8,7 @@ from gradopt_jax.backend import tiles
 
 Tree = TypeVar("Tree")
 KIND = "pinned_host"
+_HOST, _DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
 
 
 def check_memory(owner: str, memory: Any) -> None:
@@ -32,16 +33,19 @@ def is_remote() -> bool:
 
 def holds(x: Any) -> bool:
     """Whether the array `x` is in the host's memory."""
-    return isinstance(x, jax.Array) and jax.typeof(x).memory_space == jax.memory.Space.Host
+    return isinstance(x, jax.Array) and jax.typeof(x).memory_space == _HOST
 
 
 def fetched(tree: Tree) -> Tree:
     """Returns `tree` on the device."""
-    return jax.tree.map(
-        lambda x: jax.device_put(x, jax.memory.Space.Device) if holds(x) else x, tree
-    )
+    return jax.tree.map(lambda x: _moved(x, _HOST, _DEVICE) if holds(x) else x, tree)
 
 
 def sent(tree: Tree) -> Tree:
-    """Returns `tree` on the host. XLA would take an array that is there already on a round trip."""
-    return jax.tree.map(lambda x: x if holds(x) else jax.device_put(x, jax.memory.Space.Host), tree)
+    """Returns `tree` on the host."""
+    return jax.tree.map(lambda x: x if holds(x) else _moved(x, _DEVICE, _HOST), tree)
+
+
+def _moved(x: Any, source: Any, target: Any) -> jax.Array:
+    # A derivative goes back to `src`.
+    return jax.device_put(x, target, src=source)

@@ -74,15 +74,22 @@ def in_turn_on_gpu(first: Any, tree: Tree) -> tuple[Any, Tree]:
     return _barriers((first, tree)) if tiles.is_gpu() else (first, tree)
 
 
-def only_if(wanted: jax.Array, change: Callable[[Tree], Tree], tree: Tree) -> Tree:
-    """`change(tree)` if `wanted`, and else `tree`, in the same buffers.
+def either(
+    wanted: jax.Array, change: Callable[..., Tree], keep: Callable[..., Tree], *operands: Any
+) -> Tree:
+    """`lax.cond`, where the branch `keep` passes arrays on as they are, in the same buffers.
 
-    XLA copies `tree` twice on every call, unless the branch that changes nothing is the last on a
-    GPU, and the first on the CPU.
+    XLA copies them twice on every call, unless that branch is the last on a GPU, and the first on
+    the CPU.
     """
     if tiles.is_gpu():
-        return lax.cond(~wanted, lambda same: same, change, tree)
-    return lax.cond(wanted, change, lambda same: same, tree)
+        return lax.cond(~wanted, keep, change, *operands)
+    return lax.cond(wanted, change, keep, *operands)
+
+
+def only_if(wanted: jax.Array, change: Callable[[Tree], Tree], tree: Tree) -> Tree:
+    """`change(tree)` if `wanted`, and else `tree`, in the same buffers."""
+    return either(wanted, change, lambda same: same, tree)
 
 
 def cut(tree: Tree, sizes: Sequence[int], axis: int = 0) -> list[Tree]:

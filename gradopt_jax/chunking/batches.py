@@ -45,7 +45,9 @@ def plan(keys: Sequence[Hashable], sizes: Sequence[int]) -> list[tuple[list[int]
         batches = [list(x) for _, x in itertools.groupby(members, numbers.get)]
         used = max(sum(sizes[i] for i in batch) for batch in batches) + BLOCK
         # A slice's length divides this one, so the loop has no remainder to compile.
-        unit = BLOCK * 2 ** max(min(used, walks.CACHED_VALUES * 8) // (8 * BLOCK), 1).bit_length() // 2
+        unit = (
+            BLOCK * 2 ** max(min(used, walks.CACHED_VALUES * 8) // (8 * BLOCK), 1).bit_length() // 2
+        )
         found += [(batch, -(-used // unit) * unit * (len(members) > 1)) for batch in batches]
     return sorted(found)
 
@@ -83,5 +85,7 @@ def run(
 
 
 @jax.jit(static_argnums=1)
-def _part(results: list[Any], shape: Shape, start: jax.Array, block: jax.Array) -> list[Packed | jax.Array]:
+def _part(
+    results: list[Any], shape: Shape, start: jax.Array, block: jax.Array
+) -> list[Packed | jax.Array]:
     return [walks.shaped(walks.sliced(x, start, math.prod(shape), block), shape) for x in results]

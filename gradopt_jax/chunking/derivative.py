@@ -9,7 +9,7 @@ from jax import lax
 
 from gradopt_jax.backend import derivatives, host, jaxprs
 from gradopt_jax.chunking import whole
-from gradopt_jax.chunking.graph import Graph, Value
+from gradopt_jax.chunking.graph import Graph
 from gradopt_jax.chunking.low_bit import Packed
 from gradopt_jax.chunking.program import Target
 from gradopt_jax.codecs import floats
@@ -39,7 +39,7 @@ def differentiable(
     places = {i: host.holds(x) for i, x in plain.items()}
 
     def exact(constants: Any, arguments: Any) -> dict[int, Any]:
-        given = whole.unpacked(graph, arguments, targets)
+        given = list(whole.unpacked(graph, dict(enumerate(arguments)), targets).values())
         outputs = jaxprs.replay(jaxpr, given, jaxprs.apply, constants)
         return {
             i: host.sent(outputs[i]) if is_remote else outputs[i] for i, is_remote in places.items()
@@ -47,7 +47,9 @@ def differentiable(
 
     # New bounds get a derivative if the values behind them have one. The next step refuses that.
     new = {i: x.bounds for i, x in enumerate(results) if i not in plain}
-    behind = [known[x] for x in _sources([targets[i].value for i in new]) if x in known]
+    rounded = [targets[i].value for i in new]
+    sources = [*rounded, *(x for op in graph.steps_to(rounded, known) for x in op.inputs)]
+    behind = [known[x] for x in dict.fromkeys(sources) if x in known]
     new = derivatives.as_if(_following, new, new, behind)
     plain = derivatives.as_if(exact, plain, list(graph.traced.consts), arguments)
     return [plain[i] if i in plain else x._replace(bounds=new[i]) for i, x in enumerate(results)]
@@ -63,13 +65,3 @@ def _following(bounds: Any, behind: Any) -> Any:
 
 def _stopped(x: Any) -> Any:
     return lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x
-
-
-def _sources(values: list[Value]) -> list[Value]:
-    """Returns `values` and all that they are computed from."""
-    found: dict[Value, None] = {}
-    while values:
-        if (value := values.pop()) not in found:
-            found[value] = None
-            values += value.op.inputs if value.op else ()
-    return list(found)

@@ -50,9 +50,8 @@ def evaluate(
     known = graph.constants | dict(zip(graph.inputs, arguments, strict=True))
     streams = host.is_remote() and any(x.on_host for x in targets)
     known |= {x: host.fetched(known[x]) for x in graph.inputs if not (streams and x.large)}
-    for op in graph.ops:
-        if not op.large:
-            known.update(zip(op.outputs, op.function(*(known[x] for x in op.inputs)), strict=True))
+    for op in (op for op in graph.ops if not op.large):
+        op.run(known)
 
     def is_ready(target: Target) -> bool:
         is_plain = not (target.packed or isinstance(known.get(target.value), Packed))
@@ -64,17 +63,17 @@ def evaluate(
     leaves = [_leaf(group, known, slicing.bits or 0) for group in _groups(looped)[::-1]]
     results |= _run_all(leaves, known, slicing, streams)
     known |= {each.value: results[i] for i, each in looped.items() if not each.packed}
-    return [
-        results[i] if target.packed else _compute(target.value, known)
-        for i, target in enumerate(targets)
-    ]
+    for op in graph.steps_to((x.value for x in targets if not x.packed), known):
+        op.run(known)
+    return [results[i] if x.packed else known[x.value] for i, x in enumerate(targets)]
 
 
 def _run_all(
     leaves: list[_Leaf], known: dict[Value, Any], slicing: Slicing, streams: bool
 ) -> dict[int, Any]:
     """Returns the leaves' targets, by their number among the outputs."""
-    walk = jax.jit(stream.run if streams else walks.run, static_argnums=(0, 1, 2))
+    # These are new functions, so that JAX keeps no trace beyond this call.
+    walk = jax.jit(functools.partial((stream if streams else walks).run), static_argnums=(0, 1, 2))
     run = jax.jit(functools.partial(_on_shards, walk, slicing.chunk_size), static_argnums=(0, 1, 2))
     array = functools.cache(lambda x: known[x] if x.large else jnp.asarray(known[x], x.type.dtype))
     keys = [None if streams else _joining_key(leaf) for leaf in leaves]
@@ -91,7 +90,10 @@ def _run_all(
         state = [{i: x for i, x in enumerate(each) if _is_stored_state(x)} for each in arrays]
         if state[0] and (tiles.is_gpu() or streams):
             state, before = ordering.stored((state, {i: results[i] for i in earlier.pop(0)}))
-            arrays = [[new.get(*x) for x in enumerate(old)] for new, old in zip(state, arrays, strict=True)]
+            arrays = [
+                [new.get(*x) for x in enumerate(old)]
+                for new, old in zip(state, arrays, strict=True)
+            ]
             results |= before
             earlier.append([i for leaf in batch for i in _finished_first(leaf.targets)])
         # Fresh state is the same for all leaves of a shape.
@@ -159,14 +161,6 @@ def _looped(pending: dict[int, Target], known: dict[Value, Any]) -> dict[int, Ta
     return looped
 
 
-def _compute(value: Value, known: dict[Value, Any]) -> Any:
-    """Computes `value` from whole arrays, and adds it and the steps on the way to `known`."""
-    if value not in known and value.op:
-        inputs = [_compute(each, known) for each in value.op.inputs]
-        known.update(zip(value.op.outputs, value.op.function(*inputs), strict=True))
-    return known[value]
-
-
 def _groups(targets: dict[int, Target]) -> list[dict[int, Target]]:
     """Targets that read or replace the same large array share a program."""
     group_of: dict[Value, dict[int, Target]] = {}
@@ -186,7 +180,9 @@ def _leaf(group: dict[int, Target], known: dict[Value, Any], bits: int) -> _Leaf
         """The input that `target` replaces, if it can take that one's buffer."""
         old, new = target.replaces, target.value.type
         fits = old and (old.type.shape, old.type.dtype) == (new.shape, new.dtype)
-        return old if old and fits and isinstance(known[old], Packed) == bool(target.packed) else None
+        return (
+            old if old and fits and isinstance(known[old], Packed) == bool(target.packed) else None
+        )
 
     first = group[min(group)]
     shard = _Shard(shards.local_shape(first.value.type.shape, first.spec), first.spec)

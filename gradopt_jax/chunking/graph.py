@@ -5,7 +5,7 @@ The graph is traced on the real shapes, so masks and shape-dependent rules see t
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -77,6 +77,12 @@ class Op:
             return (self.name,)
         return self.name, *(x for x in self.params.items() if x[0] != "sharding")
 
+    def run(self, known: dict[Value, Any]) -> None:
+        """Adds its outputs to `known`, which has its inputs as whole arrays."""
+        known.update(
+            zip(self.outputs, self.function(*(known[x] for x in self.inputs)), strict=True)
+        )
+
     def on_rows(self, places: jax.Array, *inputs: Any) -> jax.Array:
         """The result for the entries at `places`, given those of the large inputs, and scalars."""
         if self.name == "places":
@@ -111,12 +117,14 @@ class Graph:
         """The first operation that needs more of a large array than a slice."""
         return next((op for op in self.ops if op.large and not op.is_elementwise), None)
 
-    def run(self, arguments: Sequence[Any]) -> list[Any]:
-        """The outputs, with each array whole."""
-        known = self.constants | dict(zip(self.inputs, arguments, strict=True))
-        for op in self.ops:
-            known.update(zip(op.outputs, op.function(*(known[x] for x in op.inputs)), strict=True))
-        return [known[x] for x in self.outputs]
+    def steps_to(self, values: Iterable[Value], known: Container[Value]) -> list[Op]:
+        """Returns the operations that lead from what is `known` to `values`, in their order."""
+        found, waiting = set(), list(values)
+        while waiting:
+            if (value := waiting.pop()) not in known and value.op and value.op not in found:
+                found.add(value.op)
+                waiting += value.op.inputs
+        return [op for op in self.ops if op in found]
 
     def _value(self, aval: Any) -> Value:
         return Value(aval, getattr(aval, "shape", None) in self._large)

@@ -80,7 +80,7 @@ class Program:
         self.homes = [None if home is None else number[home] for home in homes]
         self._divisors = {number[x]: number[divisor] for x, divisor in pairs if x and divisor}
         self._key: Hashable = (
-            (*self.homes, *self._kinds),
+            (bits, *self.homes, *self._kinds),
             tuple((x.large, x.type.dtype) for x in number),
             tuple((*op.on_any_shape, *map(number.get, op.inputs)) for op in self.ops),
             tuple((number[x.value], bool(x.packed), x.on_host) for x in self.targets),

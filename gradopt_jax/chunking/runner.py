@@ -44,8 +44,6 @@ class Runner:
         step = jnp.zeros((), jnp.int32)
         if self.bits and is_placeholder(params):
             raise map_params_refusal("low-bit state")
-        if self.on_host:
-            host.check_available("chunked")
         if (self.bits or self.on_host) and not is_placeholder(params):
             leaves, structure = jax.tree.flatten(params)
             # Descriptions of arrays cannot be arguments, so they become zeros inside.
@@ -248,7 +246,8 @@ class Runner:
 
         def run(arguments: list[Any]) -> list[Any]:
             if not self.chunk_size:
-                sharing = [None] * n + owners + [None] * (len(targets) - len(specs))
+                sharing = self._owners(gradients, model) + owners
+                sharing += sharing[:1] * (len(targets) - len(specs))
                 return whole.evaluate(graph, arguments, targets, sharing, self.bits or 0, step)
             unsharded = [x for x, spec in zip(arguments[:n], specs, strict=False) if not any(spec)]
             # The backward pass reads the parameters, so the loops that overwrite them wait for it.

@@ -11,6 +11,7 @@ from gradopt_jax.backend.tracing import jit_arrays
 from gradopt_jax.checks import shapes
 from gradopt_jax.checks.arguments import check_integer, check_static_count, check_transformation
 from gradopt_jax.chunking.runner import ChunkedState, Runner
+from gradopt_jax.contract import neighbours
 from gradopt_jax.contract.wrapper import transformation
 
 
@@ -96,6 +97,16 @@ def chunked(
     runner = Runner(inner, chunk_size, state_bits, param_specs, memory == "host")
     jitted = jit_arrays(runner.update)
 
+    def init(params: optax.Params) -> ChunkedState:
+        if runner.on_host:
+            host.check_available("chunked")
+        if runner.on_host and any(neighbours.frames(*neighbours.MULTI_STEPS)):
+            raise ValueError(
+                'chunked: with memory="host" it cannot sit inside optax.MultiSteps, which computes '
+                "on the whole state. Use gradopt_jax.accumulate(steps, chunked(...))."
+            )
+        return runner.init(params)
+
     def update(
         gradients: optax.Updates, state: ChunkedState, params: optax.Params = None, **extra: Any
     ) -> tuple[optax.Updates, ChunkedState]:
@@ -107,6 +118,6 @@ def chunked(
             )
         return jitted(gradients, state, params, extra)
 
-    result = Chunked(*transformation("chunked", runner.init, update))
+    result = Chunked(*transformation("chunked", init, update))
     result.chunk_size = chunk_size
     return result

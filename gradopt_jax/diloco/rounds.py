@@ -11,7 +11,7 @@ import numpy as np
 import optax
 from jax.sharding import PartitionSpec as P
 
-from gradopt_jax.backend import boxes, ordering
+from gradopt_jax.backend import boxes, host, ordering
 from gradopt_jax.diloco import fragments
 from gradopt_jax.diloco.finite import is_finite
 from gradopt_jax.diloco.outer_step import Agreed, OuterStep, widened
@@ -103,6 +103,11 @@ class Rounds:
 
     def _local(self, params: Any) -> Local | DelayedLocal:
         local = Local(self.method.inner.init(params), jnp.zeros(len(self.fragments), jnp.float32))
+        if any(map(host.holds, jax.tree.leaves(local))):
+            raise ValueError(
+                "diloco: its inner optimizer keeps state on the host, where a step cannot be taken "
+                'back after a NaN. Give that optimizer memory="device".'
+            )
         if not self.method.delay:
             return local
         zeros = [optax.tree.zeros_like(widened(x.of(params))) for x in self.fragments]

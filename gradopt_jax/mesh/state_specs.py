@@ -125,6 +125,9 @@ def placeable(
     def placed_init(params: Any) -> Any:
         def fitted(path: boxes.Path, box: Any, own: Any) -> Any:
             lead = int(layout.is_per_replica(path))
+            if boxes.is_variable(box) and any(map(host.holds, jax.tree.leaves(box))):
+                # NNX would place the array by its sharding metadata, which stands for the device.
+                box = box.replace(eager_sharding=False)
             if not boxes.axis_names(own) or lead and axis_name is None:
                 return box
             return boxes.renamed(box, (axis_name,) * lead + _fitting_names(box, own, lead))

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from gradopt_jax.backend import ordering
 from gradopt_jax.backend.tracing import jit_update
 from gradopt_jax.checks import shapes
 from gradopt_jax.checks.arguments import check_transformation
@@ -131,7 +132,7 @@ def accumulating(
         outputs, next_state = jax.eval_shape(step)
         # A step may widen the state, as float32 gradients do to the moments of bfloat16 parameters.
         waiting = jax.tree.map(_in_dtype_of, state.inner_state, next_state)
-        updates, inner_state = lax.cond(due, step, lambda: (axes.zeros(outputs), waiting))
+        updates, inner_state = ordering.either(due, step, lambda: (axes.zeros(outputs), waiting))
         kept = jax.tree.map(lambda x: jnp.where(due, 0, x), pending)
         state = state._replace(calls=jnp.where(due, 0, state.calls + 1), inner_state=inner_state)
         if axis_name is None:
