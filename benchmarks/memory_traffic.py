@@ -7,6 +7,7 @@ for each trip, and a conditional for its dearest branch. A TPU's on-chip memory 
 
 import math
 import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from gradopt_jax.backend.hlo import ARRAY, Instruction, Program, type_bytes
@@ -15,6 +16,7 @@ _NO_KERNEL = re.compile(
     r"parameter|constant|(get-)?tuple.*|bitcast|after-all|add-dependency|opt-barrier|.*-(id|done)"
 )
 _BOOKKEEPING = "AllocateBuffer", "ConcatBitcast", "AssumeGatherIndicesInBound"
+_HOST = "S(5)"
 _READS_A_PART = "slice", "dynamic-slice", "gather"
 
 
@@ -26,6 +28,30 @@ class Cost(NamedTuple):
 def of(text: str) -> Cost:
     program = Program(text)
     return _computation(program, program.entry)
+
+
+def over_the_bus(text: str) -> tuple[int, int]:
+    """The bytes that a GPU's program fetches from the host's memory, and those that it sends."""
+    program = Program(text)
+
+    def inside(name: str) -> Iterator[tuple[bool, int]]:
+        for each in program.computations[name].values():
+            trips = (program.trips(name, each) or 1) if each.operation == "while" else 1
+            if each.operation in ("while", "call", "conditional"):
+                yield from ((out, trips * size) for x in each.callees for out, size in inside(x))
+            elif crosses_the_bus(each):
+                near = max(type_bytes(x) for x in _arrays(each.type) if _HOST not in x)
+                is_sent = (
+                    "update-slice" in each.name or _HOST not in program.operands(name, each)[0].type
+                )
+                yield is_sent, near
+
+    found = list(inside(program.entry))
+    return sum(size for out, size in found if not out), sum(size for out, size in found if out)
+
+
+def crosses_the_bus(each: Instruction) -> bool:
+    return each.operation.endswith("-start") and _HOST in each.type
 
 
 def _arrays(type_: str) -> list[str]:

@@ -53,11 +53,14 @@ class Kind(NamedTuple):
         signed: All its blocks have signed levels. Otherwise only those with a negative value do.
         divisor: The number of the array that it is stored relative to.
         power: It is divided by that array's root (1), by that array (2), or by nothing (0).
+        for_sign: The optimizer takes its sign, so a value far under the lowest level becomes zero.
+            Rounded up once in a while, it would outweigh the gradients for hundreds of steps.
     """
 
     signed: bool = False
     divisor: int | None = None
     power: int = 0
+    for_sign: bool = False
 
     @property
     def dtype(self) -> Any:
@@ -173,7 +176,7 @@ def quantize(
     dither = _chance(None if places is None else places[:, :1], len(arrays))
     for i, (x, kind, (peak, least)) in enumerate(zip(arrays, kinds, ends, strict=True)):
         chance = _chance(places, i)
-        stored = _signed_levels(x, peak, kind.power, bits, chance)
+        stored = _signed_levels(x, peak, kind, bits, chance)
         if not kind.signed:
             magnitudes = _magnitude_levels(x, peak, least, bits, chance, dither)
             stored = jax.tree.map(functools.partial(jnp.where, least < 0), stored, magnitudes)
@@ -202,16 +205,17 @@ def _number(word: jax.Array) -> jax.Array:
 
 
 def _signed_levels(
-    x: jax.Array, peak: jax.Array, power: int, bits: int, chance: jax.Array
+    x: jax.Array, peak: jax.Array, kind: Kind, bits: int, chance: jax.Array
 ) -> Packed:
     top, peak = 2 ** (bits - 1) - 1, jnp.clip(peak, _LEAST, _MOST)
     wanted = jnp.abs(x) * (top**2 / peak)
+    wanted = jnp.where(wanted < 1 / 8, 0, wanted) if kind.for_sign else wanted
     level = jnp.floor(jnp.sqrt(wanted))
     is_raised = chance * (2 * level + 1) < wanted - level * level
     level = jnp.minimum(jnp.where(is_raised, level + 1, level), top)
     # Adding 2**23 leaves the level in the low bits of the float32, which is faster than a cast.
     level = _word(jnp.where(x < 0, -level, level) + (top + 2.0**23))
-    return Packed(_number(_word(-peak) & ~3 | power), level)
+    return Packed(_number(_word(-peak) & ~3 | kind.power), level)
 
 
 def _gap(high: jax.Array, low: jax.Array, bits: int) -> jax.Array:

@@ -53,12 +53,14 @@ class Analysis(NamedTuple):
             logarithm, as centered RMSProp does.
         amplifying: The array's next value has its old one times the gradient, as in Adadelta.
         summing: The array is signed, and adds to its old value without decay, as in MADGRAD.
+        signs: The optimizer takes the sign of a sum with such an array, as Lion does.
     """
 
     roles: list[Role]
     cancelling: frozenset[int]
     amplifying: frozenset[int]
     summing: frozenset[int]
+    signs: frozenset[int]
 
 
 def analyse(graph: Graph, gradients: int, packed: Sequence[bool]) -> Analysis:
@@ -85,7 +87,8 @@ def analyse(graph: Graph, gradients: int, packed: Sequence[bool]) -> Analysis:
     kept = [own for own, _ in linear_factors(graph, gradients, len(packed))]
     summing = frozenset(i for i, x in enumerate(found) if packed[i] and x.signed and kept[i] == 1)
     roles = [Role(x.signed, x.degree) for x in found]
-    return Analysis(roles, frozenset(cancelling), amplifying, summing)
+    signs = (known.get(op.inputs[0], _Facts()).states for op in graph.ops if op.name == "sign")
+    return Analysis(roles, frozenset(cancelling), amplifying, summing, frozenset().union(*signs))
 
 
 def linear_factors(graph: Graph, gradients: int, states: int) -> list[tuple[float, float]]:

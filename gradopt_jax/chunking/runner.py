@@ -229,10 +229,10 @@ class Runner:
 
         specs = shards.specs_of("chunked", gradients, self.param_specs) + [x for _, x in owners]
         signed = {i: low_bit.is_signed(x) for i, x in enumerate(stored) if packed[i]}
-        kinds = {n + i: Kind(x) for i, x in signed.items()}
+        kinds = {n + i: Kind(x, for_sign=i in analysis.signs) for i, x in signed.items()}
         for i, divisor in _divisors(likes, signed).items():
             power = analysis.roles[i].power_beside(analysis.roles[divisor])
-            kinds[n + i] = Kind(True, n + divisor, power)
+            kinds[n + i] = kinds[n + i]._replace(divisor=n + divisor, power=power)
         hosted = [False] * n + list(map(self._is_hosted, jax.tree.leaves(likes)))
         targets = [
             Target(

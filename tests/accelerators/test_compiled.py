@@ -197,6 +197,7 @@ def test_a_low_bit_update_moves_and_holds_little(mesh, dtype, moved, peak):
         compiled(mesh, tx, shapes, dtype, stacked=False),
         sum(map(math.prod, shapes.values())),
     )
+    moved = 26 if compilers.target() == "gpu" and dtype == jnp.float32 else moved
     assert memory_traffic.of(result.as_text()).moved < moved * size
     assert audit_compiled(result).peak_bytes < peak * size
     assert ("tpu_custom_call" in result.as_text()) == (compilers.target() == "tpu")

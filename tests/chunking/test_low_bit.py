@@ -1,5 +1,8 @@
 """State in 8 and 4 bits."""
 
+import functools
+import math
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,7 +12,7 @@ from support import assert_close, assert_same, each, normal
 
 import gradopt_jax as gx
 from gradopt_jax.backend import tiles
-from gradopt_jax.chunking import low_bit
+from gradopt_jax.chunking import batches, low_bit
 from gradopt_jax.codecs import noise
 
 SHAPES = {"w": (67, 71), "b": (9,)}
@@ -125,6 +128,69 @@ def test_adam_takes_no_step_of_five_learning_rates(bits, size):
     gradients[:, :8] *= normal((400, 8, 64), 1) > 2
     gradients[300, 8:16, 5] *= 1e3
     assert np.abs(steps_of(gx.chunked(optax.adam(1.0), size, state_bits=bits), gradients)).max() < 5
+
+
+def error_left(tx, weights):
+    """The share of each column's error that is left in a regression with weighted columns."""
+    target, inputs = normal((64, 128)) / 8, normal((400, 32, 64), 1)
+
+    def step(carry, x):
+        gradient = jax.grad(lambda w: (weights * (x @ (w - target)) ** 2).mean())(carry[0])
+        updates, state = tx.update(gradient, carry[1], carry[0])
+        return (carry[0] + updates, state), None
+
+    found = jax.jit(lambda w: jax.lax.scan(step, (w, tx.init(w)), inputs)[0][0])(0 * target)
+    return ((found - target) ** 2).sum(0) / (target**2).sum(0)
+
+
+@each("bits", [8, 4])
+@pytest.mark.parametrize(
+    ("name", "size"), [("adam", 10**6), ("adam", None), ("adamax", 10**6), ("lion", 10**6)]
+)
+def test_small_entries_learn_beside_large_ones(name, size, bits):
+    inner = getattr(optax, name)(1e-3 if name == "lion" else 4e-3)
+    outliers = [np.where(np.arange(128) == 0, ratio, 1) for ratio in (1e2, 1e4, 1e5, 1e7)]
+    weights = np.float32([*outliers, np.logspace(0, 6, 128)])
+    plain, small = (
+        jax.vmap(functools.partial(error_left, tx))(weights)
+        for tx in (inner, gx.chunked(inner, size, state_bits=bits))
+    )
+    assert np.all(small.mean(1) < plain.mean(1) + (0.002 if name == "adam" else 0.04))
+
+
+@each("bits", [8, 4])
+def test_state_that_is_even_in_the_gradient_may_be_negative(bits):
+    def update(gradients, mean, params=None):
+        return mean, 0.5 * mean + jnp.square(gradients) - 1
+
+    inner, gradients = optax.GradientTransformation(jnp.zeros_like, update), normal((3, 4096))
+    found, wanted = (steps_of(tx, gradients) for tx in (gx.chunked(inner, state_bits=bits), inner))
+    assert np.linalg.norm(found - wanted) < 4 / 2**bits * np.linalg.norm(wanted)
+
+
+@pytest.mark.versions
+@each("kind", ["cpu", "nvidia h100"])
+def test_many_leaves_share_a_few_loops_and_keep_their_own_values(kind, monkeypatch):
+    monkeypatch.setattr(batches, "_LEAST", 2**16)
+    monkeypatch.setattr(tiles, "device_kind", lambda: kind)
+    shapes = dict(enumerate([(64, 64), (32, 256), (4224,), (2, 16, 128)] * 10 + [(67, 71)]))
+    params = normal(shapes, dtype=jnp.bfloat16)
+    plain = gx.compensated(optax.adamw(0.25))
+
+    def run(tx, params):
+        def step(state, scale):
+            gradients = {i: scale * (i + 1) * x for i, x in params.items()}
+            return tx.update(gradients, state, params)[::-1]
+
+        return jax.lax.scan(step, tx.init(params), jnp.bfloat16([1, -2, 1]))[1]
+
+    small = jax.jit(functools.partial(run, gx.chunked(plain, state_bits=8)))
+    found, wanted = small(params), jax.jit(functools.partial(run, plain))(params)
+    assert_close(found, wanted, 0.035)
+    batched = batches.plan([0] * len(shapes), [math.prod(x) for x in shapes.values()])
+    assert len(batched) == 5 and len({length for _, length in batched}) == 2
+    # The rounding of a leaf has two square roots to `floor`, which `init` has for each shape too.
+    assert small.lower(params).as_text().count("stablehlo.floor") < len(shapes)
 
 
 def test_a_square_that_overflows_harms_only_its_entry():
