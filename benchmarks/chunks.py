@@ -25,9 +25,9 @@ apply_updates, with parameters and state donated; chunk_size is {chunk_size}. Co
 gx.audit. The 7- and 5-byte rows have bfloat16 parameters, and also a model with no matrix product,
 for which a CPU needs no float32 copies. Resident: how far a fresh process's peak rises above its
 size after compiling. Times: AdamW and apply_updates alone, medians of calls timed in turn.
-Start: CPU seconds for `init` and the first jitted update of 40 layers of 5 matrices, the median of 3
-fresh processes. Stall: the error left in 127 columns of a regression after 400 steps of Adam, where
-the gradient of one more column is so many times theirs.
+Start: CPU seconds for `init` and the first jitted update of 40 layers of 5 matrices, the median of
+3 fresh processes. Stall: the error left in 127 columns of a regression after 400 steps of Adam,
+where the gradient of one more column is so many times theirs.
 {machine}.
 """
 
@@ -195,11 +195,11 @@ def main() -> None:
             print(f"{width:<8}{size:>8}{plain:>8.1f}{ours:>8.1f}{ours / plain:>7.1f}x", flush=True)
     if "stall" in args.what:
         ratios = [10.0**power for power in (0, 2, 3, 4, 5, 7)]
-        print(f"{'':<20}" + "".join(f"{ratio:>9.0e}" for ratio in ratios))
+        print(f"{'':<20}" + "".join(f"{ratio:>12.0e}" for ratio in ratios))
         peers = ["torchao AdamW8bit", "torchao AdamW4bit"] * ("torchao" in args.what)
         for name in ("plain", "8-bit", "4-bit", *peers):
             print(
-                f"{name:<20}" + "".join(f"{error_left(name, x):>9.4f}" for x in ratios), flush=True
+                f"{name:<20}" + "".join(f"{error_left(name, x):>12.4f}" for x in ratios), flush=True
             )
 
 

@@ -135,8 +135,11 @@ def _unpacked(x: _FourthPowers, shape: tuple[int, ...]) -> jax.Array:
 
 
 def _repacked(x: _FourthPowers, signed: bool) -> Packed:
-    """Keeps signed values as they are, and moves each magnitude to the nearest of today's levels."""
-    values, bits = _unpacked(x, packing.padded_shape(x)), 8 * x.levels.shape[-1] // low_bit.BLOCK
+    """Keeps signed values as they are, and moves each magnitude to the nearest new level."""
+    values, bits = (
+        _unpacked(x, packing.padded_shape(Packed(*x))),
+        8 * x.levels.shape[-1] // low_bit.BLOCK,
+    )
     return packing.packed(values, None, x.bounds.shape[:-1], bits, signed)
 
 

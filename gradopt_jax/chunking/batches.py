@@ -12,7 +12,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from gradopt_jax.backend import ordering, tiles
 from gradopt_jax.backend.pieces import Shape
@@ -40,15 +39,15 @@ def plan(keys: Sequence[Hashable], sizes: Sequence[int]) -> list[tuple[list[int]
         can_join = key is not None and size <= largest and size % BLOCK == 0
         alike[key if can_join else i].append(i)
     for members in alike.values():
-        ends = np.cumsum([sizes[i] for i in members])
-        numbers = dict(zip(members, (ends - 1) * -(-ends[-1] // most) // ends[-1], strict=True))
+        total = sum(sizes[i] for i in members)
+        count, ends = -(-total // most), itertools.accumulate(sizes[i] for i in members)
+        numbers = {i: (end - 1) * count // total for i, end in zip(members, ends, strict=True)}
         batches = [list(x) for _, x in itertools.groupby(members, numbers.get)]
         used = max(sum(sizes[i] for i in batch) for batch in batches) + BLOCK
-        # A slice's length divides this one, so the loop has no remainder to compile.
-        unit = (
-            BLOCK * 2 ** max(min(used, walks.CACHED_VALUES * 8) // (8 * BLOCK), 1).bit_length() // 2
-        )
-        found += [(batch, -(-used // unit) * unit * (len(members) > 1)) for batch in batches]
+        # The length is a few times a power of two, so that slices leave no remainder to compile.
+        unit = min(max(2 ** used.bit_length() // 16, BLOCK), walks.CACHED_VALUES)
+        length = -(-used // unit) * unit if len(members) > 1 else 0
+        found += [(batch, length) for batch in batches]
     return sorted(found)
 
 

@@ -166,7 +166,8 @@ def _groups(targets: dict[int, Target]) -> list[dict[int, Target]]:
     group_of: dict[Value, dict[int, Target]] = {}
     arrays_of: dict[int, list[Value]] = {}
     for i, target in targets.items():
-        divisor = targets.get(target.packed and target.packed.divisor, target)
+        number = target.packed.divisor if target.packed else None
+        divisor = target if number is None else targets[number]
         arrays = *needs([target.value])[0], target.value, target.replaces, divisor.replaces
         arrays_of[i], merged = [x for x in arrays if x and x.large], {i: target}
         for array in arrays_of[i]:

@@ -65,6 +65,15 @@ def check_none_rounded(paths: Sequence[str]) -> None:
         )
 
 
+def check_none_plain(paths: Sequence[str]) -> None:
+    """Raises if there are `paths`: those of the plain arrays that `init` would have packed."""
+    for path in paths[:1]:
+        raise ValueError(
+            f'chunked: the state "{path}" is not in few bits. Convert the plain state with '
+            "gradopt_jax.pack_state(plain, tx.init(params))."
+        )
+
+
 def with_stand_ins(trace: Callable[[dict[str, Any]], Result], params: Any) -> Result | None:
     """`trace(extra_args)`, with made-up values for those that the optimizer requires.
 

@@ -241,7 +241,7 @@ def _magnitude_levels(
 
 
 def pack(x: Packed, bits: int) -> Packed:
-    """Returns the stored bytes. At 4 bits, a block's second half is in the high bits of its first."""
+    """Returns the stored bytes. At 4 bits, a block's second half is in the high bits."""
     if bits == 8:
         return x
     # A GPU would store the levels as float32 for the two halves to read.
@@ -251,7 +251,7 @@ def pack(x: Packed, bits: int) -> Packed:
 
 
 def unpack(packed: Packed, bits: int, divisor: jax.Array | None = None) -> jax.Array:
-    """Returns the blocks as float32, from stored bytes, a column of bounds and a divisor's blocks."""
+    """Returns the blocks as float32, from stored bytes, a column of bounds and the divisor."""
     level, word = spread(packed.levels, bits), _word(packed.bounds)
     top = 2 ** (bits - 1) - 1
     share = (level - top).astype(jnp.float32)

@@ -185,7 +185,7 @@ def coding(like: Packed) -> dict[str, Any]:
 
 
 def packed(x: jax.Array, divisor: Any, grid: tuple[int, ...], bits: int, signed: bool) -> Packed:
-    """Returns a whole array in the stored form for a grid of shards, each value at its nearest level.
+    """Returns a whole array in the stored form for a grid of shards, at the nearest levels.
 
     The optimizer is not known here, so `x` is taken for a first moment, and `divisor` for a second.
     """

@@ -37,7 +37,7 @@ class Target(NamedTuple):
 def kinds_among(targets: Mapping[int, Target]) -> list[Kind]:
     """Returns the kinds of the packed `targets`, whose divisors are now counted among these."""
     kinds = {i: x.packed for i, x in targets.items() if x.packed}
-    places = {number: i for i, number in enumerate(kinds)}
+    places: dict[int | None, int] = {number: i for i, number in enumerate(kinds)}
     return [x._replace(divisor=places.get(x.divisor)) for x in kinds.values()]
 
 

@@ -1,7 +1,7 @@
 """Runs a `Program` on a shard whose state is in the host's memory, a chunk at a time.
 
 An array on the host is only sliced and written: XLA would fetch it whole for any other operation,
-and JAX forgets its memory in a reshape. So a chunk is a box of the shard, and not any run of values.
+and JAX forgets its memory in a reshape. So a chunk is a box of the shard.
 """
 
 import math
@@ -38,12 +38,12 @@ def box(shape: Shape, most: int, granule: int) -> Shape:
         heights = range(min(max(most // (inner * unit), 1), length // unit) * unit, 0, -unit)
         if height := next((h for h in heights if axis == 0 or length % h == 0), 0):
             found.append((1,) * axis + (height, *shape[axis + 1 :]))
-    return min(
-        found,
-        key=lambda x: max(
-            most / math.prod(x), _TOO_SMALL * (math.prod(x) / most) * (math.prod(x) > most)
-        ),
-    )
+
+    def misfit(candidate: Shape) -> float:
+        size = math.prod(candidate)
+        return most / size if size <= most else _TOO_SMALL * size / most
+
+    return min(found, key=misfit)
 
 
 class _Chunk(NamedTuple):
@@ -106,7 +106,7 @@ def run(
     seed: Any,
     arrays: Sequence[Any],
 ) -> list[Any]:
-    """The program's targets, as `walks.run` returns them, but on the host where they belong there."""
+    """Does what `walks.run` does, where some sources and targets are on the host."""
     part = box(shape, chunk_size, BLOCK if program.bits else 1)
     count, rest = divmod(math.prod(shape), width := math.prod(part))
     hosted = [i for i, target in enumerate(program.targets) if target.on_host]

@@ -1,4 +1,4 @@
-"""`chunked`: any elementwise optimizer, slice by slice, with its state in few bits or on the host."""
+"""`chunked`: any optimizer, slice by slice, with its state in few bits or on the host."""
 
 import functools
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from gradopt_jax.backend import host
 from gradopt_jax.backend.tracing import jit_arrays
 from gradopt_jax.checks import shapes
 from gradopt_jax.checks.arguments import check_integer, check_static_count, check_transformation
+from gradopt_jax.chunking import start, step
 from gradopt_jax.chunking.runner import ChunkedState, Runner
 from gradopt_jax.contract import neighbours
 from gradopt_jax.contract.wrapper import transformation
@@ -95,7 +96,7 @@ def chunked(
     host.check_memory("chunked", memory)
     inner = optax.with_extra_args_support(inner)
     runner = Runner(inner, chunk_size, state_bits, param_specs, memory == "host")
-    jitted = jit_arrays(runner.update)
+    jitted = jit_arrays(functools.partial(step.update, runner))
 
     def init(params: optax.Params) -> ChunkedState:
         if runner.on_host:
@@ -105,7 +106,7 @@ def chunked(
                 'chunked: with memory="host" it cannot sit inside optax.MultiSteps, which computes '
                 "on the whole state. Use gradopt_jax.accumulate(steps, chunked(...))."
             )
-        return runner.init(params)
+        return start.init(runner, params)
 
     def update(
         gradients: optax.Updates, state: ChunkedState, params: optax.Params = None, **extra: Any

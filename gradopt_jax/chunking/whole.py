@@ -32,7 +32,9 @@ def evaluate(
     for i, (target, owner) in enumerate(zip(targets, owners, strict=True)):
         groups[owner][i] = target
     # A parameter's state is fetched and unpacked when it is first needed.
-    closed = {x.replaces: owners[i] for i, x in enumerate(targets) if x.is_state and x.replaces}
+    closed: dict[Any, Any] = {
+        x.replaces: owners[i] for i, x in enumerate(targets) if x.is_state and x.replaces
+    }
     left = dict.fromkeys(graph.ops)
     results: dict[int, Any] = {}
     earlier: list[dict[int, Target]] = [{}, {}]

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 
 from gradopt_jax.backend import ordering
 from gradopt_jax.backend.tracing import jit_update

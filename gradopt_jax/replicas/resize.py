@@ -94,5 +94,5 @@ def _packed_mean(old: Packed, divisor: Packed | None) -> Packed:
     """Unpacks the replicas' low-bit state, averages the values, and packs the mean."""
     (replicas, *grid, _), shape = old.bounds.shape, packing.padded_shape(old)
     own = packing.unpacked(old, divisor, shape), divisor and packing.unpacked(divisor, None, shape)
-    means = jax.tree.map(lambda x: (x / replicas).sum(0), own)
-    return packing.packed(*means, tuple(grid), **packing.coding(old))
+    mean, beside = jax.tree.map(lambda x: (x / replicas).sum(0), own)
+    return packing.packed(mean, beside, tuple(grid), **packing.coding(old))

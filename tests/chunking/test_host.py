@@ -143,6 +143,15 @@ def test_a_state_from_either_memory_opens_in_the_other(kind, memories, tmp_path)
         assert on_host(found[1]) == on_host(like)
 
 
+def test_the_state_follows_parameters_that_are_placed_with_no_ambient_mesh():
+    tx, params = made("plain", "host")
+    for place in jax.devices()[1], jax.NamedSharding(mesh_of(2, AxisType.Auto), P()):
+        placed = jax.device_put(params, place)
+        _, state = tx.update(placed, tx.init(placed), placed)
+        assert state.inner_state[0].mu["layers"].devices() == placed["layers"].devices()
+        assert on_host(state) > 0.99
+
+
 def test_a_plain_state_moves_to_the_host_and_back():
     tx, params = made("8 bits", "host")
     plain = ADAM.update(params, ADAM.init(params), params)[1]
