@@ -44,6 +44,11 @@ def rows(count: int) -> dict[str, tuple[Any, Any]]:
     found = {"AdamW": (adamw, adamw)}
     for bits in (8, 4):
         found[f"AdamW, {bits}-bit state"] = (gx.chunked(adamw, state_bits=bits),) * 2
+    for bits in (None, 8):
+        # The check takes small chunks, so that its one leaf has many.
+        found[f"AdamW, {bits or 32}-bit on the host"] = tuple(
+            gx.chunked(adamw, size, state_bits=bits, memory="host") for size in (2**16, 10**6)
+        )
     for name, codec in CODECS.items():
         sync = gx.all_reduce("data", codec) if count > 1 else gx.compress(codec)
         found[name] = sync, optax.chain(sync, adamw)

@@ -82,7 +82,7 @@ def _run_all(
     # leaf's state passes one barrier with the previous leaf's results. State that comes from the
     # host waits for the leaf before that one, so that it is on its way in the meantime.
     earlier: list[list[int]] = [[]] * (1 + streams)
-    step, fresh = slicing.step, {}
+    step, made = slicing.step, {}
     for numbers, length in batches.plan(keys, [math.prod(x.shard.shape) for x in leaves]):
         batch = [leaves[i] for i in numbers]
         program, own = batch[0].program, tuple(leaf.shard for leaf in batch)
@@ -98,11 +98,10 @@ def _run_all(
             earlier.append([i for leaf in batch for i in _finished_first(leaf.targets)])
         # Fresh state is the same for all leaves of a shape.
         key = (program, own, *program.sources) if program.is_fresh and not streams else numbers[0]
-        if key not in fresh:
-            fresh[key] = run(program, own, length, step, np.int32(numbers[0]), arrays)
-        for leaf, found in zip(batch, fresh[key], strict=True):
+        if key not in made:
+            made[key], step = run(program, own, length, step, np.int32(numbers[0]), arrays)
+        for leaf, found in zip(batch, made[key], strict=True):
             results.update(zip(leaf.targets, found, strict=True))
-        step = ordering.after(found[-1], step) if length else step
     return results
 
 
@@ -199,16 +198,20 @@ def _on_shards(
     step: jax.Array,
     number: jax.Array,
     leaves: list[list[Any]],
-) -> list[list[Any]]:
-    """Runs `program` on each device's shards of a batch, and returns each leaf's targets."""
+) -> tuple[list[list[Any]], jax.Array]:
+    """Runs `program` on each device's shards of a batch.
+
+    Returns each leaf's targets, and the `step` for the next batch, which then waits for this one.
+    """
     large, shapes = [x.large for x in program.sources], [x.shape for x in own]
 
-    def one(step: jax.Array, number: jax.Array, leaves: list[list[Any]]) -> list[list[Any]]:
+    def one(step: jax.Array, number: jax.Array, leaves: list[list[Any]]) -> Any:
         seed = noise.fold_in(noise.fold_in(jnp.uint32(0), step), number)
         if not length:
-            return [walk(program, shapes[0], chunk_size, step, seed, leaves[0])]
+            return [walk(program, shapes[0], chunk_size, step, seed, leaves[0])], step
         joined = functools.partial(walk, program, (length,), chunk_size, step, seed)
-        return batches.run(joined, large, leaves, shapes, length, step)
+        found = batches.run(joined, large, leaves, shapes, length, step)
+        return found, ordering.after(found[-1], step)
 
     args = step, number, jax.tree.map(shards.on_ambient_mesh, leaves)
     mesh, specs = jax.sharding.get_abstract_mesh(), [x.spec for x in own]
@@ -221,4 +224,4 @@ def _on_shards(
     if not names:
         return one(*args)
     in_specs = P(), P(), [[spec if x else P() for x in large] for spec in specs]
-    return layout.map_shards(one, names, args, in_specs, specs)
+    return layout.map_shards(one, names, args, in_specs, (specs, P()))

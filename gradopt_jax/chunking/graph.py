@@ -107,7 +107,8 @@ class Graph:
         """The jaxpr of `fn`, and the shapes of what it returns."""
         self._large = large
         self.constants: dict[Value, Any] = {}
-        self._literals: dict[Any, Value] = {}
+        self._numbers: dict[Any, list[Value]] = {}
+        """Equal scalars, such as a decay rate, are one value, so that leaves can be joined."""
         self.ops: list[Op] = []
         self.inputs = [self._value(aval) for aval in traced.in_avals]
         self.outputs = self._inline(traced, self.inputs)
@@ -131,9 +132,8 @@ class Graph:
 
     def _constant(self, aval: Any, array: Any) -> Value:
         value = self._value(aval)
-        # Like leaves then take the same numbers, such as a decay rate, and can share a loop.
         if isinstance(array, np.ndarray | float | int) and np.ndim(array) == 0:
-            value = self._literals.setdefault((aval, np.asarray(array).tobytes()), value)
+            (value,) = self._numbers.setdefault((aval, np.asarray(array).tobytes()), [value])
         self.constants[value] = array
         return value
 
@@ -178,9 +178,12 @@ class Graph:
                 self._add("select_n", _select, [inputs[0], *options], [aval], None).outputs[0]
                 for aval, *options in zip(avals, *cases, strict=True)
             ]
-        op = self._add(name, functools.partial(_bind, eqn), inputs, avals, eqn.effects)
-        op.params = params
-        return op.outputs
+        is_number = not eqn.effects and all(getattr(x, "shape", None) == () for x in avals)
+        key = (eqn.primitive, *eqn.params.items(), *inputs) if is_number else object()
+        if key not in self._numbers:
+            op = self._add(name, functools.partial(_bind, eqn), inputs, avals, eqn.effects)
+            op.params, self._numbers[key] = params, op.outputs
+        return self._numbers[key]
 
     def _prune(self) -> None:
         """Drops the operations that have no effects and that no output needs."""

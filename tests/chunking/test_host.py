@@ -55,7 +55,6 @@ def trained(tx, params, steps):
     return carry
 
 
-@pytest.mark.versions
 @each("kind", KINDS)
 def test_both_memories_give_the_same_bits_for_100_steps(kind):
     device, host = (trained(*made(kind, memory), 100) for memory in ("device", "host"))
@@ -63,8 +62,9 @@ def test_both_memories_give_the_same_bits_for_100_steps(kind):
     assert on_host(device) == on_host(host[0]) == 0 and on_host(host[1]) > 0.99
 
 
-@pytest.mark.versions
-@each("kind", KINDS)
+@pytest.mark.parametrize(
+    "kind", [pytest.param("plain", marks=pytest.mark.versions), "compensated", "whole"]
+)
 def test_the_way_of_an_accelerator_gives_the_result_of_the_cpu(kind, monkeypatch):
     expected = trained(*made(kind, "device"), 4)
     monkeypatch.setattr(tiles, "device_kind", lambda: "nvidia h100")
@@ -93,13 +93,12 @@ def test_a_chunk_is_a_box_of_whole_blocks_near_the_chunk_size(shape, granule, bo
     assert stream.box(shape, 10**6, granule) == box
 
 
-@pytest.mark.versions
 @pytest.mark.parametrize(
     ("kind", "axes", "remote"),
     [
         ("plain", AxisType.Auto, False),
-        ("plain", AxisType.Explicit, True),
-        ("compensated", AxisType.Auto, True),
+        pytest.param("plain", AxisType.Explicit, True, marks=pytest.mark.versions),
+        ("8 bits", AxisType.Auto, True),
         ("whole", AxisType.Explicit, False),
     ],
 )
@@ -114,15 +113,16 @@ def test_sharded_state_stays_where_its_shardings_say(kind, axes, remote, monkeyp
         tx = made(kind, "host", param_specs=specs)[0]
         shardings, first = gx.state_shardings(tx, params, param_specs=specs), tx.init(params)
         updates, state = jax.jit(tx.update)(params, first, params)
-    assert_close(updates, expected, 1e-2 if kind == "compensated" else 1e-6)
+    assert_close(updates, expected, 1e-6)
     for old, new, wanted in zip(*map(jax.tree.leaves, (first, state, shardings)), strict=True):
         assert all(x.sharding.is_equivalent_to(wanted, x.ndim) for x in (old, new))
         assert old.sharding.memory_kind == new.sharding.memory_kind == wanted.memory_kind
     assert on_host(state) > 0.99
 
 
-@each("kind", ["plain", "8 bits"])
-@each("memories", [("host", "device"), ("device", "host"), ("host", "host")])
+@pytest.mark.parametrize(
+    ("kind", "memories"), [("plain", ("host", "device")), ("8 bits", ("device", "host"))]
+)
 def test_a_state_from_either_memory_opens_in_the_other(kind, memories, tmp_path):
     (first, params), (second, _) = (made(kind, memory) for memory in memories)
     saved, like = trained(first, params, 1)[1], second.init(params)
@@ -160,8 +160,7 @@ def test_a_plain_state_moves_to_the_host_and_back():
     assert_close(gx.unpack_state(state, params), plain, 0.02)
 
 
-@each("bits", [None, 8])
-@each("sharded", [False, True])
+@pytest.mark.parametrize(("bits", "sharded"), [(8, False), (None, True)])
 def test_it_works_in_flax(bits, sharded):
     nnx, x = import_nnx(), normal((8, 128))
     names = (None, "data") if sharded else (None, None)

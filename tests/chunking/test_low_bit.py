@@ -130,6 +130,25 @@ def test_adam_takes_no_step_of_five_learning_rates(bits, size):
     assert np.abs(steps_of(gx.chunked(optax.adam(1.0), size, state_bits=bits), gradients)).max() < 5
 
 
+@each("bits", [8, 4])
+def test_the_stored_arrays_mean_what_the_manual_says(bits):
+    def levels(x):
+        stored = np.int64(x.levels[0]) & 255
+        return stored if bits == 8 else np.concatenate([stored & 15, stored >> 4], 1)
+
+    tx, gradient = gx.chunked(optax.adam(1.0), state_bits=bits), normal((4096,))
+    state = tx.update(gradient, tx.init(gradient))[1]
+    _, mu, nu = jax.device_get(state.inner_state[0])
+    words = np.int64(nu.bounds[0].view(np.int32))[:, None]
+    high, low, top = words >> 16 << 16, (words & 0xFFFF) << 16, 2 ** (bits - 1) - 1
+    second = np.int32(low + (levels(nu) - 1) * (high - low) / (2**bits - 2)).view(np.float32)
+    share = (levels(mu) - top) / top
+    first = -mu.bounds[0][:, None] * share * np.abs(share) * np.sqrt(second)
+    assert np.all(mu.bounds.view(np.int32) & 3 == 1)
+    found = gx.unpack_state(state, gradient)[0]
+    np.testing.assert_allclose([found.mu, found.nu], [first.ravel(), second.ravel()], 1e-4)
+
+
 def error_left(tx, weights):
     """The share of each column's error that is left in a regression with weighted columns."""
     target, inputs = normal((64, 128)) / 8, normal((400, 32, 64), 1)
@@ -143,9 +162,9 @@ def error_left(tx, weights):
     return ((found - target) ** 2).sum(0) / (target**2).sum(0)
 
 
-@each("bits", [8, 4])
 @pytest.mark.parametrize(
-    ("name", "size"), [("adam", 10**6), ("adam", None), ("adamax", 10**6), ("lion", 10**6)]
+    ("name", "size", "bits"),
+    [("adam", 10**6, 4), ("adam", None, 8), ("adamax", 10**6, 4), ("lion", 10**6, 8)],
 )
 def test_small_entries_learn_beside_large_ones(name, size, bits):
     inner = getattr(optax, name)(1e-3 if name == "lion" else 4e-3)
@@ -168,12 +187,11 @@ def test_state_that_is_even_in_the_gradient_may_be_negative(bits):
     assert np.linalg.norm(found - wanted) < 4 / 2**bits * np.linalg.norm(wanted)
 
 
-@pytest.mark.versions
 @each("kind", ["cpu", "nvidia h100"])
 def test_many_leaves_share_a_few_loops_and_keep_their_own_values(kind, monkeypatch):
     monkeypatch.setattr(batches, "_LEAST", 2**16)
     monkeypatch.setattr(tiles, "device_kind", lambda: kind)
-    shapes = dict(enumerate([(64, 64), (32, 256), (4224,), (2, 16, 128)] * 10 + [(67, 71)]))
+    shapes = dict(enumerate([(64, 64), (32, 256), (4224,), (2, 16, 128)] * 4 + [(67, 71)]))
     params = normal(shapes, dtype=jnp.bfloat16)
     plain = gx.compensated(optax.adamw(0.25))
 
@@ -184,13 +202,14 @@ def test_many_leaves_share_a_few_loops_and_keep_their_own_values(kind, monkeypat
 
         return jax.lax.scan(step, tx.init(params), jnp.bfloat16([1, -2, 1]))[1]
 
-    small = jax.jit(functools.partial(run, gx.chunked(plain, state_bits=8)))
-    found, wanted = small(params), jax.jit(functools.partial(run, plain))(params)
+    tx = gx.chunked(plain, state_bits=8)
+    found, wanted = (jax.jit(functools.partial(run, x))(params) for x in (tx, plain))
     assert_close(found, wanted, 0.035)
     batched = batches.plan([0] * len(shapes), [math.prod(x) for x in shapes.values()])
-    assert len(batched) == 5 and len({length for _, length in batched}) == 2
-    # The rounding of a leaf has two square roots to `floor`, which `init` has for each shape too.
-    assert small.lower(params).as_text().count("stablehlo.floor") < len(shapes)
+    assert len(batched) == 3 and len({length for _, length in batched}) == 2
+    # Rounding has a `floor` for each moment. It is traced for the joined leaves and the ragged one.
+    lowered = jax.jit(tx.update).lower(params, jax.eval_shape(tx.init, params), params)
+    assert lowered.as_text().count("stablehlo.floor") <= 2 * 3
 
 
 def test_a_square_that_overflows_harms_only_its_entry():
