@@ -20,8 +20,9 @@ from gradopt_jax.chunking.low_bit import BLOCK, Packed
 
 # A batch is a copy, so it has about one in this many of the model's values, or else this many.
 _SHARE, _LEAST = 8, 2**22
-# Up to this size, copying a leaf costs a GPU about what its own kernels cost to launch.
-_MOST_ON_GPU = 2**21
+# Up to this size, copying a leaf costs a GPU about what its own kernels cost to launch. And it takes
+# more leaves than this for their compile time to matter.
+_MOST_ON_GPU, _FEW_ON_GPU = 2**20, 32
 
 
 def plan(keys: Sequence[Hashable], sizes: Sequence[int]) -> list[tuple[list[int], int]]:
@@ -32,8 +33,10 @@ def plan(keys: Sequence[Hashable], sizes: Sequence[int]) -> list[tuple[list[int]
         sizes: The number of values in each leaf's shard.
     """
     most = min(max(sum(sizes) // _SHARE, _LEAST), 2**30)
-    # A TPU has a kernel for each leaf, and would copy a matrix to flatten it.
-    largest = 0 if tiles.is_tpu() else min(most // 4, _MOST_ON_GPU if tiles.is_gpu() else most)
+    largest = most // 4
+    if tiles.device_kind() != "cpu":
+        # A TPU has a kernel for each leaf, and would copy a matrix to flatten it.
+        largest = min(largest, _MOST_ON_GPU) * (tiles.is_gpu() and len(sizes) > _FEW_ON_GPU)
     alike, found = collections.defaultdict(list), []
     for i, (key, size) in enumerate(zip(keys, sizes, strict=True)):
         can_join = key is not None and size <= largest and size % BLOCK == 0
@@ -72,13 +75,13 @@ def run(
         return jnp.concatenate([*parts, jnp.full(shape, jnp.minimum(step, 0), parts[0].dtype)])
 
     starts = [0, *itertools.accumulate(map(math.prod, shapes))]
-    results = walk(
-        [
-            jax.tree.map(join, *map(walks.flat, column)) if is_large else column[0]
-            for is_large, *column in zip(large, *leaves, strict=True)
-        ]
-    )
-    results = list(map(walks.flat, results))
+    joined = [
+        jax.tree.map(join, *map(walks.flat, column)) if is_large else column[0]
+        for is_large, *column in zip(large, *leaves, strict=True)
+    ]
+    # A GPU's compiler would spend seconds on fusing the joins and the parts with the work.
+    kept = ordering.stored if tiles.is_gpu() else list
+    results = list(map(walks.flat, kept(walk(kept(joined)))))
     offsets = ordering.hidden([*starts, *(x // BLOCK for x in starts)], step)
     return [_part(results, x, offsets[i], offsets[len(starts) + i]) for i, x in enumerate(shapes)]
 

@@ -20,6 +20,8 @@ from gradopt_jax.chunking.program import Program, Target, needs
 from gradopt_jax.codecs import noise
 from gradopt_jax.mesh import layout, shards
 
+_LEAST_CHUNKED = 2**24
+
 
 @dataclasses.dataclass(frozen=True)
 class Slicing:
@@ -39,8 +41,11 @@ class _Leaf(NamedTuple):
 
 
 class _Shard(NamedTuple):
+    """A device's part of a leaf. With a `chunk`, it takes `stream`'s loop in chunks of that size."""
+
     shape: Shape
     spec: P
+    chunk: int = 0
 
 
 def evaluate(
@@ -73,29 +78,26 @@ def _run_all(
 ) -> dict[int, Any]:
     """Returns the leaves' targets, by their number among the outputs."""
     # These are new functions, so that JAX keeps no trace beyond this call.
-    walk = jax.jit(functools.partial((stream if streams else walks).run), static_argnums=(0, 1, 2))
+    walk = jax.jit(functools.partial(walks.run), static_argnums=(0, 1, 2))
     run = jax.jit(functools.partial(_on_shards, walk, slicing.chunk_size), static_argnums=(0, 1, 2))
     array = functools.cache(lambda x: known[x] if x.large else jnp.asarray(known[x], x.type.dtype))
-    keys = [None if streams else _joining_key(leaf) for leaf in leaves]
+    sizes = [math.prod(x.shard.shape) for x in leaves]
+    keys, total = [None if streams else _joining_key(leaf) for leaf in leaves], sum(sizes)
     results: dict[int, Any] = {}
     # A GPU would merge the kernels of like leaves, and hold all their temporaries at once. So a
     # leaf's state passes one barrier with the previous leaf's results. State that comes from the
     # host waits for the leaf before that one, so that it is on its way in the meantime.
     earlier: list[list[int]] = [[]] * (1 + streams)
     step, made = slicing.step, {}
-    for numbers, length in batches.plan(keys, [math.prod(x.shard.shape) for x in leaves]):
-        batch = [leaves[i] for i in numbers]
-        program, own = batch[0].program, tuple(leaf.shard for leaf in batch)
+    for numbers, length in batches.plan(keys, sizes):
+        batch, program = [leaves[i] for i in numbers], leaves[numbers[0]].program
         arrays = [list(map(array, leaf.program.sources)) for leaf in batch]
-        state = [{i: x for i, x in enumerate(each) if _is_stored_state(x)} for each in arrays]
-        if state[0] and (tiles.is_gpu() or streams):
-            state, before = ordering.stored((state, {i: results[i] for i in earlier.pop(0)}))
-            arrays = [
-                [new.get(*x) for x in enumerate(old)]
-                for new, old in zip(state, arrays, strict=True)
-            ]
+        if any(map(_is_stored_state, arrays[0])) and (tiles.is_gpu() or streams):
+            arrays, before = _after({i: results[i] for i in earlier.pop(0)}, program, arrays)
             results |= before
-            earlier.append([i for leaf in batch for i in _finished_first(leaf.targets)])
+            earlier.append([i for x in batch for i in _finished_first(x.targets, len(batch) > 1)])
+        chunk = slicing.chunk_size if streams else _chunk(program, sizes[numbers[0]], total)
+        own = tuple(leaf.shard._replace(chunk=chunk) for leaf in batch)
         # Fresh state is the same for all leaves of a shape.
         key = (program, own, *program.sources) if program.is_fresh and not streams else numbers[0]
         if key not in made:
@@ -103,6 +105,30 @@ def _run_all(
         for leaf, found in zip(batch, made[key], strict=True):
             results.update(zip(leaf.targets, found, strict=True))
     return results
+
+
+def _after(first: Any, program: Program, leaves: list[list[Any]]) -> tuple[list[list[Any]], Any]:
+    """Returns `leaves` and `first`, where the leaves' state waits for `first`.
+
+    If they are to be copied together, all their arrays wait.
+    """
+    homes = {i for i, x in zip(program.homes, program.targets, strict=True) if x.is_state}
+    waiting = [{i: x for i, x in enumerate(each) if i in homes or leaves[1:]} for each in leaves]
+    waiting, first = ordering.stored((waiting, first))
+    pairs = zip(waiting, leaves, strict=True)
+    return [[new.get(i, x) for i, x in enumerate(old)] for new, old in pairs], first
+
+
+def _chunk(program: Program, size: int, total: int) -> int:
+    """Returns the size of the chunks in which a GPU updates a leaf, or 0 to take it at once.
+
+    Packing 4 bits, or writing exact state beside packed state, takes a temporary of a byte or two
+    a value. That matters only for a leaf that is a large share of the model, as a scanned one is.
+    """
+    stored = {bool(x.packed) for x in program.targets if x.is_state}
+    has_temporary = True in stored and (program.bits == 4 or False in stored)
+    is_large = size > max(total // 8, _LEAST_CHUNKED) and not program.is_fresh
+    return size // 32 if tiles.is_gpu() and has_temporary and is_large else 0
 
 
 def _joining_key(leaf: _Leaf) -> Hashable:
@@ -118,10 +144,10 @@ def _is_stored_state(x: Any) -> bool:
     return isinstance(x, Packed) or host.holds(x)
 
 
-def _finished_first(group: dict[int, Target]) -> list[int]:
+def _finished_first(group: dict[int, Target], is_joined: bool) -> list[int]:
     """The targets that a GPU writes before it starts on the next leaf."""
-    packed = [i for i, each in group.items() if each.packed or each.on_host]
-    if any(each.is_state and not each.packed for each in group.values()):
+    packed = [i for i, each in group.items() if each.packed or each.on_host or is_joined]
+    if is_joined or any(each.is_state and not each.packed for each in group.values()):
         return packed
     # There is no exact state from which to compute the marked values later, so a GPU would hold
     # them as float32 until they are used.
@@ -207,6 +233,8 @@ def _on_shards(
 
     def one(step: jax.Array, number: jax.Array, leaves: list[list[Any]]) -> Any:
         seed = noise.fold_in(noise.fold_in(jnp.uint32(0), step), number)
+        if own[0].chunk:
+            return [stream.run(program, shapes[0], own[0].chunk, step, seed, leaves[0])], step
         if not length:
             return [walk(program, shapes[0], chunk_size, step, seed, leaves[0])], step
         joined = functools.partial(walk, program, (length,), chunk_size, step, seed)

@@ -1,4 +1,4 @@
-"""Runs a `Program` on a shard whose state is in the host's memory, a chunk at a time.
+"""Runs a `Program` on an accelerator a chunk at a time, as state in the host's memory needs.
 
 An array on the host is only sliced and written: XLA would fetch it whole for any other operation,
 and JAX forgets its memory in a reshape. So a chunk is a box of the shard.

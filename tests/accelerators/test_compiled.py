@@ -139,17 +139,15 @@ def test_a_gpu_copies_no_state_around_a_rare_sync(mesh):
 
 
 @pytest.mark.skipif(compilers.target() != "gpu", reason="The workarounds are for a GPU.")
-@each("case", [(8, 8, 7.5), (0, 4, 5.6)])
-def test_a_whole_step_with_16_bit_parameters_holds_little(mesh, case):
+def test_a_whole_step_with_16_bit_parameters_holds_little(mesh):
     def loss(params, x):
         return jnp.square(functools.reduce(lambda x, w: jnp.tanh(x @ w), params, x)).mean()
 
-    bits, state_bits, limit = case
-    tx = gx.chunked(gx.compensated(ADAM, bits), state_bits=state_bits)
+    tx = gx.chunked(gx.compensated(ADAM), state_bits=8)
     params = [jax.ShapeDtypeStruct((2048, 2048), jnp.bfloat16)] * 12
     arguments = params, jax.eval_shape(tx.init, params), params[0].update(shape=(8, 2048))
     step = jax.jit(scanned.Method(P(), jax.value_and_grad(loss), tx).step, donate_argnums=(0, 1))
-    assert gx.audit(step, *compilers.placed(mesh, arguments, P())).peak_bytes < limit * 12 * 2**22
+    assert gx.audit(step, *compilers.placed(mesh, arguments, P())).peak_bytes < 7.5 * 12 * 2**22
 
 
 @pytest.mark.parametrize(

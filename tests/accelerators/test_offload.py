@@ -1,4 +1,4 @@
-"""State in the host's memory, as XLA compiles it for an H100."""
+"""State that passes through an H100 in chunks, as XLA compiles it."""
 
 import math
 import re
@@ -75,6 +75,13 @@ def test_the_device_holds_only_chunks_of_the_state(mesh, inner, bits, dtype, sha
             inside = [y.rest for name in x.callees for y in program.computations[name].values()]
             assert not re.search("byte_stride|memcpy_config", " ".join([x.rest, *inside]))
     assert all(map(overlaps, bodies))
+
+
+@pytest.mark.parametrize(("bits", "state_bits", "held"), [(8, 8, 7.5), (0, 4, 5.5)])
+def test_scanned_leaves_on_the_device_need_no_temporary_of_their_size(mesh, bits, state_bits, held):
+    tx = gx.chunked(gx.compensated(ADAMW, bits), state_bits=state_bits)
+    step = offload.compiled(mesh, tx, "bfloat16").step
+    assert audit_compiled(step).peak_bytes < held * sum(map(math.prod, offload.SHAPES))
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,7 @@
 """State in the host's memory. tests/accelerators holds what an H100 makes of it."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,7 +16,7 @@ from support import assert_close, assert_same, each, import_nnx, mesh_of, normal
 
 import gradopt_jax as gx
 from gradopt_jax.backend import tiles
-from gradopt_jax.chunking import stream
+from gradopt_jax.chunking import evaluate, stream
 
 SHAPES = {"layers": (4, 24, 128), "ragged": (67, 71), "b": (9,)}
 ADAM = optax.adamw(0.01)
@@ -55,6 +57,11 @@ def trained(tx, params, steps):
     return carry
 
 
+@functools.cache
+def on_the_cpu(kind):
+    return trained(*made(kind, "device"), 4)
+
+
 @each("kind", KINDS)
 def test_both_memories_give_the_same_bits_for_100_steps(kind):
     device, host = (trained(*made(kind, memory), 100) for memory in ("device", "host"))
@@ -63,14 +70,21 @@ def test_both_memories_give_the_same_bits_for_100_steps(kind):
 
 
 @pytest.mark.parametrize(
-    "kind", [pytest.param("plain", marks=pytest.mark.versions), "compensated", "whole"]
+    ("kind", "memory"),
+    [
+        pytest.param("plain", "host", marks=pytest.mark.versions),
+        ("8 bits", "host"),
+        ("whole", "host"),
+        ("compensated", "host"),
+        ("compensated", "device"),
+    ],
 )
-def test_the_way_of_an_accelerator_gives_the_result_of_the_cpu(kind, monkeypatch):
-    expected = trained(*made(kind, "device"), 4)
+def test_the_chunks_of_an_accelerator_give_the_result_of_the_cpu(kind, memory, monkeypatch):
+    expected = on_the_cpu(kind)
     monkeypatch.setattr(tiles, "device_kind", lambda: "nvidia h100")
-    monkeypatch.setattr("gradopt_jax.chunking.batches._MOST_ON_GPU", 0)
-    found = trained(*made(kind, "host"), 4)
-    assert on_host(found[1]) > 0.99
+    monkeypatch.setattr(evaluate, "_LEAST_CHUNKED", 0)
+    found = trained(*made(kind, memory), 4)
+    assert (on_host(found[1]) > 0.99) == (memory == "host")
     # Where a multiplication and an addition are fused, a value can take the next level.
     for x, y in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
         share = np.mean(np.isclose(np.float32(x), np.float32(y), 1e-3, 1e-7))

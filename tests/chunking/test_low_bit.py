@@ -190,6 +190,7 @@ def test_state_that_is_even_in_the_gradient_may_be_negative(bits):
 @each("kind", ["cpu", "nvidia h100"])
 def test_many_leaves_share_a_few_loops_and_keep_their_own_values(kind, monkeypatch):
     monkeypatch.setattr(batches, "_LEAST", 2**16)
+    monkeypatch.setattr(batches, "_FEW_ON_GPU", 0)
     monkeypatch.setattr(tiles, "device_kind", lambda: kind)
     shapes = dict(enumerate([(64, 64), (32, 256), (4224,), (2, 16, 128)] * 4 + [(67, 71)]))
     params = normal(shapes, dtype=jnp.bfloat16)
