@@ -20,8 +20,8 @@ from gradopt_jax.chunking.low_bit import BLOCK, Packed
 
 # A batch is a copy, so it has about one in this many of the model's values, or else this many.
 _SHARE, _LEAST = 8, 2**22
-# Up to this size, copying a leaf costs a GPU about what its own kernels cost to launch. And it takes
-# more leaves than this for their compile time to matter.
+# Up to this size, copying a leaf costs a GPU about what its kernels cost to launch. Their compile
+# time matters only if there are more than this many.
 _MOST_ON_GPU, _FEW_ON_GPU = 2**20, 32
 
 

@@ -41,7 +41,7 @@ class _Leaf(NamedTuple):
 
 
 class _Shard(NamedTuple):
-    """A device's part of a leaf. With a `chunk`, it takes `stream`'s loop in chunks of that size."""
+    """A device's part of a leaf. With a `chunk`, `stream` walks it in chunks of that size."""
 
     shape: Shape
     spec: P
