@@ -10,7 +10,8 @@ Each block of 128 values has one float32, its bound, which says how to read the 
   relative to the root of its second. That ratio is alike for large and small gradients, and it
   stays as it was when the second moment is rounded, so no step jumps.
 
-Rounding is random and unbiased, so a change far smaller than a level still moves an average.
+Rounding is random and unbiased, for a magnitude in its root. So a change far smaller than a level
+still moves an average.
 """
 
 import functools
@@ -32,8 +33,6 @@ LEAST_PACKED = 4096
 # Within these limits the lowest signed level is a normal float32, and a bound never rounds to inf.
 _LEAST, _MOST = 1e-27, 3e38
 _NORMAL = 2.0**-126
-# A block's magnitudes span at most 2**48. Wider levels would be too coarse for all of its entries.
-_SPAN = 48 << 23
 
 
 class Packed(NamedTuple):
@@ -227,12 +226,15 @@ def _magnitude_levels(
     x: jax.Array, peak: jax.Array, least: jax.Array, bits: int, chance: jax.Array, dither: jax.Array
 ) -> Packed:
     high = _word(jnp.clip(peak, _NORMAL, _MOST))
-    low = jnp.clip(_word(least), high - _SPAN, high)
+    low = jnp.clip(_word(least), 0, high)
     gap = _gap(high, low, bits)
     steps = (_word(x) - low).astype(jnp.float32) * (1 / jnp.maximum(gap, 1).astype(jnp.float32))
     level = jnp.clip(steps, 0, 2**bits - 3).astype(jnp.int32)
-    below, above = _number(low + level * gap), _number(low + level * gap + gap)
-    level = jnp.where(chance * (above - below) < x - below, level + 2, level + 1)
+    # Halving a bit pattern nearly takes the root. Were the rounding unbiased in the value itself,
+    # most entries would lie too low where levels are far apart, and Adam's steps would double.
+    words = low + level * gap, _word(x), low + level * gap + gap
+    below, root, above = (_number((word >> 1) + 2**29) for word in words)
+    level = jnp.where(chance * (above - below) < root - below, level + 2, level + 1)
     # The ends are rounded after the levels are chosen, and at random too, so that they move with
     # the slowest average and push no value off its level.
     dither = (dither * 2**16).astype(jnp.int32)

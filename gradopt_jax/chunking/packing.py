@@ -71,7 +71,8 @@ def pack_state(state: optax.OptState, like: optax.OptState) -> optax.OptState:
 def unpack_state(state: optax.OptState, params: optax.Params) -> optax.OptState:
     """The state of a chain with `chunked` in it, as that of the same chain without.
 
-    Low-bit leaves come back as float32, sharded like their parameters. Use it to export a state,
+    Low-bit leaves come back as float32, sharded like their parameters, and all is on the
+    device. Use it to export a state,
     or with `pack_state` to move it to another mesh.
 
     Args:
@@ -85,7 +86,7 @@ def unpack_state(state: optax.OptState, params: optax.Params) -> optax.OptState:
 
     def unpack_leaf(path: boxes.Path, x: Any) -> Any:
         if not is_packed(x):
-            return x
+            return host.fetched(x)
         x = boxes.as_record(Packed, x)
         endings = [name for i in range(len(path) + 1) if (name := path_name(path[i:])) in owners]
         owner = owners[endings[0]] if endings else np.zeros(0)

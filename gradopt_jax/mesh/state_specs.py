@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import boxes, host
+from gradopt_jax.checks.arguments import check_transformation
 from gradopt_jax.mesh import axes, layout, shards
 from gradopt_jax.mesh.axes import AxisName
 
@@ -47,41 +48,31 @@ def state_specs(state: Any, axis_name: AxisName, *, param_specs: Any = None) -> 
     return jax.tree.structure(state).unflatten(spec(*x) for x in boxes.leaves_with_path(state))
 
 
-def state_shardings(
-    tx: Any, params: Any, axis_name: AxisName = None, *, param_specs: Any = None
-) -> Any:
+def state_shardings(tx: Any, params: Any) -> Any:
     """Returns the shardings of `tx.init(params)`, which also say what lies in the host's memory.
 
     With `memory="host"`, use them in place of `state_specs` for `in_shardings`, `out_shardings`
     and checkpoints. A PartitionSpec, or a shape from `jax.eval_shape`, stands for the device.
 
     Args:
-        tx: The optimizer. Nothing is allocated.
-        params: The parameters, or their `jax.ShapeDtypeStruct`s.
-        axis_name: The replica axis, if the state has per-replica arrays.
-        param_specs: As for `state_specs`.
+        tx: The optimizer. Its `init` is compiled, and not run.
+        params: The parameters, or `jax.ShapeDtypeStruct`s with their shardings.
 
     Examples:
         >>> tx = gx.chunked(optax.sgd(0.1, momentum=0.9), memory="host")
         >>> gx.state_shardings(tx, jnp.zeros((64, 64))).inner_state[0].trace.memory_kind
         'pinned_host'
     """
-    traced, state = jax.make_jaxpr(tx.init, return_shape=True)(params)
-    specs, structure = jax.tree.flatten(state_specs(state, axis_name, param_specs=param_specs))
-    placed = (getattr(x, "sharding", None) for x in jax.tree.leaves(params))
-    first = next(placed, None) or jax.sharding.SingleDeviceSharding(jax.local_devices()[0])
-    mesh = getattr(first, "mesh", None)
-    mesh = mesh if isinstance(mesh, jax.sharding.Mesh) else jax.sharding.get_mesh()
+    check_transformation("state_shardings", "tx", tx)
+    compiled = jax.jit(tx.init, keep_unused=True).lower(params).compile()
+    specs = state_specs(compiled.out_info, None, param_specs=jax.tree.map(shards.placement, params))
 
-    def sharding(spec: P, like: Any) -> jax.sharding.Sharding:
-        kind = host.KIND if like.memory_space == jax.memory.Space.Host else "device"
-        return (
-            first.with_memory_kind(kind)
-            if mesh.empty
-            else jax.NamedSharding(mesh, spec, memory_kind=kind)
-        )
+    def sharding(path: boxes.Path, found: Any, spec: P) -> jax.sharding.Sharding:
+        # Along Auto axes XLA replicates zeros, where `init` without `jit` follows the parameter.
+        follows = any(spec) and found.is_fully_replicated and not layout.is_per_replica(path)
+        return found.update(spec=spec) if follows else found
 
-    return structure.unflatten(map(sharding, specs, traced.out_avals))
+    return jax.tree.map_with_path(sharding, compiled.output_shardings, specs)
 
 
 def _of_parameter(names: Names, shape: Sequence[int], given: dict[Names, Any]) -> Any:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gradopt_jax.backend import ordering
+from gradopt_jax.backend import host, ordering
 from gradopt_jax.backend.tracing import jit_update
 from gradopt_jax.checks import shapes
 from gradopt_jax.checks.arguments import check_transformation
@@ -128,9 +128,11 @@ def accumulating(
 
         # The count alone decides, so all replicas take the same branch.
         due = state.calls + 1 >= accumulation_steps
-        outputs, next_state = jax.eval_shape(step)
+        traced, (outputs, next_state) = jax.make_jaxpr(step, return_shape=True)()
+        next_state = jax.tree.structure((outputs, next_state)).unflatten(traced.out_avals)[1]
         # A step may widen the state, as float32 gradients do to the moments of bfloat16 parameters.
-        waiting = jax.tree.map(_in_dtype_of, state.inner_state, next_state)
+        # It also moves a restored state to the memory where it belongs.
+        waiting = jax.tree.map(_typed_as, state.inner_state, next_state)
         updates, inner_state = ordering.either(due, step, lambda: (axes.zeros(outputs), waiting))
         kept = jax.tree.map(lambda x: jnp.where(due, 0, x), pending)
         state = state._replace(calls=jnp.where(due, 0, state.calls + 1), inner_state=inner_state)
@@ -142,8 +144,10 @@ def accumulating(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _in_dtype_of(x: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
-    return x if jnp.result_type(x) == like.dtype else jnp.asarray(x, like.dtype)
+def _typed_as(x: jax.Array, like: Any) -> jax.Array:
+    if jnp.result_type(x) != like.dtype:
+        x = jnp.asarray(host.fetched(x), like.dtype)
+    return host.sent(x) if like.memory_space == jax.memory.Space.Host else host.fetched(x)
 
 
 def _empty(params: optax.Params) -> Pending:

@@ -125,7 +125,7 @@ def test_sharded_state_stays_where_its_shardings_say(kind, axes, remote, monkeyp
         if remote:
             monkeypatch.setattr(tiles, "device_kind", lambda: "nvidia h100")
         tx = made(kind, "host", param_specs=specs)[0]
-        shardings, first = gx.state_shardings(tx, params, param_specs=specs), tx.init(params)
+        shardings, first = gx.state_shardings(tx, params), tx.init(params)
         updates, state = jax.jit(tx.update)(params, first, params)
     assert_close(updates, expected, 1e-6)
     for old, new, wanted in zip(*map(jax.tree.leaves, (first, state, shardings)), strict=True):
@@ -164,6 +164,32 @@ def test_the_state_follows_parameters_that_are_placed_with_no_ambient_mesh():
         _, state = tx.update(placed, tx.init(placed), placed)
         assert state.inner_state[0].mu["layers"].devices() == placed["layers"].devices()
         assert on_host(state) > 0.99
+
+
+def test_the_shardings_are_those_of_init_for_a_whole_chain():
+    specs = {"w": P(None, "model"), "b": P()}
+    tx = optax.chain(
+        gx.all_reduce("data", gx.Sign(), param_specs=specs),
+        optax.trace(0.5),
+        gx.chunked(ADAM, memory="host", param_specs=specs),
+    )
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"), (AxisType.Auto,) * 2)):
+        params = jax.device_put(normal({"w": (64, 128), "b": (3,)}), specs)
+        pairs = map(jax.tree.leaves, (tx.init(params), gx.state_shardings(tx, params)))
+    assert all(x.sharding.is_equivalent_to(y, x.ndim) for x, y in zip(*pairs, strict=True))
+
+
+def test_a_restored_state_moves_to_the_host_inside_accumulate():
+    inner, params = made("plain", "host")
+    tx = gx.accumulate(2, inner)
+    state = tx.update(params, jax.device_get(tx.init(params)), params)[1]
+    assert on_host(state.inner_state) > 0.99
+    updates, state = tx.update(params, state, params)
+    expected, plain = ADAM.update(params, ADAM.init(params), params)
+    assert_close(updates, expected)
+    # Exported, it serves the plain optimizer.
+    exported = gx.unpack_state(state.inner_state, params)
+    assert_close(ADAM.update(params, exported, params), ADAM.update(params, plain, params))
 
 
 def test_a_plain_state_moves_to_the_host_and_back():

@@ -213,6 +213,17 @@ def test_many_leaves_share_a_few_loops_and_keep_their_own_values(kind, monkeypat
     assert lowered.as_text().count("stablehlo.floor") <= 2 * 3
 
 
+@each("bits", [8, 4])
+def test_a_huge_spike_does_not_stall_its_neighbours(bits):
+    gradients = normal((300, 4096)) + 1
+    gradients[5, ::128] = np.logspace(6, 19, 32)
+    plain, small = (
+        steps_of(tx, gradients)[100:].reshape(-1, 32, 128)[..., 1:].mean((0, 2))
+        for tx in (optax.adam(1.0), gx.chunked(optax.adam(1.0), state_bits=bits))
+    )
+    np.testing.assert_allclose(small, plain, 0.1 if bits == 8 else 0.4)
+
+
 def test_a_square_that_overflows_harms_only_its_entry():
     gradients, tx = normal((9, 4096)), gx.chunked(optax.adam(1.0), state_bits=8)
     gradients[:, 0] = 0

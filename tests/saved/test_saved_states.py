@@ -189,6 +189,9 @@ def test_a_current_state_stays_as_it_is_and_another_is_refused():
     for each in (state, saved):
         assert_same(gx.migrate_state(each, like), state)
     others = {
+        "other state_bits": train_state(
+            optax.chain(gx.compress(gx.Sign()), gx.chunked(optax.adam(0.1), state_bits=4))
+        ),
         "nothing was saved": train_state(optax.chain(tx, optax.trace(0.5))),
         "has no place": train_state(optax.chain(gx.compress(gx.Sign()), optax.identity())),
         r"shape \(64, 64\), not \(64, 65\)": train_state(tx, (64, 65)),
