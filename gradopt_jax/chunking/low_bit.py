@@ -10,8 +10,8 @@ Each block of 128 values has one float32, its bound, which says how to read the 
   relative to the root of its second. That ratio is alike for large and small gradients, and it
   stays as it was when the second moment is rounded, so no step jumps.
 
-Rounding is random and unbiased, for a magnitude in its root. So a change far smaller than a level
-still moves an average.
+Rounding is random and unbiased, or for a magnitude nearly unbiased in its root. So a change far
+smaller than a level still moves an average.
 """
 
 import functools

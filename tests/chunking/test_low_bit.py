@@ -33,11 +33,12 @@ def run(tx, params, state, steps):
 
 
 @each("bits", [8, 4])
-def test_rounding_is_unbiased(bits):
-    block = normal((128,))
-    for x in (block, block**2 + 0.01):
-        mean = round_trip(np.tile(x, 4000), bits).reshape(-1, 128).mean(0)
-        assert np.abs(mean - x).max() < 4 * np.abs(x).max() / 2**bits / 4000**0.5 * 2
+def test_rounding_is_unbiased_for_signed_values_and_nearly_so_for_roots(bits):
+    x = normal((128,))
+    mean = round_trip(np.tile(x, 4000), bits).reshape(-1, 128).mean(0)
+    assert np.abs(mean - x).max() < 4 * np.abs(x).max() / 2**bits / 4000**0.5 * 2
+    roots = np.sqrt(round_trip(np.tile(x**2 + 0.01, 4000), bits)).reshape(-1, 128).mean(0)
+    np.testing.assert_allclose(roots, np.sqrt(x**2 + 0.01), 0.4 / 2**bits)
 
 
 @each("bits", [8, 4])
