@@ -1,7 +1,8 @@
 """What each array of an optimizer's state is for, as far as rounding it is concerned."""
 
 import collections
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,11 +21,6 @@ class Role(NamedTuple):
 
     signed: bool = False
     degree: float | None = None
-
-    def power_beside(self, divisor: "Role") -> int:
-        """Returns the `low_bit.Kind.power` that frees this array of the gradient's size, or 0."""
-        powers = {Role(False, 2): 1, Role(False, 1): 2}
-        return powers.get(divisor, 0) if self == Role(True, 1) else 0
 
 
 class _Facts(NamedTuple):
@@ -54,6 +50,7 @@ class Analysis(NamedTuple):
         amplifying: The array's next value has its old one times the gradient, as in Adadelta.
         summing: The array is signed, and adds to its old value without decay, as in MADGRAD.
         signs: The optimizer takes the sign of a sum with such an array, as Lion does.
+        quotients: The pairs of arrays of which the optimizer divides the first by the second.
     """
 
     roles: list[Role]
@@ -61,6 +58,12 @@ class Analysis(NamedTuple):
     amplifying: frozenset[int]
     summing: frozenset[int]
     signs: frozenset[int]
+    quotients: frozenset[tuple[int, int]]
+
+    def power(self, number: int, divisor: int) -> int:
+        """Returns the `low_bit.Kind.power` that frees an array of the gradient's size, or 0."""
+        is_moment = self.roles[number] == Role(True, 1) and (number, divisor) in self.quotients
+        return {Role(False, 2): 1, Role(False, 1): 2}.get(self.roles[divisor], 0) * is_moment
 
 
 def analyse(graph: Graph, gradients: int, packed: Sequence[bool]) -> Analysis:
@@ -88,7 +91,18 @@ def analyse(graph: Graph, gradients: int, packed: Sequence[bool]) -> Analysis:
     summing = frozenset(i for i, x in enumerate(found) if packed[i] and x.signed and kept[i] == 1)
     roles = [Role(x.signed, x.degree) for x in found]
     signs = (known.get(op.inputs[0], _Facts()).states for op in graph.ops if op.name == "sign")
-    return Analysis(roles, frozenset(cancelling), amplifying, summing, frozenset().union(*signs))
+    quotients = frozenset(pair for op in graph.ops for pair in _quotients(op, known))
+    return Analysis(
+        roles, frozenset(cancelling), amplifying, summing, frozenset().union(*signs), quotients
+    )
+
+
+def _quotients(op: Op, known: dict[Value, _Facts]) -> Iterator[tuple[int, int]]:
+    """Yields the packed arrays that `op` divides, each with one that it divides by."""
+    operands = [known.get(x, _Facts()) for x in op.inputs]
+    for top, bottom in {"div": [operands], "mul": [operands, operands[::-1]]}.get(op.name, ()):
+        if op.name == "div" or (bottom.degree or 0) < 0:
+            yield from itertools.product(top.states, bottom.states)
 
 
 def linear_factors(graph: Graph, gradients: int, states: int) -> list[tuple[float, float]]:

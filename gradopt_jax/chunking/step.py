@@ -124,7 +124,7 @@ def _kinds(
     signed = {i: low_bit.is_signed(x) for i, x in enumerate(stored) if packed[i]}
     kinds = {n + i: Kind(x, for_sign=i in analysis.signs) for i, x in signed.items()}
     for i, divisor in divisors(likes, signed).items():
-        power = analysis.roles[i].power_beside(analysis.roles[divisor])
+        power = analysis.power(i, divisor)
         kinds[n + i] = kinds[n + i]._replace(divisor=n + divisor, power=power)
     return kinds
 
