@@ -62,7 +62,8 @@ def test_the_device_holds_only_chunks_of_the_state(mesh, inner, bits, dtype, sha
     init, step = offload.compiled(mesh, tx, dtype, spec=spec)
     size = sum(map(math.prod, offload.SHAPES)) / shards
     assert audit_compiled(step).peak_bytes < held * size
-    assert audit_compiled(init).peak_bytes < (jax.numpy.dtype(dtype).itemsize + 0.2) * size
+    # Beside the parameters, `init` holds a few chunks of a million values, whatever the model.
+    assert audit_compiled(init).peak_bytes < jax.numpy.dtype(dtype).itemsize * size + 20e6
     crossing = memory_traffic.over_the_bus(step.as_text())
     for each in offload.host_bytes(init), offload.host_bytes(step), *crossing:
         assert each == pytest.approx(state * size, rel=0.01)
