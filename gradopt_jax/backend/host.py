@@ -12,12 +12,13 @@ _HOST, _DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
 
 
 def check_memory(owner: str, memory: Any) -> None:
-    """Raises unless `memory` is "device", or "host" on a platform that has pinned memory."""
+    """Raises unless `memory` names one of the two memories."""
     if not isinstance(memory, str) or memory not in ("device", "host"):
         raise ValueError(f'{owner}: memory must be "device" or "host", but it is {memory!r}.')
 
 
 def check_available(owner: str) -> None:
+    """Raises unless the platform has pinned host memory."""
     device = jax.local_devices()[0]
     if KIND not in (x.kind for x in device.addressable_memories()):
         raise ValueError(
