@@ -85,8 +85,10 @@ def _convert_low_bit(found: dict[Names, Any], like: Any) -> None:
     saved = [_taken_record(found, *names) for names in zip(boxed, bare, strict=True)]
     signed = [low_bit.is_signed(x) if isinstance(x, Packed) else None for x in saved]
     rows = zip(bare, nodes, saved, low_bit.divisors(bare, signed), strict=True)
-    for names, (_, wanted), x, i in rows:
-        if low_bit.is_packed(wanted) and (names in found or x and _bits(x) != _bits(wanted)):
+    for names, (_, node), x, i in rows:
+        wanted = boxes.as_record(Packed, node)
+        is_packed = low_bit.is_packed(wanted)
+        if is_packed and (names in found or x and low_bit.bits_of(x) != low_bit.bits_of(wanted)):
             raise ValueError(
                 f'migrate_state: "{"/".join(names)}" was saved with other state_bits. Open it with '
                 "the saving run's, and convert it with gradopt_jax.unpack_state and pack_state."
@@ -94,8 +96,8 @@ def _convert_low_bit(found: dict[Names, Any], like: Any) -> None:
         if x is None:
             continue
         is_old = isinstance(x, _FourthPowers)
-        if low_bit.is_packed(wanted):
-            is_signed = low_bit.is_signed(boxes.as_record(Packed, wanted))
+        if is_packed:
+            is_signed = low_bit.is_signed(wanted)
             x = packing.run_anywhere(_repacked, (x,), signed=is_signed) if is_old else x
             found |= {(*names, field): part for field, part in x._asdict().items()}
         else:
@@ -134,12 +136,8 @@ def _taken_record(found: dict[Names, Any], boxed: Names, bare: Names) -> Any:
     return None
 
 
-def _bits(x: Any) -> int:
-    return 8 * boxes.as_record(Packed, x).levels.shape[-1] // low_bit.BLOCK
-
-
 def _unpacked(x: _FourthPowers, shape: tuple[int, ...]) -> jax.Array:
-    bits, bounds = _bits(x), x.bounds.reshape(-1, 1)
+    bits, bounds = low_bit.bits_of(x), x.bounds.reshape(-1, 1)
     shares = low_bit.spread(x.levels.reshape(len(bounds), -1), bits) / (2**bits - 1)
     values = jnp.where(bounds < 0, low_bit.values(Packed(*x)), shares**4 * bounds)
     return packing.from_blocks(values, x.bounds.shape[:-1], shape)
@@ -148,7 +146,7 @@ def _unpacked(x: _FourthPowers, shape: tuple[int, ...]) -> jax.Array:
 def _repacked(x: _FourthPowers, signed: bool) -> Packed:
     """Keeps signed values as they are, and moves each magnitude to the nearest new level."""
     values = _unpacked(x, packing.padded_shape(Packed(*x)))
-    return packing.packed(values, None, x.bounds.shape[:-1], _bits(x), signed)
+    return packing.packed(values, None, x.bounds.shape[:-1], low_bit.bits_of(x), signed)
 
 
 def _placed(path: boxes.Path, x: Any, like: Any) -> Any:

@@ -113,7 +113,8 @@ def _after(first: Any, program: Program, leaves: list[list[Any]]) -> tuple[list[
     If they are to be copied together, all their arrays wait.
     """
     homes = {i for i, x in zip(program.homes, program.targets, strict=True) if x.is_state}
-    waiting = [{i: x for i, x in enumerate(each) if i in homes or leaves[1:]} for each in leaves]
+    is_joined = len(leaves) > 1
+    waiting = [{i: x for i, x in enumerate(each) if i in homes or is_joined} for each in leaves]
     waiting, first = ordering.stored((waiting, first))
     pairs = zip(waiting, leaves, strict=True)
     return [[new.get(i, x) for i, x in enumerate(old)] for new, old in pairs], first

@@ -98,6 +98,11 @@ def is_signed(x: Packed) -> bool:
     return x.levels.dtype == jnp.int8
 
 
+def bits_of(x: Any) -> int:
+    """Returns the bits a value of a record with stored `levels`."""
+    return 8 * x.levels.shape[-1] // BLOCK
+
+
 def layout(size: int, bits: int, kind: Kind, lead: tuple[int, ...] = ()) -> Packed:
     """Returns the shapes for `size` values."""
     blocks = -(-size // BLOCK)
@@ -278,6 +283,5 @@ def spread(stored: jax.Array, bits: int) -> jax.Array:
 
 def values(x: Packed, divisor: Packed | None = None) -> jax.Array:
     """`unpack` for arrays as they are stored. The blocks of all shards are in one axis."""
-    width = x.levels.shape[-1]
-    rows = Packed(x.bounds.reshape(-1, 1), x.levels.reshape(-1, width))
-    return unpack(rows, 8 * width // BLOCK, divisor and values(divisor))
+    rows = Packed(x.bounds.reshape(-1, 1), x.levels.reshape(-1, x.levels.shape[-1]))
+    return unpack(rows, bits_of(x), divisor and values(divisor))

@@ -182,7 +182,7 @@ def check_fit(owner: str, name: str, shape: tuple[int, ...], x: Packed) -> None:
 
 def coding(like: Packed) -> dict[str, Any]:
     """Returns the arguments with which `packed` gives levels like these."""
-    return {"bits": 8 * like.levels.shape[-1] // BLOCK, "signed": low_bit.is_signed(like)}
+    return {"bits": low_bit.bits_of(like), "signed": low_bit.is_signed(like)}
 
 
 def packed(x: jax.Array, divisor: Any, grid: tuple[int, ...], bits: int, signed: bool) -> Packed:

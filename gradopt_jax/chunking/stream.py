@@ -106,7 +106,7 @@ def run(
     seed: Any,
     arrays: Sequence[Any],
 ) -> list[Any]:
-    """Does what `walks.run` does, where some sources and targets are on the host."""
+    """Does what `walks.run` does, in chunks. Sources and targets may be on the host."""
     part = box(shape, chunk_size, BLOCK if program.bits else 1)
     count, rest = divmod(math.prod(shape), width := math.prod(part))
     hosted = [i for i, target in enumerate(program.targets) if target.on_host]
