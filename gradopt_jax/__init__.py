@@ -22,6 +22,7 @@ from gradopt_jax.diloco.nesterov import outer_nesterov
 from gradopt_jax.diloco.transform import diloco
 from gradopt_jax.gradients.stacked import value_and_grad
 from gradopt_jax.gradients.synced import synced_value_and_grad
+from gradopt_jax.gradients.synced_loss import synced
 from gradopt_jax.mesh.state_specs import state_shardings, state_specs
 from gradopt_jax.migration import migrate_state
 from gradopt_jax.processing.accumulation import accumulate
@@ -118,6 +119,7 @@ __all__ = [
     "state_shardings",
     "state_specs",
     "sum_all_reduce",
+    "synced",
     "synced_value_and_grad",
     "track_gradients",
     "track_updates",

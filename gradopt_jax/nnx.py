@@ -1,10 +1,11 @@
 """The gradient functions for Flax NNX modules. Importing this module imports Flax.
 
-Both follow `nnx.value_and_grad`. They differentiate a module's `nnx.Param`s, or what an
+They follow `nnx.value_and_grad`. They differentiate a module's `nnx.Param`s, or what an
 `nnx.DiffState` selects, and write back all state that the function changes, such as batch
 statistics, random streams and metrics.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,18 +15,29 @@ import jax.numpy as jnp
 from flax import nnx
 
 from gradopt_jax.backend import boxes
-from gradopt_jax.checks.shapes import Stacked
+from gradopt_jax.checks.shapes import Stacked, path_name
 from gradopt_jax.codecs.trees import CodecOrRule
 from gradopt_jax.gradients import stacked as in_parts
-from gradopt_jax.gradients import synced
-from gradopt_jax.gradients.call import Argnums, Loss
-from gradopt_jax.gradients.pieces import Carried
+from gradopt_jax.gradients import synced as in_sync
+from gradopt_jax.gradients import synced_loss
+from gradopt_jax.gradients.call import (
+    FROZEN,
+    OWN,
+    Argnums,
+    Carried,
+    Frozen,
+    Loss,
+    has_gradient,
+    mesh_of,
+)
+from gradopt_jax.gradients.pieces import Weight
 from gradopt_jax.mesh import shards
 from gradopt_jax.mesh.axes import AxisName
 
-__all__ = ["synced_value_and_grad", "value_and_grad"]
+__all__ = ["synced", "synced_value_and_grad", "value_and_grad"]
 
 Selection = int | nnx.DiffState | Sequence[int | nnx.DiffState]
+_MODULES, _STATE = f"{OWN}modules>", f"{OWN}state>"
 
 
 def synced_value_and_grad(
@@ -35,10 +47,12 @@ def synced_value_and_grad(
     *,
     argnums: Selection = 0,
     has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
     has_stats: bool = False,
     stacked: Stacked = None,
     microbatches: int = 1,
-    weight: Callable[[Any], jax.typing.ArrayLike] | None = None,
+    weight: Weight = None,
     local_replicas: int | None = None,
     weights: CodecOrRule = None,
     per_layer: Callable[[str], bool] | None = None,
@@ -58,14 +72,17 @@ def synced_value_and_grad(
         argnums: The position of the argument to differentiate, an `nnx.DiffState`, or a tuple of
             either.
         has_aux: `fn` returns `(loss, aux)`.
+        holomorphic: `fn` is holomorphic, as for `nnx.value_and_grad`.
+        allow_int: An integer variable has JAX's gradient of type `float0`, in the place of None.
         has_stats: Also return this step's `StepStats`.
         stacked: `stacked(path)` is how many leading axes of a leaf number layers, for the
             statistics.
-        microbatches: Into how many pieces the argument after the module is split, to save memory.
-            Each piece sees the state that the last one left.
+        microbatches: Into how many pieces the batch is split, to save memory. Each piece
+            sees the state that the last one left.
         weight: `weight(piece)` is a piece's share in the means, such as its token count.
         local_replicas: How many neighbouring replicas share a fast link, and add up exactly.
-        weights: The codec or the rule for gathering sharded parameters. None is exact.
+        weights: The codec or the rule for gathering sharded parameters, also the `nnx.Param`s that
+            are frozen. None is exact.
         per_layer: `per_layer(path)` says whether a leaf of stacked layers travels a layer at a
             time.
         min_size: Leaves of fewer values are sent exactly.
@@ -91,13 +108,15 @@ def synced_value_and_grad(
     loss = Loss.checked("nnx.synced_value_and_grad", fn, axis_name, _positions(argnums), has_aux)
 
     @functools.cache
-    def grad_fn(declared: Any) -> Callable[..., Any]:
-        return synced.synced_value_and_grad(
-            functools.partial(_pure, loss),
+    def grad_fn(specs: "_Specs") -> Callable[..., Any]:
+        return in_sync.synced_value_and_grad(
+            functools.partial(_pure_loss, loss),
             axis_name,
             codec,
             argnums=loss.argnums,
             has_aux=True,
+            holomorphic=holomorphic,
+            allow_int=allow_int,
             has_stats=has_stats,
             stacked=stacked,
             microbatches=microbatches,
@@ -106,15 +125,83 @@ def synced_value_and_grad(
             weights=weights,
             per_layer=per_layer,
             min_size=min_size,
-            param_specs=param_specs if declared is None else declared[0].unflatten(declared[1]),
+            param_specs=param_specs if specs is None else specs[0].unflatten(specs[1]),
         )
 
-    def run(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
-        params = jax.tree.map(args.__getitem__, loss.argnums)
-        return grad_fn(_declared_specs(params) if param_specs is None else None)(*args, **kwargs)
+    run = _with_declared_specs(grad_fn, loss, axis_name, param_specs)
+    return _on_modules(loss, argnums, run, freezes=weights is not None, stacks=microbatches > 1)
 
-    grad_fn(None)  # A wrong argument fails here.
-    return _on_modules(loss, argnums, run, stacks=microbatches > 1)
+
+def synced(
+    fn: Callable[..., Any],
+    axis_name: AxisName,
+    codec: CodecOrRule = None,
+    *,
+    argnums: Argnums = 0,
+    local_replicas: int | None = None,
+    weights: CodecOrRule = None,
+    per_layer: Callable[[str], bool] | None = None,
+    min_size: int = 1024,
+    param_specs: shards.ParamSpecs = None,
+) -> Callable[..., Any]:
+    """Wraps a loss function, so that whatever differentiates it sends the gradient compressed.
+
+    It is `gradopt_jax.synced` for modules, and that function says more about each argument. The
+    trainer chooses what to differentiate. The other `nnx.Param`s count as frozen weights.
+
+    Args:
+        fn: The loss function. It may return any pytree.
+        axis_name: The replica axis, or a tuple of axes. With None, nothing is sent.
+        codec: The codec or the rule for the gradients, or None to send everything exactly.
+        argnums: The position of the module, or a tuple of positions.
+        local_replicas: How many neighbouring replicas share a fast link, and add up exactly.
+        weights: The codec or the rule for gathering sharded parameters. None is exact.
+        per_layer: `per_layer(path)` says whether a leaf of stacked layers travels a layer at a
+            time.
+        min_size: Leaves of fewer values are sent exactly.
+        param_specs: The PartitionSpecs of all `nnx.Param`s. Without them, the variables' sharding
+            metadata says how they are sharded over Auto axes.
+
+    Returns:
+        A function with the arguments and the results of `fn`.
+
+    Examples:
+        >>> from flax import nnx
+        >>> from gradopt_jax.nnx import synced
+        >>> loss = synced(lambda model, x: model(x).mean(), "data", gx.Quantize(4))
+        >>> with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:2], ("data",))):
+        ...     model = nnx.Linear(1, 1, rngs=nnx.Rngs(0))
+        ...     grads = nnx.jit(nnx.grad(loss))(model, jnp.array([[1.0], [3.0]]))
+        >>> grads["kernel"].get_value().tolist()
+        [[2.0]]
+    """
+    loss = Loss.checked("nnx.synced", fn, axis_name, argnums, False)
+
+    @functools.cache
+    def loss_fn(specs: "_Specs") -> Callable[..., Any]:
+        return synced_loss.synced(
+            functools.partial(_pure, fn),
+            axis_name,
+            codec,
+            argnums=argnums,
+            local_replicas=local_replicas,
+            weights=weights,
+            per_layer=per_layer,
+            min_size=min_size,
+            param_specs=param_specs if specs is None else specs[0].unflatten(specs[1]),
+        )
+
+    run = _with_declared_specs(loss_fn, loss, axis_name, param_specs)
+
+    @functools.wraps(fn)
+    def on_modules(*args: Any, **kwargs: Any) -> Any:
+        filters = dict.fromkeys(loss.positions(len(args)), nnx.Param)
+        objects, args, kwargs = _split(args, kwargs, filters, freezes=False)
+        result, changed = run(*args, **kwargs)
+        nnx.update(objects, nnx.from_flat_state(changed))
+        return result
+
+    return on_modules
 
 
 def value_and_grad(
@@ -123,6 +210,8 @@ def value_and_grad(
     *,
     argnums: Selection = 0,
     has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
     stacked_params: bool = False,
 ) -> Callable[..., Any]:
     """Computes what `nnx.value_and_grad` does, but leaves the gradient in parts.
@@ -136,6 +225,8 @@ def value_and_grad(
         argnums: The position of the argument to differentiate, an `nnx.DiffState`, or a tuple of
             either.
         has_aux: `fn` returns `(loss, aux)`.
+        holomorphic: `fn` is holomorphic, as for `nnx.value_and_grad`.
+        allow_int: An integer variable has JAX's gradient of type `float0`, in the place of None.
         stacked_params: The modules come from `stack_replicas`, for `diloco`. Each replica then runs
             `fn` on its own variables, and draws its own random numbers.
 
@@ -154,19 +245,23 @@ def value_and_grad(
         [[[1.0]], [[3.0]]]
     """
     loss = Loss.checked("nnx.value_and_grad", fn, axis_name, _positions(argnums), has_aux)
-    pure = functools.partial(_pure, loss)
-    run = in_parts.value_and_grad(pure, axis_name, argnums=loss.argnums, has_aux=True)
-    if not stacked_params or axis_name is None:
-        return _on_modules(loss, argnums, run)
+    pure = functools.partial(_pure_loss, loss)
 
-    def on_own_copy(*args: Any, state: Carried, **named: Any) -> Any:
-        args, state = boxes.with_names((args, state), lambda names: names[1:])
+    def on_own_copy(*args: Any, **kwargs: Any) -> Any:
+        args, state = boxes.with_names((args, kwargs[_STATE]), lambda names: names[1:])
         entries = {path: _for_replica(x, axis_name) for path, x in state.entries.items()}
-        value, (aux, changed) = pure(*args, state=Carried(entries), **named)
+        value, (aux, changed) = pure(*args, **kwargs | {_STATE: Carried(entries)})
         return value, (aux, boxes.with_names(changed, lambda names: (axis_name, *names)))
 
+    stacked_params = stacked_params and axis_name is not None
     run = in_parts.value_and_grad(
-        on_own_copy, axis_name, argnums=loss.argnums, has_aux=True, stacked_params=True
+        on_own_copy if stacked_params else pure,
+        axis_name,
+        argnums=loss.argnums,
+        has_aux=True,
+        holomorphic=holomorphic,
+        allow_int=allow_int,
+        stacked_params=stacked_params,
     )
     return _on_modules(loss, argnums, run)
 
@@ -188,11 +283,14 @@ def _is_object(x: Any) -> bool:
 
 
 def _on_modules(
-    loss: Loss, argnums: Selection, run: Callable[..., Any], stacks: bool = False
+    loss: Loss,
+    argnums: Selection,
+    run: Callable[..., Any],
+    freezes: bool = False,
+    stacks: bool = False,
 ) -> Callable[..., Any]:
-    """Wraps `run`, which differentiates `_pure`, to take modules.
+    """Wraps `run`, which differentiates `_pure_loss`, to take modules.
 
-    In the arguments, each module is replaced by the variables of it that are differentiated.
     With `stacks`, `run` returns the changed variables for each of several pieces.
     """
     filters = [getattr(x, "filter", nnx.Param) for x in jax.tree.leaves(argnums)]
@@ -200,26 +298,8 @@ def _on_modules(
     @functools.wraps(loss.fn)
     def value_and_gradients(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
         chosen = dict(zip(loss.positions(len(args)), filters, strict=True))
-        paths, structure = jax.tree.flatten_with_path((args, kwargs), _is_object)
-        objects = {i: x for i, (_, x) in enumerate(paths) if _is_object(x)}
-        selects = {
-            i: nnx.filterlib.to_predicate(chosen.get(path[1].idx, False))
-            for i, (path, _) in enumerate(paths)
-            if i in objects and path[0].idx == 0
-        }
-
-        def is_differentiated(path: tuple[Any, ...], x: Any) -> bool:
-            return path[0] in selects and selects[path[0]](path[1:], x)
-
-        # One split serves all, so that modules that share a variable still do.
-        split: Any = nnx.split(objects, is_differentiated, ...)
-        graph, params, state = split
-        leaves = [
-            params.get(i, nnx.State({})) if i in objects else x for i, (_, x) in enumerate(paths)
-        ]
-        args, kwargs = structure.unflatten(leaves)
-        shared, state = (graph, structure, tuple(objects)), Carried(dict(nnx.to_flat_state(state)))
-        (value, (aux, changed)), *grads = run(*args, named=kwargs, shared=shared, state=state)
+        objects, args, kwargs = _split(args, kwargs, chosen, freezes)
+        (value, (aux, changed)), *grads = run(*args, **kwargs)
         changed = jax.tree.map(lambda x: x[-1], changed) if stacks else changed
         nnx.update(objects, nnx.from_flat_state(changed))
         return (value, aux) if loss.has_aux else value, *grads
@@ -227,32 +307,117 @@ def _on_modules(
     return value_and_gradients
 
 
-def _pure(loss: Loss, *args: Any, named: dict[str, Any], shared: Any, state: Carried) -> Any:
-    """Rebuilds the modules, calls the loss, and returns `loss, (aux, changed variables)`."""
-    (graph, structure, places), others = shared, nnx.from_flat_state(state.entries)
-    leaves = structure.flatten_up_to((args, named))
-    objects = nnx.merge(graph, nnx.State({i: leaves[i] for i in places}), others, copy=True)
+@dataclasses.dataclass(frozen=True)
+class _Modules:
+    """What it takes to put the modules back into a call.
+
+    Attributes:
+        graph: The definition of all of them together.
+        structure: That of the arguments, with each module as a leaf.
+        places: Which of those leaves are modules.
+        frozen: The structure of the state that holds the frozen weights.
+    """
+
+    graph: Any
+    structure: Any
+    places: tuple[int, ...]
+    frozen: Any
+
+
+def _split(args: Any, kwargs: Any, filters: dict[int, Any], freezes: bool) -> tuple[Any, Any, Any]:
+    """Returns the modules among a call's arguments, and the arguments for `_pure`.
+
+    In those, each module is replaced by its variables that the filter for its position selects.
+    With `freezes`, all other `nnx.Param`s go in as frozen weights, and else as state.
+    """
+    paths, structure = jax.tree.flatten_with_path((args, kwargs), _is_object)
+    objects = {i: x for i, (_, x) in enumerate(paths) if _is_object(x)}
+    selects = {
+        i: nnx.filterlib.to_predicate(filters.get(path[1].idx, False))
+        for i, (path, _) in enumerate(paths)
+        if i in objects and path[0].idx == 0
+    }
+
+    def is_selected(path: tuple[Any, ...], x: Any) -> bool:
+        return path[0] in selects and selects[path[0]](path[1:], x)
+
+    def is_frozen(_: Any, x: Any) -> bool:
+        arrays = jax.tree.leaves(x)
+        return freezes and isinstance(x, nnx.Param) and all(map(has_gradient, arrays))
+
+    # One split serves all, so that modules that share a variable still do.
+    split: Any = nnx.split(objects, is_selected, is_frozen, ...)
+    graph, params, frozen, state = split
+    leaves = [params.get(i, nnx.State({})) if i in objects else x for i, (_, x) in enumerate(paths)]
+    args, kwargs = structure.unflatten(leaves)
+    arrays, frozen_structure = jax.tree.flatten(frozen)
+    names = tuple(path_name(path[1:]) for path, _ in boxes.leaves_with_path(frozen))
+    with mesh_of(arrays):
+        specs = _declared_specs(frozen)
+    own = {
+        _MODULES: _Modules(graph, structure, tuple(objects), frozen_structure),
+        _STATE: Carried(dict(nnx.to_flat_state(state))),
+        FROZEN: Frozen(arrays, names, specs[1] if specs else (None,) * len(arrays)),
+    }
+    return objects, args, kwargs | own
+
+
+def _pure(fn: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    """Rebuilds the modules, and returns the result of `fn` and the variables that it changed."""
+    modules, state, frozen = map(kwargs.pop, (_MODULES, _STATE, FROZEN))
+    leaves = modules.structure.flatten_up_to((args, kwargs))
+    params = nnx.State({i: leaves[i] for i in modules.places})
+    others = modules.frozen.unflatten(frozen.arrays), nnx.from_flat_state(state.entries)
+    objects = nnx.merge(modules.graph, params, *others, copy=True)
     before = {path: jax.tree.leaves(x) for path, x in nnx.to_flat_state(nnx.state(objects))}
-    args, named = structure.unflatten(objects.get(i, x) for i, x in enumerate(leaves))
-    value, aux = loss.split(loss.fn(*args, **named))
+    args, kwargs = modules.structure.unflatten(objects.get(i, x) for i, x in enumerate(leaves))
+    result = fn(*args, **kwargs)
     changed = {
         path: x
         for path, x in nnx.to_flat_state(nnx.state(objects))
         if list(map(id, jax.tree.leaves(x))) != list(map(id, before.get(path, [None])))
     }
+    return result, changed
+
+
+def _pure_loss(loss: Loss, *args: Any, **kwargs: Any) -> Any:
+    """Returns `_pure` as `loss, (aux, changed variables)`."""
+    result, changed = _pure(loss.fn, *args, **kwargs)
+    value, aux = loss.split(result)
     return value, (aux, changed)
 
 
-def _declared_specs(params: Any) -> Any:
-    """Returns the variables' own specs in hashable form, as far as they name Auto mesh axes."""
+_Specs = tuple[Any, tuple[jax.P | None, ...]] | None
+"""A pytree of specs in hashable form: its structure and its leaves."""
+
+
+def _with_declared_specs(
+    make: Callable[[_Specs], Callable[..., Any]], loss: Loss, axis_name: AxisName, given: Any
+) -> Callable[..., Any]:
+    """Returns a function that calls `make(specs)`, where those are `given` or the variables' own."""
+    make(None)  # A wrong argument fails here.
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        params = jax.tree.map(args.__getitem__, loss.argnums)
+        with mesh_of((args, kwargs), axis_name):
+            return make(_declared_specs(params) if given is None else None)(*args, **kwargs)
+
+    return run
+
+
+def _declared_specs(params: Any) -> _Specs:
+    """Returns a spec for each array whose variable declares it over Auto axes, and else None."""
     mesh = jax.sharding.get_abstract_mesh()
-    if not mesh.auto_axes:
-        return None
 
-    def spec(x: Any) -> Any:
-        is_declared = boxes.is_box(x) and boxes.axis_names(x)
-        declared = nnx.get_partition_spec(x).get_value() if is_declared else jax.P()
-        return shards.only(declared, mesh.auto_axes)
+    def specs(x: Any) -> Any:
+        spec = None
+        if mesh.auto_axes and boxes.is_box(x) and boxes.axis_names(x):
+            declared = nnx.get_partition_spec(x).get_value()
+            # A logical name that no rule maps to the mesh says nothing.
+            if isinstance(declared, jax.P) and set(shards.names_in([declared])) <= set(mesh.shape):
+                spec = shards.without(declared, mesh.manual_axes)
+        return jax.tree.map(lambda _: spec, boxes.content(x) if boxes.is_box(x) else x)
 
-    specs, structure = jax.tree.flatten(jax.tree.map(spec, params, is_leaf=boxes.is_box))
-    return (structure, tuple(specs)) if any(map(any, specs)) else None
+    declared = jax.tree.map(specs, params, is_leaf=boxes.is_box)
+    found, structure = jax.tree.flatten(declared, lambda x: x is None)
+    return (structure, tuple(found)) if any(x is not None for x in found) else None

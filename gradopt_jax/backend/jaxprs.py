@@ -1,10 +1,11 @@
 """Reads traced programs, and runs them again with changes, alike in all JAX versions."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.extend import core, source_info_util
 
 Traced = Any
@@ -48,13 +49,20 @@ def replay(
     jaxpr = opened(traced)
     constants = getattr(traced, "consts", ()) if constants is None else constants
     known = dict(zip((*jaxpr.constvars, *jaxpr.invars), (*constants, *arguments), strict=True))
+    return _evaluate(jaxpr.eqns, known, jaxpr.outvars, rule)
+
+
+def _evaluate(
+    eqns: Sequence[Equation], known: dict[Any, Any], outputs: Sequence[Any], rule: Rule
+) -> list[Any]:
+    """Runs equations, adds their results to the `known` variables, and returns `outputs`."""
 
     def value(atom: Any) -> Any:
         return atom.val if isinstance(atom, core.Literal) else known[atom]
 
-    for eqn in jaxpr.eqns:
+    for eqn in eqns:
         known.update(zip(eqn.outvars, rule(eqn, list(map(value, eqn.invars))), strict=True))
-    return list(map(value, jaxpr.outvars))
+    return list(map(value, outputs))
 
 
 @contextlib.contextmanager
@@ -62,8 +70,12 @@ def at(eqn: Equation) -> Iterator[None]:
     """Makes what is traced inside stand for `eqn`, with its source line, its names and its mesh."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
     source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
+    outer = jax.sharding.get_abstract_mesh()
     with source, eqn.ctx.manager:
-        yield
+        # JAX may reuse a function that it traced before any mesh was set.
+        own = jax.sharding.get_abstract_mesh()
+        with jax.sharding.use_abstract_mesh(outer if own.empty else own):
+            yield
 
 
 def apply(eqn: Equation, inputs: Sequence[Any], **changes: Any) -> Sequence[Any]:
@@ -77,6 +89,12 @@ def bind(eqn: Equation, inputs: Sequence[Any], **changes: Any) -> Sequence[Any]:
     mesh = jax.sharding.get_abstract_mesh()
     with at(eqn), jax.sharding.use_abstract_mesh(mesh):
         return apply(eqn, inputs, **changes)
+
+
+def as_traced(eqn: Equation, inputs: Sequence[Any]) -> Sequence[Any]:
+    """Runs one equation as it stands, on its own mesh."""
+    with at(eqn):
+        return apply(eqn, inputs)
 
 
 def line(eqn: Equation) -> str:
@@ -110,3 +128,69 @@ def scan_parts(eqn: Equation, inputs: Sequence[Any]) -> tuple[list[Any], list[An
     stop = unstacked(eqn.invars, body.invars)
     start = stop - unstacked(eqn.outvars, body.outvars)
     return list(inputs[:start]), list(inputs[start:stop]), list(inputs[stop:])
+
+
+def fingerprint(traced: Traced) -> Hashable:
+    """Returns a key that two traces share only if they compute the same from their constants."""
+    jaxpr = opened(traced)
+    numbers = {x: i for i, x in enumerate((*jaxpr.constvars, *jaxpr.invars))}
+
+    def atom(x: Any) -> Hashable:
+        return (x.aval, _content(x.val)) if isinstance(x, core.Literal) else numbers[x]
+
+    rows: list[Hashable] = [tuple(x.aval for x in numbers)]
+    for eqn in jaxpr.eqns:
+        # A custom derivative's rule is a new closure in each trace, and is not run.
+        is_custom = eqn.primitive.name in CUSTOM_DERIVATIVES
+        params = [callee(eqn)] if is_custom else sorted(eqn.params.items())
+        rows.append((eqn.primitive, tuple(map(atom, eqn.invars)), _content(params)))
+        numbers |= {x: len(numbers) + i for i, x in enumerate(eqn.outvars)}
+    return *rows, tuple(map(atom, jaxpr.outvars))
+
+
+def _content(x: Any) -> Hashable:
+    """Returns a key for a literal, or for an equation's parameter."""
+    if isinstance(x, core.Jaxpr | core.ClosedJaxpr):
+        return fingerprint(x), _content(getattr(x, "consts", ()))
+    if isinstance(x, tuple | list):
+        return tuple(map(_content, x))
+    if isinstance(x, jax.Array) or not isinstance(x, Hashable) and not hasattr(x, "__array__"):
+        return id(x)  # The trace that is kept with the key keeps it alive.
+    if isinstance(x, float | complex) or hasattr(x, "__array__") and not isinstance(x, type):
+        return np.shape(x), str(np.asarray(x).dtype), np.asarray(x).tobytes()
+    return x
+
+
+def halves(traced: Traced, early: int, results: int) -> tuple[Callable[..., Any], ...]:
+    """Cuts a trace in two: what its first `early` inputs decide, and the rest.
+
+    Returns:
+        `first(inputs) -> outputs, saved`, for the first `results` outputs, and
+        `second(saved, later inputs) -> later outputs`.
+    """
+    jaxpr = opened(traced)
+    late, before, after = set(jaxpr.invars[early:]), [], []
+    for eqn in jaxpr.eqns:
+        if late.isdisjoint(_variables(eqn.invars)):
+            before.append(eqn)
+        else:
+            after.append(eqn)
+            late.update(eqn.outvars)
+    read = [*(x for eqn in after for x in eqn.invars), *jaxpr.outvars[results:]]
+    saved = [x for x in dict.fromkeys(_variables(read)) if x not in late]
+
+    def first(inputs: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        variables = *jaxpr.constvars, *jaxpr.invars[:early]
+        known = dict(zip(variables, (*traced.consts, *inputs), strict=True))
+        outputs = _evaluate(before, known, jaxpr.outvars[:results], as_traced)
+        return outputs, [known[x] for x in saved]
+
+    def second(values: Sequence[Any], inputs: Sequence[Any]) -> list[Any]:
+        known = dict(zip((*saved, *jaxpr.invars[early:]), (*values, *inputs), strict=True))
+        return _evaluate(after, known, jaxpr.outvars[results:], as_traced)
+
+    return first, second
+
+
+def _variables(atoms: Sequence[Any]) -> list[Any]:
+    return [x for x in atoms if not isinstance(x, core.Literal)]

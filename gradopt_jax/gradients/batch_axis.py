@@ -1,138 +1,231 @@
-"""Follows the batch axis through a program.
+"""Finds the batch's axes in a program, and the mesh axes that each of them lies over.
 
-Under Auto axes nothing says which inputs are the batch, so each is a *candidate*, and has one bit.
-An axis of a value is marked with the bits of all candidates that reach it. A wrong mark can cost
-bytes, but not correctness, since a sum may be split along any axis.
+A type, a constraint or the specs of a `shard_map` *pin* an axis to mesh axes. Where none does, an
+input's first axis is a *guess*. A wrong guess can cost bytes, but not correctness, since a sum may
+be split along any axis.
 """
 
 import collections
-from collections.abc import Sequence
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.gradients import graph, rules
 from gradopt_jax.gradients.graph import Graph, Step, Value
-from gradopt_jax.mesh import shards
+from gradopt_jax.gradients.marks import Marks, each_bit
+from gradopt_jax.mesh import axes, shards
+from gradopt_jax.mesh.axes import Names
 
 
-class Marks:
-    """The candidates on each axis of each value.
+class Cut(NamedTuple):
+    """An axis that a step sums over, and that lies over replica axes.
 
     Attributes:
-        data: The arrays that the program reads and does not differentiate.
-        pinned: The bits of the candidates that a type or a constraint puts on the replica axis.
-        tables: The bits of the candidates that look like a table or a mask: they are constants of
-            the step, or they line up with a later axis of another input, as positions do.
+        summed: For each operand, which of its axes that is.
+        names: The mesh axes over which it lies, the major one first. Some may be no replica axes.
+        is_guess: Nothing in the program says so.
     """
 
-    def __init__(self, program: Graph, replicas: int) -> None:
-        self._names, self._replicas = program.replica_axes, replicas
-        self._marks: dict[Value, list[int]] = {}
-        self._by_size: dict[int, int] = collections.defaultdict(int)
-        self._count = self.pinned = self.tables = self._scanned = 0
-        self.data = [x for x in program.constants if x.shape]
-        self._from_params = program.downstream(program.main.inputs)
-        # An input has a bit for each axis that could be split. All but its candidate's are spare.
-        self._spare, bits = 0, {}
-        for x in self.data:
-            self._pin(x, shards.spec_of_type(x.type))
-        for x in () if self.pinned else self.data:
-            bits[x] = [self._new(x.shape[axis]) for axis in self._divisible(x)]
-            for axis, bit in zip(self._divisible(x), bits[x], strict=True):
-                self._add(x, axis, bit)
-            self._spare |= sum(bits[x][1:])
-        # A loop can carry a mark back to an earlier step.
-        while sum(map(self._follow, program.steps)):
-            pass
-        for own in bits.values():
-            if len(own) > 1 and own[0] & self._scanned:  # That axis is time.
-                self._spare ^= own[0] | own[1]
-        layouts = set(map(tuple, self._marks.values()))
-        for x, own in bits.items():
-            self.tables |= self._along_later_axes(sum(own), layouts)
-            if not isinstance(program.constants[x], jax.core.Tracer):
-                self.tables |= sum(own) & ~self._spare
+    summed: rules.SummedAxis
+    names: Names
+    is_guess: bool
 
-    def _along_later_axes(self, own: int, layouts: set[tuple[int, ...]]) -> int:
-        """Returns the candidates that line up with a spare axis of the input whose bits are `own`.
 
-        Args:
-            own: The bits that stand for one input's axes.
-            layouts: The bits on each axis, for all values of the program.
+class BatchAxes(Marks):
+    """The marks of all axes that may be the batch's.
+
+    Args:
+        data: The arrays that are no weights, each with its spec as far as that is known.
+        fixed: Those of them that are constants of the step.
+
+    Attributes:
+        inputs: The bit of each axis of each of `data`, if the batch had to be guessed.
+        pinned: The bits of the pinned axes.
+        guessed: The bits of the guesses.
+        tables: The guesses that look like a table or a mask: they are constants of the step, or
+            they line up with a later axis of another input, as positions do.
+    """
+
+    def __init__(self, program: Graph, data: Mapping[Value, P], fixed: set[Value]) -> None:
+        self._sizes = jax.sharding.get_abstract_mesh().shape
+        self._names = tuple(x for x in self._sizes if x in program.replica_axes)
+        super().__init__(program, self._shards(self._names))
+        self.pinned = self.guessed = self.tables = 0
+        self._bits: dict[Names, int] = collections.defaultdict(int)
+        self._from_params = program.downstream([x for x in program.main.inputs if x not in data])
+
+        for value, spec in data.items():
+            self._pin(value, spec)
+        self.inputs: dict[Value, list[int]] = {}
+        for value in () if self.pinned else data:
+            self.inputs[value] = [self.follow(value, axis) for axis in range(len(value.shape))]
+            self._guess(value, 0)
+        self.spread()
+        for value, bits in self.inputs.items():
+            self._skip_time(value, bits)
+        patterns = self.patterns()
+        for value, bits in self.inputs.items():
+            self.tables |= self._along_later_axes(sum(bits), patterns)
+            if value in fixed:
+                self.tables |= sum(bits) & self.guessed
+
+    def names_on(self, value: Value, axis: int, candidates: int) -> set[Hashable]:
+        """Returns the replica axes over which the `candidates` on an axis of a value lie."""
+        bits = self.on(value, axis) & candidates
+        bits = bits & self.pinned or bits
+        found = {name for names, own in self._bits.items() if own & bits for name in names}
+        return found.intersection(self._names)
+
+    def cuts(self, step: Step, candidates: int) -> list[Cut]:
+        """Returns how the `candidates` split what a step sums over. Pins beat guesses."""
+        sums = {x: self.summed(step, x) & candidates for x in rules.summed_axes(step)}
+        is_pinned = any(bits & self.pinned for bits in sums.values())
+        used, found = set(step.manual), []
+        for summed, bits in sums.items():
+            bits &= self.pinned if is_pinned else self.guessed
+            if not bits:
+                continue
+            size = rules.length(step, summed)
+            # Where two layouts meet, XLA keeps the one with more shards.
+            choices = sorted((x for x in self._bits if self._bits[x] & bits), key=len, reverse=True)
+            names: Names = ()
+            for choice in choices:
+                more = tuple(x for x in choice if x not in used)
+                if size % self._shards(names + more) == 0:
+                    names += more
+                    used.update(more)
+            if not set(names).isdisjoint(self._names):
+                found.append(Cut(summed, names, not is_pinned))
+        return found
+
+    def beaten(self, candidates: int) -> int:
+        """Returns the guesses that lose to another axis of the same sums.
+
+        A shared matrix of nodes and a batch both have a first axis, and a weight's gradient may sum
+        over both. A pinned axis wins, then the one that more is summed over, then the earlier one.
         """
-        first, later, found = own & ~self._spare, own & self._spare, 0
-        for marks in layouts:
+        sums = []
+        for step in self.program.steps:
+            if step.outputs and not self.on(step.outputs[0]) & candidates:
+                found = [self.summed(step, x) & candidates for x in rules.summed_axes(step)]
+                sums.append((step.times * step.outputs[0].size, list(filter(None, found))))
+        served: dict[int, int] = collections.Counter()
+        for size, found in sums:
+            for bit in {bit for bits in found for bit in each_bit(bits & self.guessed)}:
+                served[bit] += size
+
+        def strength(bits: int) -> float:
+            return math.inf if bits & self.pinned else max(served[x] for x in each_bit(bits))
+
+        lost: dict[int, int] = collections.Counter()
+        for size, found in sums:
+            winner = max(found, key=strength, default=0)
+            for bit in {bit for bits in found for bit in each_bit(bits & self.guessed & ~winner)}:
+                # Guesses over different mesh axes, as of examples and positions, are no rivals.
+                if winner & (self.pinned | self._alike(bit)):
+                    lost[bit] += size
+        return sum(bit for bit, size in lost.items() if 2 * size > served[bit])
+
+    def _alike(self, bit: int) -> int:
+        """Returns the bits of the axes that lie over the same mesh axes as that of `bit`."""
+        return next(bits for bits in self._bits.values() if bits & bit)
+
+    def _shards(self, names: Sequence[Hashable]) -> int:
+        return math.prod(self._sizes[name] for name in names)
+
+    def _guess(self, value: Value, start: int) -> None:
+        """Deals the replica axes out to an input's axes from `start` on, as many as divide each."""
+        left = list(self._names)
+        for axis in range(start, len(value.shape)):
+            names: Names = ()
+            while left and value.shape[axis] % self._shards([*names, left[0]]) == 0:
+                names += (left.pop(0),)
+            if names:
+                self._bits[names] |= self.inputs[value][axis]
+                self.guessed |= self.inputs[value][axis]
+
+    def _skip_time(self, value: Value, bits: list[int]) -> None:
+        """Guesses a later axis of an input, if a scan runs along the one that was guessed."""
+        first = next((axis for axis, bit in enumerate(bits) if bit & self.guessed), None)
+        if first is None or not bits[first] & self.scanned:
+            return
+        if any(size % self._shards(self._names[:1]) == 0 for size in value.shape[first + 1 :]):
+            self.guessed &= ~sum(bits)
+            for names in self._bits:
+                self._bits[names] &= ~sum(bits)
+            self._guess(value, first + 1)
+
+    def _along_later_axes(self, own: int, patterns: set[tuple[int, ...]]) -> int:
+        """Returns the guesses that line up with a later axis of the input whose bits are `own`."""
+        first, later, found = own & self.guessed, own & ~self.guessed, 0
+        for marks in patterns:
             if any(bits & first for bits in marks):
                 for bits in marks:
-                    found |= bits if bits & later and not bits & first else 0
-        return found & ~self._spare
+                    if bits & later and not bits & first:
+                        found |= bits
+        return found & self.guessed
 
-    def on(self, value: Value, axis: int | None = None) -> int:
-        """Returns the candidates' bits on one axis of a value, or by default on any."""
-        marks, found = self._marks.get(value, ()), 0
-        for bits in marks if axis is None else marks[axis : axis + 1]:
-            found |= bits
-        return found & ~self._spare
+    def _mark(self, step: Step, result: Value, arriving: Sequence[tuple[int, int]]) -> bool:
+        if step.name == graph.ENTER_MAP:
+            return super()._mark(step, result, self._entering(step, arriving))
+        spec = step.spec if step.name == graph.LEAVE_MAP else None
+        if spec is None and (spec := self._stated_spec(step, result)) is not None:
+            # A weight's layout says nothing about the batch.
+            candidates = self.pinned | self.guessed
+            if result in self._from_params and not any(bits & candidates for _, bits in arriving):
+                spec = None
+            else:
+                arriving = [(at, bits & self._fitting(spec[at])) for at, bits in arriving]
+        is_new = super()._mark(step, result, arriving)
+        return is_new | (spec is not None and self._pin(result, spec))
 
-    def _new(self, size: int) -> int:
-        self._count += 1
-        self._by_size[size] |= 1 << self._count
-        return 1 << self._count
+    def _entering(self, link: Step, arriving: Sequence[tuple[int, int]]) -> list[tuple[int, int]]:
+        """Drops the marks of the axes that a `shard_map` splits itself. Its sums are `psum`s."""
+        free = set(self._names) - link.eqn.params["newly_manual_axes"] - link.manual
+        if not free:
+            return []
+        dropped = sum(bits for names, bits in self._bits.items() if free.isdisjoint(names))
+        return [(axis, bits & ~dropped) for axis, bits in arriving]
 
-    def _divisible(self, value: Value) -> list[int]:
-        return [axis for axis, size in enumerate(value.shape) if size % self._replicas == 0]
+    def _stated_spec(self, step: Step, result: Value) -> P | None:
+        """Returns a result's spec, if a constraint gives it, or a type that has a replica axis."""
+        if step.name == "sharding_constraint":
+            spec = getattr(step.eqn.params["sharding"], "spec", None)
+            is_about_replicas = set(self._names) & set(jax.sharding.get_abstract_mesh().auto_axes)
+            if spec is not None and is_about_replicas:
+                return P(*spec, *[None] * (len(result.shape) - len(spec)))
+        spec = shards.spec_of_type(result.type)
+        return spec if any(spec) and set(shards.names_in([spec])) & set(self._names) else None
 
-    def _add(self, value: Value, axis: int | None, bits: int) -> bool:
-        """Marks an axis, and returns whether that is news."""
-        marks = self._marks.get(value) or [0] * len(value.shape)
-        if axis is None or value.shape[axis] <= 1 or not bits & ~marks[axis]:
-            return False
-        self._marks.setdefault(value, marks)[axis] |= bits
-        return True
+    def _fitting(self, entry: object) -> int:
+        """Returns the bits that may stay on an axis whose spec is stated to have `entry`."""
+        if entry is P.UNCONSTRAINED:
+            return -1
+        if names := self._replica_entry(entry):
+            return self._bits[names] | ~self.pinned
+        return ~(self.pinned | self.guessed)
+
+    def _replica_entry(self, entry: object) -> Names:
+        """Returns a spec's entry up to its last replica axis, less the mesh axes of size 1."""
+        names = [x for x in axes.axis_names(entry) if self._sizes.get(x, 1) > 1]
+        while names and names[-1] not in self._names:
+            names.pop()
+        return tuple(names)
 
     def _pin(self, value: Value, spec: P) -> bool:
-        """Makes a candidate of an axis that `spec` splits over the replicas, except a weight's."""
-        if value in self._from_params and not self.on(value):
-            return False
-        for axis, entry in enumerate(shards.only(spec, self._names)):
-            if entry not in (None, P.UNCONSTRAINED) and not self.on(value, axis):
-                bit = self._new(value.shape[axis])
+        """Marks the axes that `spec` splits over the replicas, and returns whether that is news."""
+        is_new = False
+        for axis, entry in enumerate(spec):
+            names = self._replica_entry(entry)
+            if names and value.shape[axis] > 1 and not self.on(value, axis) & self._pins(names):
+                bit = self.follow(value, axis)
+                self._bits[names] |= bit
                 self.pinned |= bit
-                return self._add(value, axis, bit)
-        return False
+                is_new = True
+        return is_new
 
-    def _follow(self, step: Step) -> bool:
-        """Marks the results of a step, and returns whether any mark is new."""
-        news = []
-        for result in step.outputs:
-            for i, x in enumerate(step.inputs):
-                if x in self._marks:
-                    targets = self._targets(step, i, result)
-                    news += [self._add(result, axis, bits) for axis, bits in targets]
-            spec = shards.spec_of_type(result.type)
-            if step.name == "sharding_constraint":
-                spec = getattr(step.eqn.params["sharding"], "spec", spec)
-            news.append(self._pin(result, spec))
-        return any(news)
-
-    def _targets(self, step: Step, i: int, result: Value) -> Sequence[tuple[int | None, int]]:
-        """Returns the axes of a result that the marks of operand i reach, with their bits."""
-        marks, axes = self._marks[step.inputs[i]], list(rules.of(step).axes(step, i, result))
-        if step.name == graph.PEEL:
-            # What is scanned over is time or micro-batches, so the batch axis is a later one.
-            self._scanned |= marks[0] & self._by_size[step.inputs[i].shape[0]]
-            axes[0] = next(iter(self._divisible(result)), None)
-        targets = list(zip(axes, marks, strict=True))
-        if step.name != "reshape":
-            return targets
-        # An axis that is split into several goes on in the piece that has the candidate's size.
-        found = []
-        for first, bits in targets:
-            if first is not None:
-                stop = min((x for x in axes if x is not None and x > first), default=None)
-                for axis in range(len(result.shape))[first:stop]:
-                    found.append((axis, bits & self._by_size[result.shape[axis]]))
-                    bits &= ~found[-1][1]
-                found.append((first, bits))
-        return found
+    def _pins(self, names: Names) -> int:
+        return self._bits[names] & self.pinned

@@ -3,21 +3,57 @@
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.sharding import PartitionSpec as P
 
+from gradopt_jax.backend import boxes
 from gradopt_jax.backend.tracing import with_default_promotion
+from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.mesh import axes
 from gradopt_jax.mesh.axes import AxisName
 
 Argnums = int | Sequence[int]
 Result = tuple[tuple[jax.Array, Any], list[Any]]
 """`(loss, aux), gradients`, with a gradient for each of `Call.arrays`."""
+OWN = "<"
+"""How the names start of the keyword arguments that an adapter adds to the user's."""
+
+
+class Carried(NamedTuple):
+    """A keyword argument that passes from piece to piece. Aux ends with its changed entries."""
+
+    entries: dict[Any, Any]
+
+    def updated(self, changed: dict[Any, Any]) -> "Carried":
+        """Takes over the `changed` entries.
+
+        One that grows, as a sown tuple does, cannot be carried, and stays as it was.
+        """
+
+        def newest(key: Any, old: Any) -> Any:
+            new = changed.get(key, old)
+            return new if jax.tree.structure(new) == jax.tree.structure(old) else old
+
+        return Carried({key: newest(key, x) for key, x in self.entries.items()})
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    """A keyword argument with weights that have no gradient, and the spec of each, or None."""
+
+    arrays: list[jax.Array]
+    paths: tuple[str, ...] = dataclasses.field(metadata={"static": True})
+    specs: tuple[P | None, ...] = dataclasses.field(metadata={"static": True})
+
+
+FROZEN = f"{OWN}frozen>"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,10 +64,12 @@ class Loss:
     fn: Callable[..., Any]
     argnums: Argnums
     has_aux: bool
+    holomorphic: bool = False
+    allow_int: bool = False
 
     @classmethod
     def checked(
-        cls, function: str, fn: Any, axis_name: AxisName, argnums: Argnums, has_aux: bool
+        cls, function: str, fn: Any, axis_name: AxisName, argnums: Argnums, *flags: bool
     ) -> "Loss":
         if not callable(fn):
             raise TypeError(f"{function}: the first argument is the loss function, not {fn!r}.")
@@ -45,7 +83,7 @@ class Loss:
                 f"{owner}: argnums must be a position or a tuple of positions, but it is "
                 f"{argnums!r}. For nnx.DiffState, use the function in gradopt_jax.nnx."
             )
-        return cls(owner, fn, numbers, has_aux)
+        return cls(owner, fn, numbers, *flags)
 
     def positions(self, count: int) -> list[int]:
         """Returns the positions of the differentiated arguments, in a call that has `count`."""
@@ -68,6 +106,11 @@ class Loss:
             )
         return tuple(result) if is_pair else (result, None)
 
+    def call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Call":
+        own = self.positions(len(args))
+        args = tuple(_with_arrays(x) if i in own else x for i, x in enumerate(args))
+        return Call(self, args, kwargs)
+
     def gradient_function(
         self, axis_name: AxisName, run: Callable[["Call"], Any]
     ) -> Callable[..., Any]:
@@ -79,14 +122,10 @@ class Loss:
         @functools.wraps(self.fn)
         @with_default_promotion
         def value_and_gradients(*args: Any, **kwargs: Any) -> tuple[Any, ...]:
-            own = self.positions(len(args))
-            args = tuple(_with_arrays(x) if i in own else x for i, x in enumerate(args))
-            call = Call(self, args, kwargs)
-            with _mesh_of((args, kwargs), axis_name):
+            call = self.call(args, kwargs)
+            with mesh_of(() if axis_name is None else (args, kwargs), axis_name):
                 (loss, aux), gradients, *more = run(call)
-            aux = jax.tree.map(lambda x: x.value if _is_kept(x) else x, aux, is_leaf=_is_kept)
-            grads = jax.tree.structure(call.params).unflatten(gradients)
-            return (loss, aux) if self.has_aux else loss, grads, *more
+            return (loss, unkept(aux)) if self.has_aux else loss, call.as_params(gradients), *more
 
         return value_and_gradients
 
@@ -115,6 +154,34 @@ class Call:
         return [jnp.asarray(x) for x in jax.tree.leaves(self._chosen) if has_gradient(x)]
 
     @property
+    def paths(self) -> list[str]:
+        """The path of each of `arrays`."""
+        return [path_name(path) for path, _ in boxes.leaves_with_path(self.params)]
+
+    @property
+    def frozen(self) -> Frozen:
+        return self.kwargs.get(FROZEN, Frozen([], (), ()))
+
+    @property
+    def carried(self) -> dict[str, Carried]:
+        return {name: x for name, x in self.kwargs.items() if isinstance(x, Carried)}
+
+    @property
+    def others(self) -> dict[int | str, Any]:
+        """The user's other arguments by position or keyword, those after the parameters first."""
+        own = self.loss.positions(len(self.args))
+        positions = [i for i in range(len(self.args)) if i not in own]
+        positions.sort(key=lambda i: i < min(own, default=0))
+        keywords = {name: x for name, x in self.kwargs.items() if not name.startswith(OWN)}
+        found: dict[int | str, Any] = {i: self.args[i] for i in positions}
+        return found | keywords
+
+    def leaves(self) -> Iterator[tuple[int | str, tuple[Any, ...], Any]]:
+        """Yields the call's leaves in order, each after its argument and its path in that."""
+        for (_, key, *path), x in boxes.leaves_with_path(self):
+            yield key.idx if hasattr(key, "idx") else key.key, tuple(path), x
+
+    @property
     def batch_position(self) -> int | None:
         """The position of the argument that follows the parameters, if there is one."""
         own = self.loss.positions(len(self.args))
@@ -126,16 +193,52 @@ class Call:
             self.loss, tuple(changes.get(i, x) for i, x in enumerate(self.args)), self.kwargs
         )
 
-    def value(self, arrays: Sequence[jax.Array]) -> tuple[Any, Any]:
-        """Returns the loss and aux, with `arrays` in the place of `self.arrays`."""
+    def with_keywords(self, changes: Mapping[str, Any]) -> "Call":
+        return Call(self.loss, self.args, {**self.kwargs, **changes})
+
+    def with_leaves(self, changes: Mapping[int, Any]) -> "Call":
+        """Returns this call with other values for some of its `leaves`, given by their numbers."""
+        if not changes:
+            return self
+        leaves, structure = jax.tree.flatten(self)
+        return structure.unflatten(changes.get(i, x) for i, x in enumerate(leaves))
+
+    def with_frozen(self, arrays: Sequence[jax.Array]) -> "Call":
+        changed = dataclasses.replace(self.frozen, arrays=list(arrays))
+        return self.with_keywords({FROZEN: changed}) if arrays else self
+
+    def result(self, arrays: Sequence[jax.Array]) -> Any:
+        """Returns what the loss function does, with `arrays` in the place of `self.arrays`."""
         new, own = iter(arrays), self.loss.positions(len(self.args))
         chosen = jax.tree.map(lambda x: next(new) if has_gradient(x) else x, self._chosen)
         args = self.replacing(dict(zip(own, chosen, strict=True))).args
-        loss, aux = self.loss.split(self.loss.fn(*args, **self.kwargs))
-        return loss, jax.tree.map(lambda x: x if _is_array(x) else _Kept(x), aux)
+        return self.loss.fn(*args, **self.kwargs)
+
+    def value(self, arrays: Sequence[jax.Array]) -> tuple[Any, Any]:
+        """Returns `result` as the loss and aux."""
+        loss, aux = self.loss.split(self.result(arrays))
+        return loss, kept(aux)
 
     def value_and_grad(self, arrays: Sequence[jax.Array]) -> Result:
-        return jax.value_and_grad(self.value, has_aux=True)(list(arrays))
+        return self.gradient_of(self.value)(list(arrays))
+
+    def gradient_of(self, value: Callable[..., Any]) -> Callable[..., Result]:
+        return jax.value_and_grad(value, has_aux=True, holomorphic=self.loss.holomorphic)
+
+    def as_params(self, gradients: Sequence[Any]) -> Any:
+        """Returns the gradients of `arrays` in the parameters' structure."""
+        found = iter(gradients)
+
+        def gradient(x: Any) -> Any:
+            if has_gradient(x):
+                return next(found)
+            is_integer = _is_array(x) or isinstance(x, int)
+            if is_integer and self.loss.allow_int:
+                return np.zeros(np.shape(x), jax.dtypes.float0)
+            return None
+
+        chosen = jax.tree.map(gradient, self._chosen)
+        return chosen[0] if isinstance(self.loss.argnums, int) else tuple(chosen)
 
 
 @jax.tree_util.register_static
@@ -145,9 +248,27 @@ class _Kept:
 
     value: Any
 
+    def __hash__(self) -> int:
+        return hash(type(self.value))
 
-def _is_kept(x: Any) -> bool:
-    return isinstance(x, _Kept)
+    def __eq__(self, other: object) -> bool:
+        """Lets a call without `jit` reuse its program if aux has an equal label or number."""
+        if not isinstance(other, _Kept) or type(self.value) is not type(other.value):
+            return False
+        is_plain = isinstance(self.value, str | int | float)
+        return self.value is other.value or is_plain and self.value == other.value
+
+
+def kept(tree: Any) -> Any:
+    """Returns `tree` in a form that a trace can return: all that is no array becomes static."""
+    return jax.tree.map(lambda x: x if _is_array(x) else _Kept(x), tree)
+
+
+def unkept(tree: Any) -> Any:
+    def is_kept(x: Any) -> bool:
+        return isinstance(x, _Kept)
+
+    return jax.tree.map(lambda x: x.value if is_kept(x) else x, tree, is_leaf=is_kept)
 
 
 def _is_array(x: Any) -> bool:
@@ -161,24 +282,27 @@ def has_gradient(x: Any) -> bool:
 def _with_arrays(params: optax.Params) -> Any:
     """Turns Python floats into arrays, since JAX differentiates them.
 
-    An object's attribute stays as it is: Equinox keeps settings such as a dropout rate there.
+    Those of an Equinox module stay as they are: it keeps settings such as a dropout rate there.
     """
 
-    def one(path: tuple[Any, ...], x: Any) -> Any:
-        is_setting = any(isinstance(key, jax.tree_util.GetAttrKey) for key in path)
-        return jnp.asarray(x) if isinstance(x, float | complex) and not is_setting else x
+    def is_equinox(x: Any) -> bool:
+        return any(kind.__module__.startswith("equinox.") for kind in type(x).__mro__)
 
-    return jax.tree.map_with_path(one, params)
+    def one(x: Any) -> Any:
+        return jnp.asarray(x) if isinstance(x, float | complex) else x
+
+    return jax.tree.map(one, params, is_leaf=is_equinox)
 
 
-def _mesh_of(tree: Any, axis_name: AxisName) -> contextlib.AbstractContextManager[Any]:
+def mesh_of(tree: Any, axis_name: AxisName = None) -> contextlib.AbstractContextManager[Any]:
     """Returns a context that sets the mesh of the arrays in `tree`, if the caller has set none.
 
-    A trainer that places its arrays need not have called `jax.set_mesh`.
+    A trainer that places its arrays need not have called `jax.set_mesh`. If `axis_name` is bound,
+    as by `vmap`, no mesh is needed.
     """
-    if axis_name is None or not jax.sharding.get_abstract_mesh().empty:
+    if not jax.sharding.get_abstract_mesh().empty or axes.look_up(axis_name) is not None:
         return contextlib.nullcontext()
-    for x in jax.tree.leaves(tree) if axes.look_up(axis_name) is None else ():
+    for x in jax.tree.leaves(tree):
         if isinstance(x, jax.Array) and not (mesh := jax.typeof(x).sharding.mesh).empty:
             return jax.sharding.use_abstract_mesh(mesh)
     return contextlib.nullcontext()

@@ -1,4 +1,7 @@
-"""From shards to whole parameters, and from the replicas' gradients to shards of their total."""
+"""From shards to whole parameters, and from the replicas' gradients to shards of their total.
+
+All of it runs where the replica axes are bound. `unbound` brings it under plain `jit`.
+"""
 
 import collections
 import dataclasses
@@ -22,13 +25,13 @@ from gradopt_jax.codecs.identity import Identity
 from gradopt_jax.codecs.trees import Leaf
 from gradopt_jax.compression import step
 from gradopt_jax.compression.values import Scalars, Units
+from gradopt_jax.gradients import masks
 from gradopt_jax.mesh import axes, hosts, layout, shards
-from gradopt_jax.mesh.axes import AxisName
+from gradopt_jax.mesh.axes import AxisName, Names
 from gradopt_jax.sync import halves, reduce
 from gradopt_jax.sync.settings import Settings
 from gradopt_jax.sync.wire import Sent, Wire
 
-Names = tuple[Hashable, ...]
 Arrays = Sequence[jax.Array]
 
 
@@ -38,12 +41,14 @@ class Place(NamedTuple):
     Attributes:
         whole: The parameter's shape and dtype, for a rule.
         spec: How the array is sharded, with an entry for each of its axes.
+        is_known: `spec` is the whole truth. If not, Auto axes may shard the array too.
         in_group: The array is what `Exchange.within_group` has left of a gradient.
     """
 
     path: str
     whole: jax.ShapeDtypeStruct
     spec: P
+    is_known: bool = True
     in_group: bool = False
 
 
@@ -51,19 +56,29 @@ class Place(NamedTuple):
 class Exchange:
     """Gathers sharded parameters and reduces their gradients, each with its own `Settings`.
 
-    `gather` and `total` run under plain `jit`, and `whole` and `mean` where the axis is bound. To a
-    derivative, each is the exact collective. Their lists have an entry for each `Place`.
+    To a derivative, `whole` and `mean` are the exact collectives. Their lists have an entry for
+    each `Place`.
 
     Attributes:
         local_replicas: The size of a group along the whole replica axis, or 1 for one level.
+        prunes: It leaves out the arrays whose results are not used. If not, its caller does.
         sent: The collectives so far, with one entry for each time that one runs.
+        counted: The bytes of those that are traced only while XLA compiles, as counters.
     """
 
     axis_name: AxisName
     gradients: Settings
     weights: Settings
     local_replicas: int = 1
+    prunes: bool = True
     sent: list[Sent] = dataclasses.field(default_factory=list, compare=False)
+    counted: list[jax.Array] = dataclasses.field(default_factory=list, compare=False)
+
+    def over(self, names: Names) -> "Exchange":
+        """Returns the exchange along only some of the replica axes. It shares the counts."""
+        if names == self.names:
+            return self
+        return dataclasses.replace(self, axis_name=names, local_replicas=self._neighbours(names))
 
     def repeated(self, body: Callable[..., Any], times: int) -> Callable[..., Any]:
         """Wraps a loop's body, so that its collectives count `times`, even if it is retraced."""
@@ -79,7 +94,7 @@ class Exchange:
 
     def shard_spec(self, place: Place) -> P:
         """Returns how the replica axes cut an array where they are bound."""
-        return self._own(self._unmixed(place.spec))
+        return self._own(place.spec)
 
     def whole_shape(self, shape: Sequence[int], spec: P) -> tuple[int, ...]:
         return tuple(size * count for size, count in zip(shape, self._grid(spec), strict=True))
@@ -91,40 +106,7 @@ class Exchange:
 
     def sharded_over(self, spec: P) -> Names:
         """Returns the replica axes that `spec` names."""
-        return tuple(x for x in shards.names_in([spec]) if x in self._names)
-
-    def gather(self, places: Sequence[Place], arrays: Arrays) -> Arrays:
-        """Returns sharded arrays, whole and with the same bits on all replicas."""
-        specs = [self._unmixed(place.spec) for place in places]
-
-        def lossy(arrays: Arrays) -> Arrays:
-            given, own = list(map(shards.placed, arrays, specs)), list(map(self._own, specs))
-            on_replica = functools.partial(self._whole, places)
-            return layout.map_shards(on_replica, self._names, [given], [own], P())
-
-        def exact(arrays: Arrays) -> Arrays:
-            wholes = (shards.without(spec, self._names) for spec in specs)
-            return list(map(shards.placed, arrays, wholes))
-
-        return derivatives.as_if_linear(exact, lossy, arrays)
-
-    def total(self, places: Sequence[Place], stacks: Arrays, salt: jax.Array) -> Arrays:
-        """Returns the sums of stacks that have a part on each replica, sharded as `places` say."""
-        specs = [place.spec for place in places]
-
-        def on_replica(own: Arrays, salt: Any) -> Arrays:
-            return self._reduce(places, [x[0] for x in own], None, salt, mean=False)
-
-        def lossy(stacks: Arrays, salt: Any) -> Arrays:
-            given, split = (stacks, salt), (P(self.axis_name), P())
-            own = list(map(self.shard_spec, places))
-            found = layout.map_shards(on_replica, self._names, given, split, own)
-            return list(map(shards.placed, found, specs))
-
-        def exact(stacks: Arrays, _: Any) -> Arrays:
-            return list(map(shards.placed, map(self._exact_total, places, stacks), specs))
-
-        return derivatives.as_if_linear(exact, lossy, stacks, salt)
+        return tuple(x for x in shards.names_in([spec]) if x in self.names)
 
     def has_groups(self, place: Place) -> bool:
         """Returns whether `within_group` serves a place.
@@ -136,22 +118,21 @@ class Exchange:
         names = self.sharded_over(place.spec)
         return is_plain and self._along(names, self.gradients)[1].local_replicas > 1
 
-    def within_group(self, place: Place, stack: jax.Array) -> jax.Array:
-        """Runs the first level of `total`, which is exact and stays off the slow link.
+    def within_group(self, place: Place, own: jax.Array) -> jax.Array:
+        """Runs the first level of a sum, which is exact and stays off the slow link.
 
         Each replica is left with its group's sum of its own shard and of its peers' shards.
         """
+        (local, across), cut = self._levels(place), int(np.argmax(self._grid(place.spec)))
+        counts = across.axis.size, local.axis.size, -1
+        pieces = own.reshape(*own.shape[:cut], *counts, *own.shape[cut + 1 :])
+        return lax.collapse(local.reduce_scatter(jnp.moveaxis(pieces, cut + 1, 0)), cut, cut + 2)
 
-        def on_replica(own: jax.Array) -> jax.Array:
-            (local, across), cut = self._levels(place), 1 + int(np.argmax(self._grid(place.spec)))
-            counts = across.axis.size, local.axis.size, -1
-            pieces = own.reshape(*own.shape[:cut], *counts, *own.shape[cut + 1 :])
-            return lax.collapse(
-                local.reduce_scatter(jnp.moveaxis(pieces, cut + 1, 0)), cut, cut + 2
-            )
-
-        split = P(self.axis_name)
-        return layout.map_shards(on_replica, self._names, [stack], [split], split)
+    def across_groups(self, place: Place, own: jax.Array) -> jax.Array:
+        """Returns this replica's shard of the exact sum, given what `within_group` has left."""
+        names = self.sharded_over(place.spec)
+        shard = self._levels(place)[1].reduce_scatter(self._shards(place, own))
+        return lax.psum(shard, tuple(name for name in self.names if name not in names))
 
     def whole(self, places: Sequence[Place], arrays: Arrays) -> Arrays:
         """Returns the whole arrays of which these are this replica's shards."""
@@ -160,10 +141,12 @@ class Exchange:
             names = self.sharded_over(place.spec)
             return shards.joined(lax.all_gather(x, names), self._grid(place.spec)) if names else x
 
-        lossy = functools.partial(self._whole, places)
+        lossy = functools.partial(self.gathered, places)
         return derivatives.as_if_linear(lambda x: list(map(exact, places, x)), lossy, arrays)
 
-    def mean(self, places: Sequence[Place], arrays: Arrays, weight: Any, salt: Any) -> Arrays:
+    def mean(
+        self, places: Sequence[Place], arrays: Arrays, weight: Any, salt: Any, mean: bool = True
+    ) -> Arrays:
         """Returns this replica's shards of the means of the replicas' arrays.
 
         Args:
@@ -171,21 +154,23 @@ class Exchange:
             arrays: This replica's arrays.
             weight: None, or this replica's weight, where the weights' mean is 1.
             salt: An integer that joins the values in seeding the rounding.
+            mean: If False, it is their sums.
         """
 
         def one(weight: Any, place: Place, x: jax.Array) -> jax.Array:
             x = x if weight is None else (weight * x).astype(x.dtype)
-            stack = shards.stacked(lax.pmean(x, self.axis_name), self._grid(place.spec))
+            total = (lax.pmean if mean else lax.psum)(x, self.axis_name)
+            stack = shards.stacked(total, self._grid(place.spec))
             return stack[self._axis(self.sharded_over(place.spec)).index()]
 
         def exact(arrays: Arrays, weight: Any, _: Any) -> Arrays:
             return list(map(functools.partial(one, weight), places, arrays))
 
-        lossy = functools.partial(self._reduce, places)
+        lossy = functools.partial(self.reduced, places, mean=mean)
         return derivatives.as_if_linear(exact, lossy, arrays, weight, salt)
 
     @property
-    def _names(self) -> Names:
+    def names(self) -> Names:
         return axes.axis_names(self.axis_name)
 
     def _axis(self, names: Names) -> axes.Axis:
@@ -195,20 +180,19 @@ class Exchange:
         """Returns into how many shards the replicas cut each axis of an array."""
         return tuple(self._axis(self.sharded_over(P(entry))).size for entry in spec)
 
-    def _unmixed(self, spec: P) -> P:
-        """Returns `spec` less the other mesh axes in each entry that names a replica axis."""
-        return P(*(self.sharded_over(P(entry)) or entry for entry in spec))
-
     def _own(self, spec: P) -> P:
-        return shards.only(spec, self._names)
+        return shards.only(spec, self.names)
+
+    def _neighbours(self, names: Names) -> int:
+        """Returns the size of a group along some of the replica axes."""
+        sizes = [self._axis((name,)).size for name in self.names]
+        groups = np.arange(math.prod(sizes)).reshape(sizes) // self.local_replicas
+        return hosts.neighbours(groups, self.names, names)
 
     def _along(self, names: Names, settings: Settings) -> tuple[Wire, Settings]:
         """Returns the wire along some of the replica axes, and `settings` with its groups' size."""
-        sizes = [self._axis((name,)).size for name in self._names]
-        groups = np.arange(math.prod(sizes)).reshape(sizes) // self.local_replicas
-        count = hosts.neighbours(groups, self._names, names)
         wire = Wire(self._axis(names), sent=self.sent)
-        return wire, dataclasses.replace(settings, local_replicas=count)
+        return wire, dataclasses.replace(settings, local_replicas=self._neighbours(names))
 
     def _levels(self, place: Place) -> tuple[Wire, Wire]:
         wire, settings = self._along(self.sharded_over(place.spec), self.gradients)
@@ -221,29 +205,32 @@ class Exchange:
             grid = tuple(min(count, self._levels(place)[1].axis.size) for count in grid)
         return shards.stacked(x, grid)
 
-    def _exact_total(self, place: Place, stack: jax.Array) -> jax.Array:
-        def on_replica(own: jax.Array) -> jax.Array:
-            names = self.sharded_over(place.spec)
-            shard = self._levels(place)[1].reduce_scatter(self._shards(place, own[0]))
-            return lax.psum(shard, tuple(name for name in self._names if name not in names))
+    def gathered(self, places: Sequence[Place], arrays: Arrays) -> Arrays:
+        """Returns `whole`, with no derivative."""
 
-        if not place.in_group:
-            return stack.sum(0)
-        specs = [P(self.axis_name)], self._own(place.spec)
-        return layout.map_shards(on_replica, self._names, [stack], *specs)
-
-    def _whole(self, places: Sequence[Place], arrays: Arrays) -> Arrays:
         def run(names: Names, places: list[Place], arrays: Arrays) -> Arrays:
             wire, settings = self._along(names, self.weights)
             if wire.axis.size == 1:
                 return arrays
-            inputs = _inputs(settings, places, arrays, wire.axis.size)
-            pairs = zip(halves.gather(wire, settings, inputs), places, strict=True)
+            pairs = zip(self._gather(wire, settings, places, arrays), places, strict=True)
             return wire.axis.varying([shards.joined(x, self._grid(p.spec)) for x, p in pairs])
 
         return self._by_layout(run, places, arrays)
 
-    def _reduce(
+    def _gather(self, wire: Wire, settings: Settings, places: list[Place], own: Arrays) -> Arrays:
+        """Returns all replicas' shards of each array, stacked."""
+        own, notes = list(own), {}
+        for i, place in enumerate(places):
+            is_real = jnp.issubdtype(own[i].dtype, jnp.floating)
+            if is_real and own[i].size and self.is_lossy(settings, place):
+                own[i], notes[i] = masks.hidden(own[i])
+        inputs = _inputs(settings, places, own, wire.axis.size)
+        stacks, notes = halves.gather(wire, settings, inputs, notes)
+        for i, note in notes.items():
+            stacks[i] = jax.vmap(masks.restored)(stacks[i], note)
+        return stacks
+
+    def reduced(
         self, places: Sequence[Place], arrays: Arrays, weight: Any, salt: Any, mean: bool = True
     ) -> Arrays:
         """Reduce-scatters over the axes that shard each place, and all-reduces over the others."""
@@ -251,7 +238,7 @@ class Exchange:
         def run(names: Names, places: list[Place], arrays: Arrays, weight: Any, salt: Any) -> Any:
             if names:
                 arrays, weight = self._scatter(names, places, arrays, weight, salt, mean), None
-            if not (rest := tuple(name for name in self._names if name not in names)):
+            if not (rest := tuple(name for name in self.names if name not in names)):
                 return arrays
             wire, settings = self._along(rest, self.gradients)
             n = wire.axis.size
@@ -287,22 +274,22 @@ class Exchange:
         from one that differs between them, and the copies would drift apart.
         """
         mesh = jax.sharding.get_abstract_mesh()
-        others = [x for x in mesh.axis_names if x not in (*mesh.manual_axes, *self._names)]
+        others = [x for x in mesh.axis_names if x not in (*mesh.manual_axes, *self.names)]
         specs = [P(*(None if self.sharded_over(P(x)) else x for x in p.spec)) for p in places]
-        on_devices = set(self._names) <= set(mesh.axis_names)  # It may be an axis of `vmap`.
+        on_devices = set(self.names) <= set(mesh.axis_names)  # It may be an axis of `vmap`.
         alike: dict[Any, list[int]] = collections.defaultdict(list)
         for i, place in enumerate(places):
-            split = frozenset(shards.names_in([specs[i]]))
+            split = frozenset(shards.names_in([place.spec])).difference(self.names)
             alike[self.sharded_over(place.spec), split, place.in_group] += [i]
 
         def results(names: Names, split: frozenset[Hashable], members: list[int]) -> Arrays:
-            def some(numbers: Sequence[int], arrays: Arrays, shared: Any) -> Arrays:
-                return list(fn(names, [places[members[i]] for i in numbers], arrays, *shared))
+            def some(numbers: Sequence[int], arrays: Arrays, shared: Any) -> Any:
+                return list(fn(names, [places[members[i]] for i in numbers], arrays, *shared)), ()
 
             def run(arrays: Arrays, shared: Any) -> Arrays:
-                if on_devices:
-                    return droppable.together(some, arrays, shared)
-                return some(range(len(members)), arrays, shared)
+                if on_devices and self.prunes:
+                    return droppable.together(some, arrays, shared)[0]
+                return some(range(len(members)), arrays, shared)[0]
 
             given, own = ([arrays[i] for i in members], shared), [specs[i] for i in members]
             if others and (split or on_devices):

@@ -1,110 +1,139 @@
 """The order of a synced gradient's work: gather the parameters, differentiate, and reduce."""
 
-import warnings
-from collections.abc import Callable
+import dataclasses
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from gradopt_jax.gradients import fsdp, parts
+from gradopt_jax.gradients import diagnosis, fsdp, parts, unbound
 from gradopt_jax.gradients.call import Call, Result
 from gradopt_jax.gradients.exchange import Exchange, Place, salt_from
 from gradopt_jax.gradients.meter import Meter
 from gradopt_jax.gradients.parts import Parts
-from gradopt_jax.gradients.pieces import Pieces, weighted
+from gradopt_jax.gradients.pieces import Piece, Pieces, weighted
 from gradopt_jax.gradients.rewrite import Rewrite
+from gradopt_jax.gradients.tracing import Program
 from gradopt_jax.mesh import shards
 from gradopt_jax.mesh.axes import Axis
 from gradopt_jax.sync.settings import relative
 from gradopt_jax.sync.wire import Wire
 
 
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """A gradient to run under plain `jit`, apart from its arrays. Inputs go by their numbers.
+
+    Attributes:
+        places: For each weight and each other input with a gradient, its number and its place.
+        layered: The inputs that travel a layer at a time.
+        gathered: The sharded weights that enter the program whole.
+        has_weights: The user has given a codec for the weights.
+    """
+
+    program: Program
+    axis: Axis
+    places: tuple[tuple[int, Place], ...]
+    layered: frozenset[int]
+    gathered: frozenset[int]
+    has_weights: bool
+
+
 def on_whole_batch(
     exchange: Exchange,
-    axis: Axis,
-    call: Call,
-    places: list[Place],
+    task: Task,
+    weights: Sequence[jax.Array],
     pieces: Pieces,
-    per_layer: Callable[[str], bool] | None,
+    others: Sequence[Any],
     meter: Meter | None,
 ) -> Any:
-    """Runs the rewritten gradient under plain `jit`. With a `meter`, the statistics follow it."""
-    sharded = {i for i, x in enumerate(places) if axis.size > 1 and exchange.sharded_over(x.spec)}
-    layered = {i for i, x in enumerate(places) if per_layer(x.path)} if per_layer else sharded
-    arrays = dict(enumerate(call.arrays))
-    arrays |= _exchanged(exchange.gather, places, {i: arrays[i] for i in sharded - layered})
+    """Runs the rewritten gradient under plain `jit`. With a `meter`, the statistics follow it.
 
-    order = list(arrays)
-    if meter and layered and pieces.count > 1:
-        raise ValueError(
-            f"{call.loss.owner}: has_stats needs each replica's gradient of \""
-            f'{places[min(layered)].path}", but with microbatches that is sent piece by piece. '
-            "Pass per_layer=lambda path: False, which holds it whole, or leave out has_stats."
-        )
+    The program's inputs are the `weights`, the arrays of one of the `pieces`, and the `others`.
+    """
+    places, rewrite = dict(task.places), Rewrite(task.program, task.axis)
+    traffic = _planned(exchange, task, rewrite, pieces.count, meter)
+    weights, pieces, others = _checked(exchange, task, rewrite, (weights, pieces, others))
+    likes = dict(enumerate(weights))
+    early = sorted(task.gathered)
+    wholes = unbound.gather(exchange, [places[i] for i in early], [weights[i] for i in early])
+    weights = list((likes | dict(zip(early, wholes, strict=True))).values())
 
-    def in_parts(call: Call) -> Result:
-        rewrite, by_layer = _traced(exchange, axis, call, places, arrays, sharded & layered)
-        plan, gradients = rewrite.plan, rewrite.gradients
-        # Buckets are filled from the last leaf on, so those that are finished first go last here.
-        finished: dict[Any, int] = {step: i for i, step in enumerate(plan.program.steps)}
-        order.sort(key=lambda i: -finished.get(gradients[i].producer, 0))
-        # A sum that XLA makes would hide the replicas' terms from the meter.
-        small = [] if meter else plan.keep_small_sums_exact()
-        lossy = {i for i, x in enumerate(places) if exchange.is_lossy(exchange.gradients, x)}
-        rewrite.warn_of_uncompressed({i for i in lossy if gradients[i] not in small})
-        traffic = fsdp.Traffic(
-            plan,
-            exchange,
-            {rewrite.parameters[i]: places[i] for i in sorted(by_layer)},
-            {gradients[i]: places[i] for i in sorted(layered)},
-            waits=pieces.count > 1,
-            meter=meter,
-        )
-        value, found = rewrite.run(traffic)
-        found = list(map(parts.of, found))
+    def in_parts(piece: Piece) -> Result:
+        value, grads = rewrite.run([*weights, *jax.tree.leaves(piece), *others], traffic)
+        found = dict(zip(rewrite.gradients, map(parts.of, grads), strict=True))
         if pieces.count > 1:
-            own = {i: found[i] for i in sorted(layered & sharded)}
-            found = list(
-                (dict(enumerate(found)) | _shrunk(exchange, places, own, value[0])).values()
-            )
-        return value, found
+            own = {i: x for i, x in found.items() if i in task.layered}
+            found |= _shrunk(exchange, places, own, value[0])
+        return value, list(found.values())
 
-    (value, found), _ = pieces.mean(exchange.repeated(in_parts, pieces.count), call, axis)
-    places = [x._replace(in_group=_is_in_group(x, y)) for x, y in zip(places, found, strict=True)]
-    totals, sent = _totals(exchange, places, {i: found[i] for i in order}, value[0])
-    grads = [totals[i] for i in arrays]
+    value, grads = pieces.mean(exchange.repeated(in_parts, pieces.count), task.axis)
+    found = dict(zip(rewrite.gradients, grads, strict=True))
+    places = {i: places[i]._replace(in_group=_is_in_group(places[i], x)) for i, x in found.items()}
+    # Buckets are filled from the last leaf on, so those that are finished first go last here.
+    finished: dict[Any, int] = {step: i for i, step in enumerate(rewrite.plan.program.steps)}
+    order = sorted(found, key=lambda i: -finished.get(rewrite.gradients[i].producer, 0))
+    totals, sent = _totals(exchange, places, {i: found[i] for i in order}, value[0], likes)
+    grads = [totals[i] for i in found]
     if meter is None:
         return value, grads
-    # To add a sharded leaf's rest to a replica's part, it would have to be gathered.
-    rests = [None if i in sharded or i not in sent else found[i].rest for i in arrays]
-    results = [sent[i] if i in sharded and i in sent else totals[i] for i in arrays]
-    return value, grads, meter.of_parts(places, [x.stack for x in found], rests, results)
+    return value, grads, meter.of_parts(places, found, sent, totals)
 
 
-def _traced(
-    exchange: Exchange,
-    axis: Axis,
-    call: Call,
-    places: list[Place],
-    arrays: dict[int, jax.Array],
-    sharded: set[int],
-) -> tuple[Rewrite, set[int]]:
-    """Returns the traced gradient, and the numbers of the arrays that enter it sharded."""
-    try:
-        return Rewrite(call, axis, list(arrays.values())), sharded
-    except Exception as error:  # JAX's error for a sharding that it cannot infer is private.
-        if not (sharded and jax.sharding.get_abstract_mesh().explicit_axes):
-            raise
-        whole = arrays | _exchanged(exchange.gather, places, {i: arrays[i] for i in sharded})
-        rewrite = Rewrite(call, axis, list(whole.values()))
-        warnings.warn(
-            f"{call.loss.owner}: all layers are gathered at once, which takes more memory, because "
-            f"JAX cannot run the model on sharded parameters: {str(error).splitlines()[0]}. Give "
-            "that operation an out_sharding, or use Auto mesh axes.",
-            stacklevel=1,
+def _planned(
+    exchange: Exchange, task: Task, rewrite: Rewrite, pieces: int, meter: Meter | None
+) -> fsdp.Traffic:
+    """Decides what travels where, and warns of what cannot gain."""
+    owner, places, gradients = (
+        exchange.gradients.feedback.owner,
+        dict(task.places),
+        rewrite.gradients,
+    )
+    layered = [places[i] for i in gradients if i in task.layered]
+    if meter and layered and pieces > 1:
+        raise ValueError(
+            f'{owner}: has_stats needs each replica\'s gradient of "{layered[0].path}", but with '
+            "microbatches that is sent piece by piece. Pass per_layer=lambda path: False, which "
+            "holds it whole, or leave out has_stats."
         )
-        return rewrite, set()
+    if meter:  # The bytes that only the partitioner knows cannot be counted inside a loop.
+        layered = [x for x in layered if not unbound.is_hidden(exchange, x, ())]
+    # A sum that XLA makes would hide the replicas' terms from the meter.
+    small = [] if meter else rewrite.plan.keep_small_sums_exact()
+    sharded = {}
+    for i in sorted(set(range(task.program.weights)) - task.gathered):
+        if task.axis.size > 1 and exchange.sharded_over(places[i].spec):
+            sharded[rewrite.inputs[i]] = places[i]
+    traffic = fsdp.Traffic(
+        rewrite.plan,
+        exchange,
+        sharded,
+        {x: places[i] for i, x in gradients.items()},
+        {x.path for x in layered},
+        waits=pieces > 1,
+        meter=meter,
+    )
+    lossy = [i for i in gradients if exchange.is_lossy(exchange.gradients, places[i])]
+    paths = {i: places[i].path for i in lossy if gradients[i] not in small}
+    diagnosis.uncompressed(owner, rewrite, paths, traffic.replaced)
+    if task.has_weights:
+        diagnosis.frozen_weights(owner, rewrite)
+    return traffic
+
+
+def _checked(exchange: Exchange, task: Task, rewrite: Rewrite, arrays: Any) -> Any:
+    """Returns the weights, the pieces and the other inputs, by way of `diagnosis.checked`."""
+    (weights, pieces, others), assumed = arrays, {}
+    for i, place in task.places:
+        gradient = rewrite.gradients.get(i)
+        if gradient and rewrite.plan.has_parts(gradient):
+            is_hidden = unbound.is_hidden(exchange, place, rewrite.plan.group(gradient))
+            assumed[i] = place.path, place.spec, is_hidden
+    leaves, structure = jax.tree.flatten((list(weights), pieces.whole, list(others)))
+    leaves = diagnosis.checked(exchange.gradients.feedback.owner, rewrite, leaves, assumed)
+    weights, whole, others = structure.unflatten(leaves)
+    return weights, dataclasses.replace(pieces, whole=whole), others
 
 
 def _is_in_group(place: Place, gradient: Parts) -> bool:
@@ -112,44 +141,47 @@ def _is_in_group(place: Place, gradient: Parts) -> bool:
 
 
 def _shrunk(
-    exchange: Exchange, places: list[Place], found: dict[int, Parts], loss: jax.Array
+    exchange: Exchange, places: Mapping[int, Place], found: dict[int, Parts], loss: jax.Array
 ) -> dict[int, Parts]:
     """Returns sharded gradients in a form that is small enough to keep until the next piece.
 
     With two levels that is a group's sum, and else the total.
     """
-    whole = {
-        i: x for i, x in found.items() if x.stack is not None and not _is_in_group(places[i], x)
-    }
-    grouped = {
-        i: x._replace(stack=exchange.within_group(places[i], x.stack))
-        for i, x in whole.items()
-        if exchange.has_groups(places[i])
-    }
-    others = {i: x for i, x in whole.items() if i not in grouped}
+    grouped, others = {}, {}
+    for i, x in found.items():
+        if x.stack is None or _is_in_group(places[i], x):
+            continue
+        own = exchange.over(x.group)
+        if own.has_groups(places[i]):
+            grouped[i] = unbound.within_group(exchange, places[i], x)
+        elif own.sharded_over(places[i].spec):
+            others[i] = x
     totals, _ = _totals(exchange, places, others, loss)
-    return found | grouped | {i: Parts(rest=x) for i, x in totals.items()}
+    return grouped | {i: Parts(rest=x) for i, x in totals.items()}
 
 
 def _totals(
-    exchange: Exchange, places: list[Place], found: dict[int, Parts], loss: jax.Array
+    exchange: Exchange,
+    places: Mapping[int, Place],
+    found: dict[int, Parts],
+    loss: jax.Array,
+    likes: Mapping[int, jax.Array] | None = None,
 ) -> tuple[dict[int, jax.Array], dict[int, jax.Array]]:
     """Returns the gradients, sharded as their parameters, and the sums of their stacks alone."""
-    stacks = {i: x.stack for i, x in found.items() if x.stack is not None}
-    totals = dict(sent := _exchanged(exchange.total, places, stacks, salt_from(loss)))
-    for i, (_, rest) in found.items():
-        if rest is not None:
-            rest = shards.placed(jnp.asarray(rest), places[i].spec)
+    sent = unbound.totals(exchange, places, found, salt_from(loss), likes)
+    totals = dict(sent)
+    for i, each in found.items():
+        if each.rest is not None:
+            rest = shards.placed(jnp.asarray(each.rest), places[i].spec)
             totals[i] = totals[i] + rest if i in totals else rest
     return totals, sent
 
 
-def _exchanged(
-    method: Callable[..., Any], places: list[Place], arrays: dict[int, jax.Array], *others: Any
-) -> dict[int, jax.Array]:
-    """Applies a method of `Exchange` to some of the leaves, which are given by their numbers."""
-    results = method([places[i] for i in arrays], list(arrays.values()), *others)
-    return dict(zip(arrays, results, strict=True))
+def whole_on_replica(exchange: Exchange, places: Sequence[Place], arrays: Sequence[Any]) -> Any:
+    """Returns `arrays`, with the shards among them gathered, where the axis is bound."""
+    chosen = [i for i, place in enumerate(places) if exchange.sharded_over(place.spec)]
+    wholes = exchange.whole([places[i] for i in chosen], [arrays[i] for i in chosen])
+    return list((dict(enumerate(arrays)) | dict(zip(chosen, wholes, strict=True))).values())
 
 
 def on_replica(
@@ -161,15 +193,12 @@ def on_replica(
     meter: Meter | None,
 ) -> Any:
     """Takes one replica's gradient, and then the mean of all, with the statistics of a `meter`."""
-    arrays = dict(enumerate(call.arrays))
-    sharded = {i: x for i, x in arrays.items() if exchange.sharded_over(places[i].spec)}
-    arrays |= _exchanged(exchange.whole, places, sharded)
     # Were the parameters not typed as varying, JAX would sum their gradient itself, densely.
-    own = axis.varying(list(arrays.values()))
-    ((loss, aux), grads), weight = pieces.mean(lambda x: x.value_and_grad(own), call, axis)
+    own = axis.varying(whole_on_replica(exchange, places, call.arrays))
+    (loss, aux), grads = pieces.mean(lambda piece: piece.of(call).value_and_grad(own), axis)
     share = None
-    if weight is not None:
-        share = relative(Wire(axis).all_gather(weight), mean=True)[axis.index()]
+    if pieces.weights is not None:
+        share = relative(Wire(axis).all_gather(pieces.weights.sum()), mean=True)[axis.index()]
     means = list(exchange.mean(places, grads, share, salt_from(loss)))
     value = mean_loss(axis, loss, share), aux
     if meter is None:

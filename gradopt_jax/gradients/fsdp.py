@@ -5,25 +5,26 @@ is gathered where it meets the batch. A gradient of stacked layers is sent befor
 only the layer that is in use is ever whole.
 """
 
+import math
 import warnings
-from collections.abc import Collection, Container, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Hashable, Mapping
 
 from jax.sharding import PartitionSpec as P
 
-from gradopt_jax.gradients import graph, rules
+from gradopt_jax.gradients import graph, own_collectives, rules
 from gradopt_jax.gradients.exchange import Exchange, Place
 from gradopt_jax.gradients.graph import Step, Value
 from gradopt_jax.gradients.meter import Meter
 from gradopt_jax.gradients.plan import Plan
 from gradopt_jax.mesh import shards
+from gradopt_jax.mesh.axes import Names
 
 _STACKING = graph.PILE, "stack", "concatenate", "pad", "dynamic_update_slice"
+_PLACING = "reshard", "sharding_constraint"
 _KEEPING_VALUES = graph.PASS, graph.PILE, "transpose", "convert_element_type", "add", "add_any"
-_KEEPING_VALUES += "reshard", "sharding_constraint"  # type: ignore[assignment]
 _REDUCING = "reduce_sum", "reduce_max", "reduce_min", "argmax", "argmin"
-_PRODUCTS = "dot_general", "conv_general_dilated", "ragged_dot_general", "gather"
 # Under Explicit axes, these accept a whole operand in the place of a sharded one.
-_ANY_SHARDING = *_PRODUCTS, "reshard", "broadcast_in_dim", "add", "sub", "mul", "div"
+_ANY_SHARDING = *rules.PRODUCTS, "reshard", "broadcast_in_dim", "add", "sub", "mul", "div"
 
 
 class Traffic:
@@ -31,15 +32,18 @@ class Traffic:
 
     Args:
         parameters: The inputs that are sharded.
-        gradients: The outputs whose layers are sent one at a time.
+        gradients: All gradients.
+        layered: The paths of those whose layers are sent one at a time.
         waits: The slow link is crossed later, for several micro-batches at once.
         meter: Measures each layer that is sent.
 
     Attributes:
         gathered: The values that are gathered, in the order of their first use.
+        over: The replica axes along which each of them is.
         reads: For each step that reads whole values, the numbers of those operands.
         sent: The values whose parts are summed as soon as they are computed. Those whose place is
             `in_group` are summed only within a group, and reach their gradient in that form.
+        replaced: The model's own collectives that go through a codec, with what each one carries.
     """
 
     def __init__(
@@ -48,35 +52,26 @@ class Traffic:
         exchange: Exchange,
         parameters: Mapping[Value, Place],
         gradients: Mapping[Value, Place],
+        layered: Container[str],
         waits: bool,
         meter: Meter | None,
     ) -> None:
         self.meter = meter
         self.exchange, self._plan, self._names = exchange, plan, plan.program.replica_axes
         self._sharded = dict(parameters)
-        self._share = sum(x.size for x in parameters) // plan.replicas
+        self._share = sum(x.size for x in parameters) // math.prod(shards.grid(P(*self._names)))
         self.gathered: dict[Value, Place] = {}
+        self.over: dict[Value, Names] = {}
         self.reads: dict[Step, list[int]] = {}
         for step in plan.program.steps if parameters else ():
-            operands = [i for i, x in enumerate(step.inputs) if x in self._sharded]
-            if operands and not self._passes(step, operands[0]):
-                for i in (i for i in operands if self._needs_whole(step, i)):
-                    self.reads.setdefault(step, []).append(i)
-                    source = self.origin(step.inputs[i])[0]
-                    self.gathered[source] = self._sharded[source]
+            self._follow_weights(step)
         self.sent: dict[Value, Place] = {}
         for gradient, place in gradients.items():
-            layers = dict(self._layers(gradient, place))
-            if meter and layers and not self._is_measurable(meter, gradient, place, layers):
-                warnings.warn(
-                    f'{exchange.gradients.feedback.owner}: for has_stats, the gradient of "'
-                    f'{place.path}" is held whole on each replica, which takes more memory, '
-                    "because it is more than the stacked results of one lax.scan.",
-                    stacklevel=1,
-                )
-                continue
-            in_group = waits and exchange.has_groups(place) and _is_only_stacked(gradient, layers)
-            self.sent |= {x: own._replace(in_group=in_group) for x, own in layers.items()}
+            if place.path in layered:
+                self._send_early(gradient, place, waits)
+        self.replaced = own_collectives.gathers(plan, exchange, self._sharded)
+        if not meter:  # It could not tell the replicas' terms apart after such a sum.
+            self.replaced |= own_collectives.scatters(plan, exchange, gradients)
 
     def origin(self, value: Value) -> tuple[Value, list[Step]]:
         """Returns the value to gather for `value`, and the changes of shape and dtype since.
@@ -105,42 +100,25 @@ class Traffic:
             found.append(x)
         return found
 
-    def _layers(self, gradient: Value, place: Place) -> Iterator[tuple[Value, Place]]:
-        """Yields the layers' gradients that are stacked into `gradient`, and how to shard each."""
-        step, plan = gradient.producer, self._plan
-        if step is None or step not in plan.steps or step in plan.births:
+    def _follow_weights(self, step: Step) -> None:
+        """Notes which results of a step are sharded weights, or which operands it reads whole."""
+        operands = [i for i, x in enumerate(step.inputs) if x in self._sharded]
+        if not operands:
             return
-        if step.name in (*_PRODUCTS, graph.JOIN, graph.LEAVE_MAP):
+        if self._passes(step, operands[0]) and step.name not in _PLACING:
             return
-        # A layer that is too small to be compressed waits for the others.
-        least = self.exchange.gradients.min_size or 0
-        for i, x in enumerate(step.inputs):
-            if not plan.has_parts(x) or not least <= x.size <= gradient.size:
-                continue
-            axes = list(rules.of(step).axes(step, i, gradient))
-            back = [axes.index(n) if n in axes else None for n in range(len(gradient.shape))]
-            if (spec := _moved(place.spec, gradient, x, back, self._names)) is not None:
-                own = x, place._replace(spec=spec)
-                yield from list(self._layers(*own)) or [own] * (step.name in _STACKING)
-
-    def _is_measurable(
-        self, meter: Meter, value: Value, place: Place, layers: Container[Value]
-    ) -> bool:
-        """Returns whether a gradient's parts are one of `layers`, piled along its rows' axes."""
-        lead = len(meter.rows.stacks[meter.rows.leaves[place.path] - 1])
-        while (step := value.producer) and value not in layers:
-            sources = list(filter(self._plan.has_parts, step.inputs))
-            first = list(range(lead))
-            keeps_rows = list(step.eqn.params.get("permutation", first)[: len(first)]) == first
-            if step.name not in _KEEPING_VALUES or len(sources) != 1 or not keeps_rows:
-                return False
-            value, lead = sources[0], lead - (step.name == graph.PILE)
-        return lead <= 0
+        for i in operands:
+            if self._needs_whole(step, i) and (names := self._missing(step, i)):
+                self.reads.setdefault(step, []).append(i)
+                source = self.origin(step.inputs[i])[0]
+                self.gathered[source] = self._sharded[source]
+                names.update(self.over.get(source, ()))
+                self.over[source] = tuple(x for x in self._names if x in names)
 
     def _passes(self, step: Step, i: int) -> bool:
         """Notes the results of a step as sharded, if it keeps the shards of operand i apart."""
         x, place = step.inputs[i], self._sharded[step.inputs[i]]
-        if step in self._plan.steps or step.name in (*_PRODUCTS, graph.JOIN, graph.ENTER_MAP):
+        if step in self._plan.steps or step.name in (*rules.PRODUCTS, graph.JOIN, graph.ENTER_MAP):
             return False
         found = {}
         for result in step.outputs:
@@ -149,10 +127,9 @@ class Traffic:
             if result.size > x.size and step.name != graph.PILE:
                 return False
             spec = _moved(place.spec, x, result, rules.of(step).axes(step, i, result), self._names)
-            if step.name in ("sharding_constraint", "reshard"):
-                sharding = step.eqn.params.get("sharding", result.type.sharding)
-                spec = _known(getattr(sharding, "spec", P()), result)
-            if spec is None or not any(shards.only(spec, self._names)):
+            if step.name in _PLACING:
+                spec = _placed(step, place.spec)
+            if spec is None or not self.exchange.sharded_over(spec):
                 return False
             found[result] = place._replace(spec=spec)
         self._sharded |= found
@@ -163,14 +140,105 @@ class Traffic:
 
         If not, XLA decides.
         """
-        if step.splits_replicas or step.name in (*_REDUCING, graph.JOIN):
+        if step.name in (*_REDUCING, graph.JOIN):
             return False
         if step in self._plan.steps and i in rules.terms(step):
+            return False
+        # An operation on the gradient of a sharded weight waits until that is sharded too.
+        if step in self._plan.steps and _is_masking(step):
             return False
         if not any(x.is_inexact for x in step.outputs):
             return False
         is_typed = any(shards.only(shards.spec_of_type(step.inputs[i].type), self._names))
         return step.name in _ANY_SHARDING or not is_typed
+
+    def _missing(self, step: Step, i: int) -> set[Hashable]:
+        """Returns the replica axes along which a step needs more of operand i than a shard."""
+        spec, marks = self._sharded[step.inputs[i]].spec, self._plan.marks
+        kept: set[Hashable] = set()
+        if step.name == graph.ENTER_MAP:
+            kept.update(shards.names_in([step.spec]))
+        elif step.name in _PLACING:
+            kept.update(shards.names_in([_placed(step, spec) or P()]))
+        elif step.name == "dot_general":
+            # Experts stay apart along the axis that they share with tokens which lie likewise.
+            shared = step.eqn.params["dimension_numbers"][1]
+            for own, other in zip(shared[i], shared[1 - i], strict=True):
+                theirs = marks.names_on(step.inputs[1 - i], other, marks.pinned)
+                kept.update(theirs.intersection(shards.names_in([P(spec[own])])))
+        return set(self.exchange.sharded_over(spec)) - kept
+
+    def _send_early(self, gradient: Value, place: Place, waits: bool) -> None:
+        """Notes the values to send for a gradient, before it is stacked or masked."""
+        layers = self._layers(gradient, place)
+        if self.meter and layers and not self._is_measurable(self.meter, gradient, place, layers):
+            warnings.warn(
+                f'{self.exchange.gradients.feedback.owner}: for has_stats, the gradient of "'
+                f'{place.path}" is held whole on each replica, which takes more memory, '
+                "because it is more than the stacked results of one lax.scan.",
+                stacklevel=1,
+            )
+            return
+        in_group = waits and _is_only_stacked(gradient, layers)
+        for x, own in layers.items():
+            has_groups = self.exchange.over(self._plan.group(x)).has_groups(place)
+            self.sent[x] = own._replace(in_group=in_group and has_groups)
+
+    def _layers(self, value: Value, place: Place, is_due: bool = False) -> dict[Value, Place]:
+        """Returns the earlier values to send in the place of `value`, and how to shard each.
+
+        They are the layers that are stacked into it. They are also what the backward pass of a
+        mask or a fake quantisation starts from, since that would need whole weights. With
+        `is_due`, such a step comes later, so the search goes on as far back as it can.
+        """
+        step, plan, found = value.producer, self._plan, {}
+        if step is None or step not in plan.steps or step in plan.births:
+            return {}
+        if step.name in (*rules.PRODUCTS, graph.JOIN, graph.LEAVE_MAP):
+            return {}
+        is_masked = _is_masking(step) and bool(self.exchange.sharded_over(place.spec))
+        # Several terms are better sent as their sum.
+        is_due = is_masked or is_due and len(plan.taken(step)) == 1 and step.name != "transpose"
+        # A layer that is too small to be compressed waits for the others.
+        least = self.exchange.gradients.min_size or 0
+        for i, x in enumerate(step.inputs):
+            if not plan.has_parts(x) or not least <= x.size <= value.size:
+                continue
+            axes = list(rules.of(step).axes(step, i, value))
+            back = [axes.index(n) if n in axes else None for n in range(len(value.shape))]
+            if (spec := _moved(place.spec, value, x, back, self._names)) is None:
+                continue
+            own = place._replace(spec=spec)
+            earlier = self._layers(x, own, is_due)
+            found |= earlier or ({x: own} if is_due or step.name in _STACKING else {})
+        return found
+
+    def _is_measurable(
+        self, meter: Meter, value: Value, place: Place, layers: Container[Value]
+    ) -> bool:
+        """Returns whether a gradient's parts are one of `layers`, piled along its rows' axes."""
+        lead = len(meter.rows.stacks[meter.rows.leaves[place.path] - 1])
+        while (step := value.producer) and value not in layers:
+            sources = list(filter(self._plan.has_parts, step.inputs))
+            first = list(range(lead))
+            keeps_rows = list(step.eqn.params.get("permutation", first)[: len(first)]) == first
+            keeps_values = step.name in (*_KEEPING_VALUES, *_PLACING)
+            if not keeps_values or len(sources) != 1 or not keeps_rows:
+                return False
+            value, lead = sources[0], lead - (step.name == graph.PILE)
+        return lead <= 0
+
+
+def _is_masking(step: Step) -> bool:
+    """Returns whether a step combines two arrays entry by entry, other than by adding them."""
+    arrays = [x for x in step.inputs if x.size > 1 and not _is_filled(x)]
+    return step.name in ("mul", "div", "select_n") and len(arrays) > 1
+
+
+def _is_filled(value: Value) -> bool:
+    """Returns whether a value is one number, broadcast."""
+    step = value.producer
+    return step is not None and step.name == "broadcast_in_dim" and step.inputs[0].size == 1
 
 
 def _is_only_stacked(value: Value, layers: Container[Value]) -> bool:
@@ -190,19 +258,33 @@ def _adds_unit_axes(step: Step) -> bool:
     return old == new
 
 
-def _moved(spec: P, old: Value, new: Value, axes: rules.Axes, names: Sequence[object]) -> P | None:
+def _moved(spec: P, old: Value, new: Value, axes: rules.Axes, names: Names) -> P | None:
     """Returns the spec of `new`, or None if it lacks an axis of `old` that the replicas share."""
     entries = [None] * len(new.shape)
-    for entry, size, axis in zip(spec, old.shape, axes, strict=True):
-        if axis is not None and new.shape[axis] == size:
+    for at, (entry, count, axis) in enumerate(zip(spec, shards.grid(spec), axes, strict=True)):
+        if axis is None:
+            is_kept = False
+        elif old.size == new.size and new.shape[axis] != old.shape[at]:
+            # A reshape keeps the shards of an axis in the first of its pieces, as it does heads.
+            starts_alike = math.prod(old.shape[:at]) == math.prod(new.shape[:axis])
+            is_kept = starts_alike and new.shape[axis] % count == 0
+        else:
+            is_kept = new.shape[axis] == old.shape[at]
+        if is_kept and axis is not None:
             entries[axis] = entries[axis] or entry
         elif any(shards.only(P(entry), names)):
             return None
     return P(*entries)
 
 
-def _known(spec: P, value: Value) -> P | None:
-    """Returns a constraint's spec with an entry for each axis, unless its shards are unequal."""
-    spec = shards.without(spec, [P.UNCONSTRAINED], len(value.shape))
-    pairs = zip(value.shape, shards.grid(spec), strict=True)
-    return None if any(size % count for size, count in pairs) else spec
+def _placed(step: Step, before: P) -> P | None:
+    """Returns the spec after a constraint or a reshard, unless its shards are unequal."""
+    result = step.outputs[0]
+    stated = getattr(step.eqn.params.get("sharding", result.type.sharding), "spec", P())
+    taken = shards.names_in([stated])
+    entries = [*stated, *[None] * (len(result.shape) - len(stated))]
+    for axis, entry in enumerate(entries):
+        if entry is P.UNCONSTRAINED:
+            entries[axis] = shards.without(before, taken)[axis]
+    pairs = zip(result.shape, shards.grid(P(*entries)), strict=True)
+    return None if any(size % count for size, count in pairs) else P(*entries)

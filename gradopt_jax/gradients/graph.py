@@ -12,9 +12,9 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax.extend import core
+from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import jaxprs
-from gradopt_jax.mesh import shards
 
 # The links have names that no primitive has.
 PASS = "<pass>"
@@ -58,7 +58,7 @@ class Step:
     Attributes:
         eqn: The equation itself, or for a link the one that was opened.
         callers: The equations that it lies in, innermost first.
-        splits_replicas: It is a link of a `shard_map`, whose spec names a replica axis.
+        spec: For a link of a `shard_map`, how that splits the array.
     """
 
     name: str
@@ -66,7 +66,7 @@ class Step:
     inputs: list[Value]
     outputs: list[Value]
     callers: tuple[jaxprs.Equation, ...]
-    splits_replicas: bool = False
+    spec: P | None = None
 
     @property
     def times(self) -> int:
@@ -74,9 +74,10 @@ class Step:
         return math.prod(x.params["length"] for x in self.callers if x.primitive.name == "scan")
 
     @property
-    def mapped(self) -> bool:
-        """Whether it lies in a `shard_map` of the model, and so sees one replica's arrays."""
-        return any(x.primitive.name == "shard_map" for x in self.callers)
+    def manual(self) -> frozenset[Hashable]:
+        """The mesh axes that the model's own `shard_map`s around it have bound."""
+        maps = (x for x in self.callers if x.primitive.name == "shard_map")
+        return frozenset(name for x in maps for name in x.params["newly_manual_axes"])
 
     @property
     def line(self) -> str:
@@ -112,20 +113,24 @@ def barred(eqn: jaxprs.Equation) -> Sequence[bool]:
 
 
 class Graph:
-    """The `steps` of a trace in an order that can be run, and its `main` body."""
+    """The `steps` of a trace in an order that can be run, and its `main` body.
+
+    What the trace closes over follows its own inputs in those of `main`.
+    """
 
     def __init__(self, traced: jaxprs.Traced, replica_axes: Sequence[Hashable]) -> None:
         self.replica_axes = tuple(replica_axes)
         self.steps: list[Step] = []
         self.constants: dict[Value, Any] = {}
         self._callers: tuple[jaxprs.Equation, ...] = ()
-        self.main = self._body(traced, _inputs(traced))
-
-    def _body(self, traced: jaxprs.Traced, inputs: list[Value]) -> Body:
         jaxpr = jaxprs.opened(traced)
-        known = {x: Value(x.aval) for x in jaxpr.constvars}
-        constants = dict(zip(known.values(), getattr(traced, "consts", ()), strict=True))
-        known.update(zip(jaxpr.invars, inputs, strict=True))
+        known = {x: Value(x.aval) for x in (*jaxpr.invars, *jaxpr.constvars)}
+        self.main = self._body(jaxpr, list(known.values()), known, {})
+
+    def _body(
+        self, jaxpr: Any, inputs: list[Value], known: dict[Any, Value], constants: dict[Value, Any]
+    ) -> Body:
+        """Adds the steps of a jaxpr, given the values of its inputs and constants in `known`."""
         self.constants |= constants
 
         def value(atom: Any) -> Value:
@@ -161,7 +166,7 @@ class Graph:
             bodies = [self._enter(eqn, x, links, inputs[1:]) for x in params["branches"]]
             for i, output in enumerate(outputs):
                 self._add(JOIN, eqn, [body.outputs[i] for body in bodies], [output])
-        elif name == "shard_map" and set(self.replica_axes) <= params["newly_manual_axes"]:
+        elif name == "shard_map":
             bodies = [self._map(eqn, inputs, outputs)]
         elif name == "optimization_barrier":
             bodies = []
@@ -180,8 +185,12 @@ class Graph:
         return self._inside(eqn, traced, inside)
 
     def _inside(self, eqn: jaxprs.Equation, traced: jaxprs.Traced, inputs: list[Value]) -> Body:
+        jaxpr = jaxprs.opened(traced)
+        known = {x: Value(x.aval) for x in jaxpr.constvars}
+        constants = dict(zip(known.values(), getattr(traced, "consts", ()), strict=True))
+        known.update(zip(jaxpr.invars, inputs, strict=True))
         self._callers = eqn, *self._callers
-        body = self._body(traced, inputs)
+        body = self._body(jaxpr, inputs, known, constants)
         self._callers = self._callers[1:]
         return body
 
@@ -202,8 +211,7 @@ class Graph:
     def _map(self, eqn: jaxprs.Equation, inputs: list[Value], outputs: list[Value]) -> Body:
         def link(name: str, sources: list[Value], targets: list[Value], specs: Any) -> None:
             for source, target, spec in zip(sources, targets, specs, strict=True):
-                step = self._add(name, eqn, [source], [target])
-                step.splits_replicas = any(shards.only(spec, self.replica_axes))
+                self._add(name, eqn, [source], [target]).spec = spec
 
         inside = _inputs(jaxprs.callee(eqn))
         link(ENTER_MAP, inputs, inside, eqn.params["in_specs"])

@@ -1,8 +1,9 @@
 """`has_stats`: compares each replica's gradient with the synced one, and shares the figures."""
 
+import dataclasses
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,11 +12,12 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from gradopt_jax.backend import ordering, sums
+from gradopt_jax.backend import droppable, ordering, sums
 from gradopt_jax.codecs import floats
 from gradopt_jax.gradients.exchange import Exchange, Place
+from gradopt_jax.gradients.parts import Parts, widened
 from gradopt_jax.mesh import axes, layout, shards
-from gradopt_jax.stats import records, step_stats
+from gradopt_jax.stats import counter, records, step_stats
 from gradopt_jax.stats.counter import Count
 from gradopt_jax.stats.rows import Rows
 from gradopt_jax.stats.step_stats import StepStats
@@ -49,34 +51,62 @@ class Meter:
         self.exchange, self.rows = exchange, rows
         self.layers: dict[str, Sums] = {}
 
-    def note_layer(self, place: Place, stack: jax.Array, total: jax.Array) -> None:
-        """Measures one layer, given the replicas' parts of its gradient and their total."""
+    def note(self, place: Place, parts: Parts, total: jax.Array, lead: int = 0) -> None:
+        """Measures one layer, or a leaf with `lead` axes of layers, given its parts and their total.
+
+        Replicas that differ only outside the parts' group count as having the same gradient.
+        """
+        own = Meter(self.exchange.over(parts.group), self.rows)
 
         def on_replica(stack: jax.Array, total: jax.Array) -> Sums:
             arrays = floats.widen(stack[0]), floats.widen(total)
-            return layout.add_replica_axis(self._sums(place, 0, self._replicas, *arrays))
+            return layout.add_replica_axis(own._sums(place, lead, own._replicas, *arrays))
 
-        split = P(self.exchange.axis_name)
-        specs = split, self.exchange.shard_spec(place)
-        self.layers[place.path] = self._mapped(on_replica, (stack, total), specs, split)
+        split = P(parts.group)
+        specs = split, own.exchange.shard_spec(place)
+        found = own._mapped(on_replica, (parts.stack, total), specs, split)
+        # `widened` shares each figure out. That is right for the misses, which are added up.
+        everywhere = functools.partial(
+            widened, group=parts.group, axis=self._axis(self.exchange.axis_name)
+        )
+        products, misses = jax.tree.map(everywhere, found)
+        self.layers[place.path] = Sums(products * (self._replicas // own._replicas), misses)
 
-    def of_parts(self, places: Sequence[Place], stacks: Any, rests: Any, totals: Any) -> StepStats:
+    def of_parts(
+        self,
+        places: Mapping[int, Place],
+        found: Mapping[int, Parts],
+        sent: Mapping[int, jax.Array],
+        totals: Mapping[int, jax.Array],
+    ) -> StepStats:
         """Returns `of_own` under plain `jit`, where a replica's gradient is n parts plus the rest.
 
-        A leaf without parts is alike on all replicas.
+        `sent` has the sums of the stacks alone. A leaf without parts is alike on all replicas.
         """
+        stacks, rests, results = [], [], []
+        for (i, parts), layers in zip(found.items(), self.rows.stacks, strict=True):
+            is_measured = i in sent and parts.group != self.exchange.names
+            if is_measured:
+                self.note(places[i], parts, sent[i], len(layers))
+            # To add a sharded leaf's rest to a replica's part, it would have to be gathered.
+            is_sharded = bool(self.exchange.sharded_over(places[i].spec))
+            stacks.append(None if is_measured else parts.stack)
+            rests.append(parts.rest if i in sent and not is_sharded else None)
+            results.append(sent[i] if i in sent and is_sharded else totals[i])
+        in_order, n = [places[i] for i in found], self._replicas
 
-        def on_replica(stacks: Any, rests: Any, totals: Any, layers: Any) -> Any:
+        def on_replica(stacks: Any, rests: Any, results: Any, layers: Any) -> Any:
             def own(stack: Any, rest: Any) -> Any:
                 part = None if stack is None else floats.upcast(stack[0])
                 return part if part is None or rest is None else part + floats.upcast(rest) / n
 
-            n = self._replicas
-            return self.of_own(places, list(map(own, stacks, rests)), totals, layers, n)
+            return self.of_own(in_order, list(map(own, stacks, rests)), results, layers, n)
 
-        split, specs = P(self.exchange.axis_name), list(map(self.exchange.shard_spec, places))
-        given = stacks, rests, totals, self.layers
-        return self._mapped(on_replica, given, (split, P(), specs, split), P())
+        split, specs = P(self.exchange.axis_name), list(map(self.exchange.shard_spec, in_order))
+        given = stacks, rests, results, self.layers
+        stats = self._mapped(on_replica, given, (split, P(), specs, split), P())
+        sent_bytes = functools.reduce(counter.add, self.exchange.counted, stats.bytes_sent.words)
+        return dataclasses.replace(stats, bytes_sent=Count(sent_bytes))
 
     def of_own(
         self, places: Sequence[Place], own: Any, results: Any, layers: Any = (), times: int = 1
@@ -129,7 +159,8 @@ class Meter:
 
     def _mapped(self, fn: Any, arrays: Any, specs: Any, out: P) -> Any:
         names = axes.axis_names(self.exchange.axis_name)
-        return layout.map_shards(fn, names, lax.stop_gradient(arrays), specs, out)
+        mapped = functools.partial(layout.map_shards, fn, names, in_specs=specs, out_specs=out)
+        return droppable.sealed(mapped, lax.stop_gradient(arrays))
 
     def _sums(self, place: Place, lead: int, times: int, own: Any, result: jax.Array) -> Sums:
         """Measures real arrays with `lead` axes of layers. With no `own`, it is the result."""

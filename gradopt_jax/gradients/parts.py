@@ -1,7 +1,9 @@
 """A value as a sum of one part for each replica, and how each kind of step computes it."""
 
+import dataclasses
+import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,67 +14,45 @@ from jax.sharding import PartitionSpec as P
 from gradopt_jax.backend import jaxprs
 from gradopt_jax.gradients import rules
 from gradopt_jax.gradients.graph import Step, Value
-from gradopt_jax.mesh import axes, layout, shards
-from gradopt_jax.mesh.axes import Axis
+from gradopt_jax.mesh import axes, shards
+from gradopt_jax.mesh.axes import Axis, Names
 
 
-class Parts(NamedTuple):
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Parts:
     """The value `stack.sum(0) + rest`, where None stands for zeros.
 
     Attributes:
         stack: `[replicas, ...]`, with each part on its replica. In a `shard_map` it is `[1, ...]`.
         rest: A term that is no sum over the batch, such as weight decay's, or that has been sent.
+        group: The mesh axes along which the stack's first axis lies.
     """
 
     stack: Any = None
     rest: Any = None
+    group: Names = dataclasses.field(default=(), metadata={"static": True})
+
+    def with_stack(self, stack: jax.Array) -> "Parts":
+        return Parts(stack, self.rest, self.group)
 
 
 def of(x: Any) -> Parts:
     return x if isinstance(x, Parts) else Parts(rest=x)
 
 
-def born(
-    step: Step, split: rules.Split, inputs: Sequence[Any], axis: Axis, scale: int, order: Any = None
-) -> Parts:
-    """Runs a step that sums over the batch, with each replica summing only its own examples.
-
-    The parts are multiplied by `scale`. With `order`, their axes are permuted so.
-    """
-
-    def scaled(x: jax.Array) -> jax.Array:
-        return x if scale == 1 else scale * x
-
-    if step.mapped:
-        others = tuple(x for x in step.eqn.params["axes"] if x not in axis.names)
-        return Parts(scaled(lax.psum(inputs[0], others))[None])
-
-    def on_replica(own: dict[int, jax.Array]) -> jax.Array:
-        operands = [own[i] if i in own else _zeros(x, axis) for i, x in enumerate(step.inputs)]
-        (part,) = jaxprs.apply(step.eqn, operands, **_unpinned(step, axis))
-        return scaled(lax.transpose(part, order or range(part.ndim)))[None]
-
-    # Under `vmap`, XLA would gather the operands of a convolution.
-    specs = {i: P(*[None] * at, axis.name) for i, at in enumerate(split) if at is not None}
-    own = {i: jnp.asarray(inputs[i]) for i in specs}
-    stack = layout.map_shards(on_replica, axis.names, [own], [specs], P(axis.name))
-    # A scatter adds to its first operand.
-    start = of(inputs[0]) if split[0] is None else Parts()
-    return Parts(stack if start.stack is None else start.stack + stack, start.rest)
-
-
 def carried(step: Step, inputs: Sequence[Any], axis: Axis) -> list[Parts]:
-    """Runs a linear step on each part, and on the rest."""
+    """Runs a linear step on each part, and on the rest. `axis` is the group of the parts."""
     linear = rules.terms(step) or [i for i, x in enumerate(inputs) if isinstance(x, Parts)]
     stacks = {i: x for i in linear if (x := of(inputs[i]).stack) is not None}
     rests = {i: x for i in linear if (x := of(inputs[i]).rest) is not None}
 
     def on_part(own: dict[int, jax.Array]) -> Sequence[jax.Array]:
         operands = [
-            own[i] if i in own else _zeros(value, axis) if i in linear else _shared(x, axis)
+            own[i] if i in own else zeros(value, axis) if i in linear else _shared(x, axis)
             for i, (x, value) in enumerate(zip(inputs, step.inputs, strict=True))
         ]
-        return jaxprs.apply(step.eqn, axis.varying(operands), **_unpinned(step, axis))
+        return jaxprs.apply(step.eqn, axis.varying(operands), **unpinned(step, axis.names))
 
     new_stacks: Sequence[Any] = [None] * len(step.outputs)
     new_rests = new_stacks
@@ -86,20 +66,36 @@ def carried(step: Step, inputs: Sequence[Any], axis: Axis) -> list[Parts]:
             for i, (x, value) in enumerate(zip(inputs, step.inputs, strict=True))
         ]
         new_rests = list(map(retyped, jaxprs.apply(step.eqn, operands), step.outputs))
-    return list(map(Parts, new_stacks, new_rests))
+    return [Parts(*each, axis.names) for each in zip(new_stacks, new_rests, strict=True)]
 
 
 def folded(x: Any, value: Value, axis: Axis, scale: int = 1) -> jax.Array:
-    """Returns `x` as one stack, in which the replicas share `scale` times the rest equally."""
-    stack, rest = of(x)
+    """Returns `x` as one stack along `axis`, in which the replicas share `scale` times the rest."""
+    stack, rest = of(x).stack, of(x).rest
     if stack is not None:
-        stack = pinned(stack, value, axis)
+        stack = pinned(widened(stack, x.group, axis), value, axis)
         if rest is None:
             return stack
-    rest = _zeros(value, axis) if rest is None else _shared(jnp.asarray(rest), axis)
+    rest = zeros(value, axis) if rest is None else _shared(jnp.asarray(rest), axis)
     rest = rest if scale == axis.size else rest * (scale / axis.size)
     spread = pinned(lax.broadcast(rest, [1 if axis.bound else axis.size]), value, axis)
     return spread if stack is None else stack + spread
+
+
+def widened(stack: jax.Array, group: Names, axis: Axis) -> jax.Array:
+    """Returns a stack along all of `axis`, where replicas outside `group` share a part equally."""
+    if axis.bound or len(stack) == axis.size:
+        return stack
+    sizes = jax.sharding.get_abstract_mesh().shape
+    each = [sizes[name] for name in axis.names]
+    own = [sizes[name] if name in group else 1 for name in axis.names]
+
+    def repeated(stack: jax.Array) -> jax.Array:
+        shape = stack.shape[1:]
+        shares = stack.reshape(*own, *shape) * (len(stack) / math.prod(each))
+        return jnp.broadcast_to(shares, (*each, *shape)).reshape(-1, *shape)
+
+    return shards.untyped(repeated, P(axis.name))(stack)
 
 
 def pinned(stack: jax.Array, value: Value, axis: Axis) -> jax.Array:
@@ -107,13 +103,18 @@ def pinned(stack: jax.Array, value: Value, axis: Axis) -> jax.Array:
     if axis.bound:
         return axis.varying(stack)
     mesh = jax.sharding.get_abstract_mesh()
-    spec = P(axis.name, *shards.without(shards.spec_of_type(value.type), axis.names))
     if mesh.explicit_axes or jax.typeof(stack).sharding.mesh.explicit_axes:
-        stack = jax.sharding.reshard(stack, shards.only(spec, mesh.explicit_axes))
+        spec = shards.only(stack_spec(value, axis.names), mesh.explicit_axes)
+        stack = jax.sharding.reshard(stack, spec)
     if automatic := tuple(x for x in axis.names if x in mesh.auto_axes):
         free = [P.UNCONSTRAINED] * len(value.shape)
         stack = lax.with_sharding_constraint(stack, P(automatic, *free))
     return stack
+
+
+def stack_spec(value: Value, group: Names) -> P:
+    """Returns the spec of the stack of a value's parts, as far as the value's type shows it."""
+    return P(group, *shards.without(shards.spec_of_type(value.type), group))
 
 
 def retyped(x: Any, value: Value) -> Any:
@@ -129,18 +130,18 @@ def _shared(x: Any, axis: Axis) -> Any:
     return jax.sharding.reshard(x, shards.without(spec, axis.names)) if is_split else x
 
 
-def _zeros(value: Value, axis: Axis) -> jax.Array:
+def zeros(value: Value, axis: Axis) -> jax.Array:
     """Returns one part of `value`, all zeros."""
     spec = shards.without(shards.spec_of_type(value.type), axis.names)
-    zeros = jnp.zeros(value.shape, value.type.dtype, out_sharding=spec if any(spec) else None)
-    return axes.at_least_as_varying(zeros, value.type)
+    found = jnp.zeros(value.shape, value.type.dtype, out_sharding=spec if any(spec) else None)
+    return axes.at_least_as_varying(found, value.type)
 
 
-def _unpinned(step: Step, axis: Axis) -> dict[str, NamedSharding]:
-    """Returns the shardings among a step's parameters, as they are for one part."""
+def unpinned(step: Step, names: Names) -> dict[str, NamedSharding]:
+    """Returns the shardings among a step's parameters, without the mesh axes `names`."""
     mesh = jax.sharding.get_abstract_mesh()
     return {
-        key: NamedSharding(mesh, shards.without(x.spec, axis.names))
+        key: NamedSharding(mesh, shards.without(x.spec, names))
         for key, x in step.eqn.params.items()
         if isinstance(x, NamedSharding)
     }

@@ -1,6 +1,8 @@
 """Micro-batches: the weighted mean of a gradient function over pieces of its batch."""
 
 import dataclasses
+import inspect
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,121 +11,117 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from gradopt_jax.backend.tracing import partition
 from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.codecs import floats
-from gradopt_jax.gradients.call import Call, Result
-from gradopt_jax.mesh import axes, layout
+from gradopt_jax.gradients import batch_arguments, tracing
+from gradopt_jax.gradients.call import Call, Carried, Result
+from gradopt_jax.mesh import axes, layout, shards
 from gradopt_jax.mesh.axes import Axis
 from gradopt_jax.sync.settings import relative
 
-
-class Carried(NamedTuple):
-    """A keyword argument that passes from piece to piece. Aux ends with its changed entries."""
-
-    entries: dict[Any, Any]
-
-    def updated(self, changed: dict[Any, Any]) -> "Carried":
-        """Takes over the `changed` entries.
-
-        One that grows, as a sown tuple does, cannot be carried, and stays as it was.
-        """
-
-        def newest(key: Any, old: Any) -> Any:
-            new = changed.get(key, old)
-            return new if jax.tree.structure(new) == jax.tree.structure(old) else old
-
-        return Carried({key: newest(key, x) for key, x in self.entries.items()})
+Weight = Callable[..., jax.typing.ArrayLike] | None
 
 
+class Piece(NamedTuple):
+    """What differs between micro-batches: arrays and keys by their numbers, and carried state."""
+
+    batch: dict[int, jax.Array]
+    keys: dict[int, jax.Array]
+    carried: dict[str, Carried]
+
+    def of(self, call: Call) -> Call:
+        """Returns the call for this piece."""
+        return call.with_leaves(self.batch | self.keys).with_keywords(self.carried)
+
+
+WHOLE = Piece({}, {}, {})
+"""The one piece of a batch that is not split."""
+
+
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Pieces:
-    """The arguments `microbatches` and `weight`."""
+    """The micro-batches of one call.
 
-    count: int
-    weight: Callable[[Any], Any] | None
+    Attributes:
+        whole: What they are made from.
+        weights: Each one's weight, or None if they count alike.
+        is_spread: The batch lies on several replicas.
+    """
 
-    def mean(
-        self, fn: Callable[[Call], Result], call: Call, axis: Axis | None = None
-    ) -> tuple[Result, jax.Array | None]:
-        """Returns the mean of `fn`'s loss and gradients, with aux stacked, and the total weight."""
+    whole: Piece = WHOLE
+    weights: Any = None
+    count: int = dataclasses.field(default=1, metadata={"static": True})
+    is_spread: bool = dataclasses.field(default=False, metadata={"static": True})
+
+    @classmethod
+    def of(cls, call: Call, count: int, weight: Weight, axis: Axis | None) -> "Pieces":
+        """Returns the pieces for the arguments `microbatches` and `weight`."""
+        is_spread = axis is not None and not axis.bound
+        if count == 1:
+            is_weighted = weight is not None and axis is not None and axis.bound
+            return cls(weights=_weigh(call, weight)[None] if is_weighted else None)
+        batch, keys = _batch(call, count, axis), {}
+        for i, (argument, _, x) in enumerate(call.leaves()):
+            if _is_key(x) and i not in batch and argument not in call.carried:
+                keys[i] = x
+        pieces = cls(Piece(batch, keys, call.carried), None, count, is_spread)
+        if weight is None:
+            return pieces
+        weights = jax.vmap(lambda own: _weigh(call.with_leaves(own), weight))(pieces._stacks())
+        return dataclasses.replace(pieces, weights=weights)
+
+    def example(self) -> Piece:
+        """Returns the types of a piece."""
         if self.count == 1:
-            is_weighted = self.weight and axis and axis.bound
-            return fn(call), self._weigh(call, self._batch(call)) if is_weighted else None
-        paths = [path for path, _ in jax.tree.leaves_with_path(self._batch(call))]
-        arrays, batch = partition(self._batch(call), _splits)
-        stacks = {i: self._split(call, paths[i], x, axis) for i, x in arrays.items()}
+            return WHOLE
+        batch = jax.eval_shape(lambda own: jax.tree.map(lambda x: x[0], own._stacks()), self)
+        return self.whole._replace(batch=batch)
+
+    def mean(self, fn: Callable[[Piece], Result], axis: Axis | None = None) -> Result:
+        """Returns the mean of `fn`'s loss and gradients, with aux stacked."""
+        if self.count == 1:
+            return fn(WHOLE)
 
         @jax.jit
-        def on_piece(own: dict[int, jax.Array], number: jax.Array, carried: Any) -> Result:
-            piece = _with_fresh_keys(call, number, carried)
-            keys = jax.tree.map(lambda x: x if _splits(x) else _folded(x, number), batch(own))
-            return fn(piece.replacing({self._position(call): keys}))
+        def on_piece(batch: dict[int, jax.Array], number: jax.Array, carried: Any) -> Result:
+            keys = {i: _folded(x, number) for i, x in self.whole.keys.items()}
+            return fn(Piece(batch, keys, carried))
 
         def add(carry: Any, each: Any) -> Any:
-            (totals, carried), (own, number, share) = carry, each
-            (loss, aux), grads = on_piece(own, number, carried)
+            (totals, carried), (batch, number, share) = carry, each
+            (loss, aux), grads = on_piece(batch, number, carried)
             totals = jax.tree.map(lambda a, b: a + weighted(share, b), totals, (loss, grads))
             carried = {name: old.updated(aux[-1]) for name, old in carried.items()}
             return (totals, carried), aux
 
-        weights = jnp.ones(self.count, float)
-        if self.weight:
-            weights = jax.vmap(lambda own: self._weigh(call, batch(own)))(stacks)
-        pieces = stacks, jnp.arange(self.count), relative(weights, mean=True) / self.count
-        carried = {name: x for name, x in call.kwargs.items() if isinstance(x, Carried)}
+        weights = jnp.ones(self.count, float) if self.weights is None else self.weights
+        pieces = self._stacks(), jnp.arange(self.count), relative(weights, mean=True) / self.count
         first = jax.tree.map(lambda x: x[0], pieces[:2])
-        (loss, _), grads = on_piece.eval_shape(*first, carried)
+        (loss, _), grads = on_piece.eval_shape(*first, self.whole.carried)
         wide = jax.tree.map(_in_float32, (loss, grads))
-        start = axes.zeros(wide), carried
+        start = axes.zeros(wide), self.whole.carried
         start = axis.varying(start) if axis and axis.bound else start
         (totals, _), aux = lax.scan(add, start, pieces)
         loss, grads = jax.tree.map(lambda x, like: x.astype(like.dtype), totals, (loss, grads))
-        return ((loss, aux), grads), weights.sum() if self.weight else None
+        return (loss, aux), grads
 
-    def _position(self, call: Call) -> int:
-        if call.batch_position is None:
-            raise TypeError(
-                f"{call.loss.owner}: microbatches and weight need the batch. Pass it by position "
-                "after the parameters, and not through a closure."
-            )
-        return call.batch_position
+    def _stacks(self) -> dict[int, jax.Array]:
+        """Returns the pieces of each array of the batch, along a new first axis."""
 
-    def _batch(self, call: Call) -> Any:
-        batch = call.args[self._position(call)]
-        if self.count > 1 and not any(map(_splits, jax.tree.leaves(batch))):
-            raise TypeError(
-                f"{call.loss.owner}: microbatches splits the argument after the parameters, but "
-                "that has no array with a batch axis. Put the batch there."
-            )
-        return batch
+        def stack(x: jax.Array) -> jax.Array:
+            # Each device gives a part of its own examples to each piece, so none moves. Under Auto
+            # axes that has to hold whichever of the mesh's axes split the batch.
+            devices = jax.sharding.get_abstract_mesh().size if self.is_spread else 1
+            runs = math.gcd(len(x) // self.count, devices)
+            by_run = x.reshape(runs, self.count, -1, *x.shape[1:])
+            return by_run.swapaxes(0, 1).reshape(self.count, -1, *x.shape[1:])
 
-    def _weigh(self, call: Call, batch: Any) -> jax.Array:
-        own = jnp.asarray(self.weight(batch) if self.weight else 1, jnp.float32)
-        if own.size != 1:
-            raise ValueError(
-                f"{call.loss.owner}: weight(batch) must be one number, such as a count of tokens, "
-                f"but it has shape {own.shape}. Add it up."
-            )
-        return lax.stop_gradient(own).reshape(())
+        def typed_stack(x: jax.Array) -> jax.Array:
+            spec = shards.spec_of_type(jax.typeof(x))
+            return shards.untyped(stack, P(None, *spec))(x) if any(spec) else stack(x)
 
-    def _split(self, call: Call, path: Any, x: jax.Array, axis: Axis | None) -> jax.Array:
-        """Returns the pieces of `x` along a new first axis. No example leaves its replica."""
-        replicas = 1 if axis is None or axis.bound else axis.size
-        if len(x) % (replicas * self.count):
-            what = f'"{path_name(path)}" in the batch' if path else "the batch"
-            raise ValueError(
-                f"{call.loss.owner}: {what} has shape {x.shape}, which does not split into "
-                f"{self.count} microbatches on {replicas} replica(s). Make its first axis a "
-                f"multiple of {replicas * self.count}, or pass it after the batch."
-            )
-        if axis is None or axis.bound:
-            return x.reshape(self.count, -1, *x.shape[1:])
-
-        def on_replica(own: jax.Array) -> jax.Array:
-            return own.reshape(self.count, -1, *own.shape[1:])
-
-        return layout.map_shards(on_replica, axis.names, [x], [P(axis.name)], P(None, axis.name))
+        return {i: typed_stack(x) for i, x in self.whole.batch.items()}
 
 
 def weighted(share: jax.Array, x: jax.Array) -> jax.Array:
@@ -132,26 +130,77 @@ def weighted(share: jax.Array, x: jax.Array) -> jax.Array:
     return jnp.where(share == 0, 0, share.astype(dtype) * x.astype(dtype))
 
 
-def _is_raw_key(x: Any) -> bool:
-    return layout.is_array(x) and (x.shape, x.dtype) == ((2,), jnp.uint32)
+def _batch(call: Call, count: int, axis: Axis | None) -> dict[int, jax.Array]:
+    """Returns the batch's arrays, once it is sure that they can be split."""
+    _require_arguments(call)
+    batch = batch_arguments.find(call, axis)
+    if not batch:
+        raise TypeError(
+            f"{call.loss.owner}: microbatches splits the arguments beside the parameters, but "
+            "they have no array with a batch axis. Put the batch there."
+        )
+    # Of several replica axes, all but the first may split a later axis of the batch.
+    sizes = jax.sharding.get_abstract_mesh().shape
+    replicas = 1 if axis is None or axis.bound else sizes[axis.names[0]]
+    for i, (argument, path, x) in enumerate(call.leaves()):
+        if i in batch and len(x) % (replicas * count):
+            what = f'"{path_name(path)}" in the batch' if path else tracing.name_of(argument, path)
+            raise ValueError(
+                f"{call.loss.owner}: {what} has shape {x.shape}, which does not split into "
+                f"{count} microbatches on {replicas} replica(s). Make its first axis a "
+                f"multiple of {replicas * count}, or if all examples share it, pass it in an "
+                "argument after the batch."
+            )
+    return batch
 
 
-def _splits(x: Any) -> bool:
-    return layout.is_array(x) and x.ndim > 0 and not _is_raw_key(x)
+def _require_arguments(call: Call) -> None:
+    if not call.others:
+        raise TypeError(
+            f"{call.loss.owner}: microbatches and weight need the batch. Pass it as an argument, "
+            "and not through a closure."
+        )
 
 
-def _folded(x: Any, number: jax.Array) -> Any:
-    """Returns `x`, or if it is a key or an array of them, other keys for each number."""
-    if _is_raw_key(x):
+def _weigh(call: Call, weight: Any) -> jax.Array:
+    """Returns `weight` of the batch, or if it takes more, of all the loss's other arguments."""
+    _require_arguments(call)
+    args = [call.args[i] for i in sorted(x for x in call.others if isinstance(x, int))]
+    kwargs = {name: x for name, x in call.others.items() if isinstance(name, str)}
+    batch = next(iter(call.others.values())) if args else kwargs
+    own = (
+        weight(batch) if _takes_one(weight, kwargs if not args else {}) else weight(*args, **kwargs)
+    )
+    own = jnp.asarray(own, jnp.float32)
+    if own.size != 1:
+        raise ValueError(
+            f"{call.loss.owner}: weight(batch) must be one number, such as a count of tokens, "
+            f"but it has shape {own.shape}. Add it up."
+        )
+    return lax.stop_gradient(own).reshape(())
+
+
+def _takes_one(fn: Callable[..., Any], keywords: dict[str, Any]) -> bool:
+    """Returns whether `fn` takes one argument by position, and does not ask for a keyword."""
+    try:
+        bound = inspect.signature(fn).bind(None)
+    except ValueError:  # A function that is written in C may not say what it takes.
+        return True
+    except TypeError:
+        return False
+    return keywords.keys().isdisjoint(bound.arguments)
+
+
+def _is_key(x: Any) -> bool:
+    is_typed = layout.is_array(x) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return is_typed or batch_arguments.is_raw_key(x)
+
+
+def _folded(x: jax.Array, number: jax.Array) -> jax.Array:
+    """Returns other keys for each number, in the place of a key or an array of them."""
+    if batch_arguments.is_raw_key(x):
         return jax.random.fold_in(x, number)
-    if not (layout.is_array(x) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)):
-        return x
     return jax.vmap(jax.random.fold_in, (0, None))(x.ravel(), number).reshape(x.shape)
-
-
-def _with_fresh_keys(call: Call, number: jax.Array, carried: dict[str, Carried]) -> Call:
-    folded = jax.tree.map(lambda x: _folded(x, number), call)
-    return dataclasses.replace(folded, kwargs=folded.kwargs | carried)
 
 
 def _in_float32(like: jax.ShapeDtypeStruct) -> jax.ShapeDtypeStruct:

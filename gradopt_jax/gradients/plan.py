@@ -3,15 +3,20 @@
 Parts are *born* where the batch axis is summed away, and pass through whatever is linear in them.
 A value is held in parts only if all its readers take parts. So nothing is sent twice, and the loss,
 aux and all other values are computed by JAX's own equations.
+
+The replica axes over which a sum is split are its *group*. An expert's gradient, for one, is no sum
+over the mesh axis that holds the experts apart.
 """
 
-import functools
-import operator
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Hashable, Sequence
 
-from gradopt_jax.gradients import graph, rules
-from gradopt_jax.gradients.batch_axis import Marks
-from gradopt_jax.gradients.graph import Graph, Step, Value
+from jax.sharding import PartitionSpec as P
+
+from gradopt_jax.gradients import rules
+from gradopt_jax.gradients.batch_axis import BatchAxes, Cut
+from gradopt_jax.gradients.graph import Step, Value
+from gradopt_jax.mesh import shards
+from gradopt_jax.mesh.axes import Names
 
 # A codec saves about this factor, so a sum that is this much smaller than its leaf goes exactly.
 _SMALLER = 4
@@ -20,49 +25,66 @@ _SMALLER = 4
 class Plan:
     """The steps that work on parts.
 
+    Args:
+        gradients: The last outputs of the program.
+        candidates: The bits of the axes that are taken for the batch's.
+
     Attributes:
-        births: The sums that are split, and along which axes. A sum over the replicas inside a
-            `shard_map` has no axes.
-        steps: Those, and the steps that carry their parts on.
+        sums: The sums over the batch, and how each could be split. A `psum` has no cuts.
+        births: Those that are split.
+        steps: The births, and the steps that carry their parts on, each with its group.
+        grouped: The grouped convolutions of the batch, each with the replica axes that split it.
+            XLA would gather the batch for them.
+        refused: For a step whose result is needed whole, the step that needs it.
     """
 
-    def __init__(
-        self, program: Graph, gradients: list[Value], marks: Marks, candidates: int, replicas: int
-    ) -> None:
-        self.program, self.gradients, self.marks = program, gradients, marks
-        self._candidates, self.replicas = candidates, replicas
-        self._possible = list(filter(self._may_hold_parts, program.steps))
-        self._splits = {x: split for x in self._possible if (split := self._split(x)) is not None}
-        others = program.main.outputs[: len(program.main.outputs) - len(gradients)]
-        # For each step whose result is needed whole, the step that needs it.
-        self._refused: dict[Step | None, Step | None] = {x.producer: None for x in others}
+    def __init__(self, marks: BatchAxes, gradients: list[Value], candidates: int) -> None:
+        self.program, self.gradients, self.marks = marks.program, gradients, marks
+        self.candidates = candidates & ~marks.beaten(candidates)
+        self._possible = list(filter(self._may_hold_parts, self.program.steps))
+        self.sums: dict[Step, list[Cut]] = {}
+        self._groups: dict[Step, Names] = {}
+        for step in self._possible:
+            self._note_sum(step)
+        self.grouped: dict[Step, Names] = {}
+        for step in self.program.steps:
+            if step.name == "conv_general_dilated":
+                self._note_grouped(step)
+        outputs = self.program.main.outputs
+        others = outputs[: len(outputs) - len(gradients)]
+        self.refused: dict[Step | None, Step | None] = {x.producer: None for x in others}
         self._settle()
 
     @classmethod
-    def best(cls, program: Graph, gradients: list[Value], replicas: int) -> "Plan":
-        """Returns the plan for the likeliest reading of which inputs are the batch.
+    def best(cls, marks: BatchAxes, gradients: list[Value]) -> "Plan":
+        """Returns the plan for the likeliest reading of which axes are the batch's.
 
-        A candidate that reaches an axis of a gradient is a frozen weight, unless that gradient has
-        an entry for each example. What looks like a table may be the batch all the same.
+        An axis that reaches a gradient is a weight's, unless that gradient has an entry for each
+        example. What looks like a table may be the batch all the same.
         """
-        marks = Marks(program, replicas)
-        frozen = functools.reduce(operator.or_, map(marks.on, gradients), 0)
-        readings = dict.fromkeys([~(frozen | marks.tables), ~frozen, -1])
-        plans = [cls(program, gradients, marks, x, replicas) for x in readings]
+        every, of_weights = marks.pinned | marks.guessed, 0
+        for gradient in gradients:
+            of_weights |= marks.on(gradient)
+        readings = every & ~(of_weights | marks.tables), every & ~of_weights, every
+        plans = [cls(marks, gradients, x) for x in dict.fromkeys(readings)]
         return max(plans, key=lambda plan: sum(x.size for x in gradients if plan.has_parts(x)))
 
     def has_parts(self, value: Value) -> bool:
         return value.producer in self.steps
 
-    def has_batch_axis(self, value: Value) -> bool:
-        return bool(self.marks.on(value) & self._candidates)
+    def group(self, value: Value) -> Names:
+        """Returns the replica axes over which a value is held in parts."""
+        return self.steps.get(value.producer, ())
 
-    def divides_by_a_count(self) -> bool:
+    def has_batch_axis(self, value: Value) -> bool:
+        return bool(self.marks.on(value) & self.candidates)
+
+    def divides_by_a_count(self, params: Sequence[Value]) -> bool:
         """Returns whether the gradient is divided by a sum over the batch's data.
 
         That of a token mean is.
         """
-        from_params = self.program.downstream(self.program.main.inputs)
+        from_params = self.program.downstream(params)
         steps = {x for x in self.program.steps if from_params.isdisjoint(x.inputs)}
         plain = {x for x in steps if rules.terms(x) or x.name == "max"}
         counts = [
@@ -81,106 +103,100 @@ class Plan:
         """
         small = []
         for x in filter(self.has_parts, self.gradients):
-            sums = (step for step in upstream([x], self.steps) if step in self.births)
+            sums = [step for step in upstream([x], self.steps) if step in self.births]
+            # What a `shard_map` sums may be small only because it is one device's shard.
+            if any(step.manual for step in sums):
+                continue
             if _SMALLER * sum(step.times * step.outputs[0].size for step in sums) < x.size:
                 small.append(x)
         if small:
-            self._refused |= {x.producer: None for x in small}
+            self.refused |= {x.producer: None for x in small}
             self._settle()
         return small
-
-    def uncompressed(self, least: int) -> Iterator[tuple[int, Step]]:
-        """Yields the number of each gradient that XLA has to sum itself, and the step to blame.
-
-        Only sums of at least `least` values count.
-        """
-        from_data = self.program.downstream(self.marks.data)
-        mapped_or_linear = {x for x in self.program.steps if x.mapped or rules.terms(x)}
-        large = {
-            step
-            for step in self.program.steps
-            if any(
-                x.size * step.times >= least and not self.has_batch_axis(x) for x in step.outputs
-            )
-        }
-        for i, x in enumerate(self.gradients):
-            if x.size < least or x not in from_data:
-                continue
-            whole = [step for step in upstream([x], large, self.births) if step not in self.steps]
-            refusers = (self._refused.get(step) for step in whole if step in self._splits)
-            sums = (step for step in whole if any(map(self.has_batch_axis, step.inputs)))
-            # If no batch axis was found, the last sum is the place to look at.
-            last = (step for step in whole if rules.of(step).sums and not self.has_parts(x))
-            # A `shard_map` of the model that gathers a weight also sends its gradient itself.
-            own = [] if self.has_parts(x) else upstream([x], mapped_or_linear)
-            scatters = (step for step in own if step.name == "reduce_scatter")
-            if blamed := next(filter(None, [*refusers, *sums, *last, *scatters]), None):
-                yield i, blamed
 
     def _may_hold_parts(self, step: Step) -> bool:
         # Rounding each part to 8 bits would be far from rounding their sum.
         if not all(x.is_inexact and x.type.dtype.itemsize > 1 for x in step.outputs):
             return False
-        # A result that is laid out over the replicas is not their sum.
-        if step.name == graph.LEAVE_MAP and step.splits_replicas:
-            return False
-        return self.replicas > 1 and not any(map(self.has_batch_axis, step.outputs))
+        return not any(map(self.has_batch_axis, step.outputs))
 
-    def _split(self, step: Step) -> rules.Split | None:
-        """Returns how to split a step's sum over the batch, if it has one."""
-        if step.mapped:
-            names = set(step.eqn.params["axes"]) if step.name in rules.SUMS_OVER_REPLICAS else set()
-            is_sum = names >= set(self.program.replica_axes) and len(step.inputs) == 1
-            return () if is_sum else None
-        ranked: list[tuple[bool, int, int, rules.Split]] = []
-        sums = rules.of(step).sums
-        for split in sums(step) if sums else ():
-            pairs = [
-                (x, axis) for x, axis in zip(step.inputs, split, strict=True) if axis is not None
-            ]
-            bits = functools.reduce(operator.or_, (self.marks.on(*x) for x in pairs))
-            bits &= self._candidates
-            if bits and pairs[0][0].shape[pairs[0][1]] % self.replicas == 0:
-                # A pinned axis goes first, and then that of the input that the loss reads first.
-                ranked.append((not bits & self.marks.pinned, bits & -bits, len(ranked), split))
-        return min(ranked)[-1] if ranked else None
+    def _note_sum(self, step: Step) -> None:
+        """Notes how to split a step's sum over the batch, if it has one."""
+        if step.name in rules.SUMS_OVER_REPLICAS:
+            is_plain = len(step.inputs) == 1 and not step.eqn.params.get("axis_index_groups")
+            cuts, names = [], step.eqn.params["axes"] if is_plain else ()
+        else:
+            cuts = self.marks.cuts(step, self.candidates)
+            names = [name for cut in cuts for name in cut.names]
+        if group := self._in_order(names):
+            self.sums[step], self._groups[step] = cuts, group
+
+    def _note_grouped(self, step: Step) -> None:
+        if step.eqn.params["feature_group_count"] == 1:
+            return
+        images, axis = step.inputs[0], step.eqn.params["dimension_numbers"].lhs_spec[0]
+        names = self._in_order(self.marks.names_on(images, axis, self.candidates) - step.manual)
+        if names and images.shape[axis] % shards.grid(P(names))[0] == 0:
+            self.grouped[step] = names
+
+    def _in_order(self, names: Container[Hashable]) -> Names:
+        return tuple(x for x in self.program.replica_axes if x in names)
 
     def _settle(self) -> None:
         """Spreads parts as far as they go, and takes back those that some step cannot read."""
         count = -1
-        while count != len(self._refused):
-            count = len(self._refused)
+        while count != len(self.refused):
+            count = len(self.refused)
             self._spread()
             for step in reversed(self.program.steps):
-                taken = self._taken(step)
+                taken = self.taken(step)
                 for i, x in enumerate(step.inputs):
                     if i not in taken and self.has_parts(x):
-                        self._refused[x.producer] = self._refused.get(step, step)
-                        self.steps.discard(x.producer)
+                        self.refused[x.producer] = self.refused.get(step, step)
+                        del self.steps[x.producer]
 
     def _spread(self) -> None:
-        self.births = {x: split for x, split in self._splits.items() if x not in self._refused}
-        self.steps: set[Step | None] = set(self.births)
-        allowed, count = [x for x in self._possible if x not in self._refused], -1
+        self.births = {x: cuts for x, cuts in self.sums.items() if x not in self.refused}
+        self.steps: dict[Step | None, Names] = {}
+        allowed, count = [x for x in self._possible if x not in self.refused], -1
         while count != len(self.steps):
             count = len(self.steps)
             for step in allowed:
-                if any(map(self.has_parts, step.inputs)) and self._linear_parts(step):
-                    self.steps.add(step)
+                if step not in self.steps and (group := self._group_of(step)):
+                    self.steps[step] = group
 
-    def _linear_parts(self, step: Step) -> list[int]:
-        """Returns the operands in parts that a step can carry on: all terms, or one factor."""
-        terms, factors = (
-            [i for i in each if self.has_parts(step.inputs[i])]
-            for each in (rules.terms(step), rules.factors(step))
-        )
-        return terms + sorted(factors, key=lambda i: -step.inputs[i].size)[:1]
-
-    def _taken(self, step: Step) -> Sequence[int]:
-        """Returns the operands that a step takes in parts."""
+    def _group_of(self, step: Step) -> Names:
+        """Returns the group of a step's parts, given those of its operands so far."""
         if step in self.births:
-            return [i for i, axis in enumerate(self.births[step]) if axis is None]
-        return self._linear_parts(step) if step in self.steps else ()
+            # JAX may sum over each mesh axis with a `psum` of its own.
+            earlier = self.group(step.inputs[0]) if self._widens(step) else ()
+            return self._in_order(self._groups[step] + earlier)
+        if not any(map(self.has_parts, step.inputs)):
+            return ()
+        linear = (*rules.terms(step), *rules.factors(step))
+        group = max((self.group(step.inputs[i]) for i in linear), key=len, default=())
+        # What is laid out over the replicas, or passed between them, is not their sum.
+        named = shards.names_in([step.spec]) if step.spec else rules.mesh_axes(step)
+        return group if set(group).isdisjoint(named) else ()
+
+    def _widens(self, step: Step) -> bool:
+        """Returns whether a step is a `psum` of parts that an earlier one has left."""
+        group = set(self.group(step.inputs[0]))
+        is_psum = step.name in rules.SUMS_OVER_REPLICAS
+        return is_psum and group <= step.manual and group.isdisjoint(rules.mesh_axes(step))
+
+    def taken(self, step: Step) -> Sequence[int]:
+        """Returns the operands that a step takes in parts: all its terms, or one factor."""
+        if step not in self.steps:
+            return ()
+        if step in self.births and not self.births[step]:
+            return [0] if self._widens(step) else []
+        alike = [i for i, x in enumerate(step.inputs) if self.group(x) == self.steps[step]]
+        if step in self.births:  # A scatter adds to its first operand.
+            return [i for i in alike if self.births[step][0].summed[i] is None]
+        terms = [i for i in rules.terms(step) if i in alike]
+        factors = [i for i in rules.factors(step) if i in alike]
+        return terms + sorted(factors, key=lambda i: -step.inputs[i].size)[:1]
 
 
 def upstream(

@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import jaxprs
-from gradopt_jax.gradients import graph, parts, rules
+from gradopt_jax.gradients import births, graph, own_collectives, parts, rules, unbound
 from gradopt_jax.gradients.exchange import salt_from
 from gradopt_jax.gradients.fsdp import Traffic
 from gradopt_jax.gradients.graph import Body, Node, Step, Value
@@ -28,12 +29,14 @@ class Replay:
     Its stack is `scale` times too large. Scaling it where it is born spares a pass over the result.
     """
 
-    def __init__(self, plan: Plan, axis: Axis, traffic: Traffic | None, scale: int) -> None:
-        self._plan, self._axis, self._traffic, self._scale = plan, axis, traffic, scale
-        self._reads, self._gathered, self._sent = (
-            (traffic.reads, traffic.gathered, traffic.sent) if traffic else ({}, {}, {})
-        )
-        self._changed = {*plan.steps, *self._reads, *(x.producer for x in self._gathered)}
+    def __init__(self, plan: Plan, traffic: Traffic | None, scale: int) -> None:
+        self._plan, self._traffic, self._scale = plan, traffic, scale
+        self._reads = traffic.reads if traffic else {}
+        self._gathered = traffic.gathered if traffic else {}
+        self._sent = traffic.sent if traffic else {}
+        self._replaced = traffic.replaced if traffic else {}
+        self._changed = {*plan.steps, *plan.grouped, *self._reads, *self._replaced}
+        self._changed.update(x.producer for x in self._gathered)
         self._values: dict[Value, Any] = {}
         self._wholes: dict[Value, jax.Array] = {}
         # What is to be gathered or sent waits until it is read, so that it travels in company.
@@ -68,8 +71,11 @@ class Replay:
         read = (step.inputs[i] for step in steps for i in self._reads.get(step, ()))
         if needed := {traffic.origin(x)[0] for x in read}.intersection(self._waiting):
             chosen = traffic.together(needed, self._waiting)
-            places, arrays = [self._gathered[x] for x in chosen], [self._values[x] for x in chosen]
-            self._wholes |= zip(chosen, traffic.exchange.gather(places, arrays), strict=True)
+            for names in dict.fromkeys(traffic.over[x] for x in chosen):
+                own = [x for x in chosen if traffic.over[x] == names]
+                places, arrays = [self._gathered[x] for x in own], [self._values[x] for x in own]
+                wholes = unbound.gather(traffic.exchange.over(names), places, arrays)
+                self._wholes |= zip(own, wholes, strict=True)
             self._waiting = [x for x in self._waiting if x not in chosen]
 
     def _send(self, traffic: Traffic, read: list[Value]) -> None:
@@ -79,15 +85,13 @@ class Replay:
             return
         self._waiting = [x for x in self._waiting if x not in ready]
         for x in (x for x in ready if self._sent[x].in_group):
-            stack = traffic.exchange.within_group(self._sent[x], self._values[x].stack)
-            self._values[x] = self._values[x]._replace(stack=stack)
-        ready = [x for x in ready if not self._sent[x].in_group]
-        places, stacks = [self._sent[x] for x in ready], [self._values[x].stack for x in ready]
+            self._values[x] = unbound.within_group(traffic.exchange, self._sent[x], self._values[x])
+        found = {x: self._values[x] for x in ready if not self._sent[x].in_group}
         salt = salt_from(self._values.get(self._plan.program.main.outputs[0], 0.0))
-        for x, total in zip(ready, traffic.exchange.total(places, stacks, salt), strict=True):
+        for x, total in unbound.totals(traffic.exchange, self._sent, found, salt).items():
             if traffic.meter:
-                traffic.meter.note_layer(self._sent[x], self._values[x].stack, total)
-            total, rest = parts.retyped(total, x), self._values[x].rest
+                traffic.meter.note(self._sent[x], found[x], total)
+            total, rest = parts.retyped(total, x), found[x].rest
             self._values[x] = Parts(rest=total if rest is None else total + rest)
 
     def _node(self, node: Node) -> Sequence[Any]:
@@ -103,6 +107,10 @@ class Replay:
 
     def _step(self, step: Step) -> Sequence[Any]:
         inputs = [self._read(step, i) for i in range(len(step.inputs))]
+        if self._traffic and step in self._replaced:
+            return [self._coded(self._traffic, step, inputs[0])]
+        if step not in self._plan.steps and step in self._plan.grouped:
+            return [births.grouped_convolution(step, inputs[0], inputs[1], self._plan.grouped[step])]
         if step not in self._plan.steps:
             return list(map(parts.retyped, jaxprs.apply(step.eqn, inputs), step.outputs))
         if step.name == "transpose" and (folded := self._in_product(step)):
@@ -110,11 +118,22 @@ class Replay:
         for i in rules.terms(step):
             if step not in self._plan.births or i == 0 and step.name == "scatter-add":
                 inputs[i] = Parts() if self._is_zero(step.inputs[i]) else inputs[i]
-        if step in self._plan.births:
-            return [
-                parts.born(step, self._plan.births[step], inputs, self._here(step), self._scale)
-            ]
-        return parts.carried(step, inputs, self._here(step))
+        if step not in self._plan.births:
+            return parts.carried(step, inputs, self._group(step))
+        if cuts := self._plan.births[step]:
+            return [births.of_sum(step, cuts, inputs, self._group(step), self._scale)]
+        return [births.of_psum(step, inputs[0], self._plan.steps[step], self._scale)]
+
+    def _coded(self, traffic: Traffic, step: Step, x: Any) -> Any:
+        """Runs one of the model's own collectives through a codec, on an array or on parts."""
+
+        def run(x: jax.Array) -> jax.Array:
+            return own_collectives.run(traffic.exchange, step, self._replaced[step], x)
+
+        if not isinstance(x, Parts):
+            return run(x)
+        stack = None if x.stack is None else jnp.stack([run(part) for part in x.stack])
+        return Parts(stack, None if x.rest is None else run(x.rest), x.group)
 
     def _in_product(self, step: Step) -> Parts | None:
         """Returns a transpose of a product's parts, as one product, if that is what a step is.
@@ -127,9 +146,8 @@ class Replay:
         if step.name != "dot_general" or step not in self._plan.births:
             return None
         operands = [self._read(step, i) for i in (0, 1)]
-        return parts.born(
-            step, self._plan.births[step], operands, self._axis, self._scale, order.tolist()
-        )
+        cuts, group = self._plan.births[step], self._group(step)
+        return births.of_sum(step, cuts, operands, group, self._scale, order.tolist())
 
     def _read(self, step: Step, i: int) -> Any:
         value = step.inputs[i]
@@ -144,7 +162,9 @@ class Replay:
         # Before it scatters under Explicit axes, JAX may gather the whole batch.
         is_batch = step in self._plan.births and self._plan.has_batch_axis(value)
         if is_batch and value.producer and value.producer.name == "reshard":
-            value = value.producer.inputs[0]
+            source = value.producer.inputs[0]
+            if source.type.sharding.mesh == value.type.sharding.mesh:
+                value = source
         return self._values[value]
 
     def _is_zero(self, value: Value) -> bool:
@@ -155,15 +175,16 @@ class Replay:
         is_known = literal is not None and not isinstance(literal, jax.Array)
         return is_known and not value.shape and not np.asarray(literal).any()
 
-    def _here(self, step: Step) -> Axis:
-        return axes.find(self._axis.name, "") if step.mapped else self._axis
+    def _group(self, step: Step) -> Axis:
+        return axes.find(self._plan.steps[step], "")
 
     def _joined(self, x: Any, source: Value, target: Value) -> Any:
         """Returns `x` as all that flows into `target` must be: one stack, if that has parts."""
         if target.producer is None or not self._plan.has_parts(target):
             return x
         x = Parts() if self._is_zero(source) else x
-        return Parts(parts.folded(x, target, self._here(target.producer), self._scale))
+        group = self._group(target.producer)
+        return Parts(parts.folded(x, target, group, self._scale), None, group.names)
 
     def _call(self, node: Node, inputs: list[Any]) -> Sequence[Any]:
         """Runs a `jit` or a checkpoint in line, with the barrier that a checkpoint would become."""
@@ -206,16 +227,18 @@ class Replay:
 
     def _map(self, node: Node, _: list[Any]) -> Sequence[Any]:
         params, links = node.eqn.params, node.steps[: len(node.inputs)]
-        specs = [
-            Parts(P(self._axis.name, *spec), spec) if self._plan.has_parts(x) else spec
-            for x, spec in zip(node.outputs, params["out_specs"], strict=True)
-        ]
+        manual, specs = params["newly_manual_axes"], list(params["out_specs"])
+        for i, group in enumerate(map(self._plan.group, node.outputs)):
+            if group:
+                first = tuple(name for name in group if name in manual) or None
+                specs[i] = Parts(P(first, *specs[i]), specs[i], group)
+
         return jax.shard_map(
             lambda *inputs: self.run(node.bodies[0], inputs),
             mesh=params["mesh"],
             in_specs=params["in_specs"],
             out_specs=specs,
-            axis_names=params["newly_manual_axes"],
+            axis_names=manual,
             check_vma=params["check_vma"],
         )(*[self._read(link, 0) for link in links])
 
@@ -223,7 +246,7 @@ class Replay:
 def _swapped(x: Any) -> Any:
     """Exchanges the replicas' axis of a stack with the axis that a scan runs along."""
     has_stack = isinstance(x, Parts) and x.stack is not None
-    return x._replace(stack=x.stack.swapaxes(0, 1)) if has_stack else x
+    return x.with_stack(x.stack.swapaxes(0, 1)) if has_stack else x
 
 
 def _constrained(values: Sequence[Any], shardings: Sequence[Any] | None) -> list[Any]:

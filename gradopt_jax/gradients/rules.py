@@ -4,7 +4,7 @@ A primitive that is not in it never holds parts, so it runs as JAX traced it.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from jax import lax
@@ -14,7 +14,7 @@ from gradopt_jax.gradients.graph import Step, Value
 
 Axes = Sequence[int | None]
 """For each axis of an operand, the axis of a result that it becomes, if any."""
-Split = tuple[int | None, ...]
+SummedAxis = tuple[int | None, ...]
 """For each operand, the axis along which a sum runs, if that operand has it."""
 
 
@@ -92,8 +92,8 @@ def _gather_axes(step: Step, i: int, result: Value) -> Axes:
         return [*indexed, None]
     paired = zip(numbers.operand_batching_dims, numbers.start_indices_batching_dims, strict=True)
     found: dict[int, int | None] = {own: indexed[other] for own, other in paired}
-    # Picking examples from a batch gives another batch.
-    found |= dict.fromkeys(numbers.collapsed_slice_dims, indexed[0] if indexed else None)
+    # Examples that are picked from all over the batch no longer lie with their replicas.
+    found |= dict.fromkeys(numbers.collapsed_slice_dims)
     windows = iter(numbers.offset_dims)
     return [found[x] if x in found else next(windows) for x in range(len(step.inputs[0].shape))]
 
@@ -112,11 +112,11 @@ def _scatter_axes(step: Step, i: int, result: Value) -> Axes:
     return [next(windows if axis in numbers.update_window_dims else rows) for axis in range(rank)]
 
 
-def _product_sums(step: Step) -> list[Split]:
+def _product_sums(step: Step) -> list[SummedAxis]:
     return list(zip(*step.eqn.params["dimension_numbers"][0], strict=True))
 
 
-def _convolution_sums(step: Step) -> list[Split]:
+def _convolution_sums(step: Step) -> list[SummedAxis]:
     """Finds the axes that a convolution sums over.
 
     A kernel's gradient is a convolution that has the batch in the place of the features.
@@ -125,13 +125,13 @@ def _convolution_sums(step: Step) -> list[Split]:
     return [(numbers.lhs_spec[1], numbers.rhs_spec[1])] * (groups == 1)
 
 
-def _scatter_sums(step: Step) -> list[Split]:
+def _scatter_sums(step: Step) -> list[SummedAxis]:
     numbers, rank = step.eqn.params["dimension_numbers"], len(step.inputs[2].shape)
     rows = enumerate(axis for axis in range(rank) if axis not in numbers.update_window_dims)
     return [(None, i, axis) for i, axis in rows if i not in numbers.scatter_indices_batching_dims]
 
 
-def _reduction_sums(step: Step) -> list[Split]:
+def _reduction_sums(step: Step) -> list[SummedAxis]:
     return [(axis,) for axis in step.eqn.params["axes"]]
 
 
@@ -148,11 +148,11 @@ class Rule(NamedTuple):
     axes: Callable[[Step, int, Value], Axes] = _by_size
     terms: slice = slice(0)
     factors: slice = slice(0)
-    sums: Callable[[Step], list[Split]] | None = None
+    sums: Callable[[Step], list[SummedAxis]] | None = None
 
 
 _ALL, _FIRST, _ENDS = slice(None), slice(1), slice(0, 3, 2)
-_LINEAR = Rule(_in_place, _ALL)
+_LINEAR, _UNKNOWN = Rule(_in_place, _ALL), Rule()
 RULES = {
     "dot_general": Rule(_product_axes, factors=_ALL, sums=_product_sums),
     "conv_general_dilated": Rule(_convolution_axes, factors=_ALL, sums=_convolution_sums),
@@ -178,19 +178,33 @@ RULES = {
     **dict.fromkeys(["reduce_max", "reduce_min", "reduce_prod"], Rule(_reduced)),
     **dict.fromkeys(["reduce_and", "reduce_or", "argmax", "argmin"], Rule(_reduced)),
     **dict.fromkeys([graph.PASS, graph.BARRIER, graph.JOIN, graph.LEAVE_MAP], _LINEAR),
+    **dict.fromkeys(["psum", "psum_invariant", "reduce_scatter"], _LINEAR),
     graph.ENTER_MAP: Rule(_in_place),
     graph.PEEL: Rule(_peeled, _ALL),
     graph.PILE: Rule(_stacked, _ALL),
 }
+PRODUCTS = "dot_general", "conv_general_dilated", "ragged_dot_general", "gather"
+"""Where a weight meets the batch."""
 SUMS_OVER_REPLICAS = "psum", "psum_invariant"
 """Inside a `shard_map`, the operand of these is a part already."""
 
 
 def of(step: Step) -> Rule:
     """Returns the rule for a step. For an unknown primitive, it is linear in nothing."""
-    rule, params = RULES.get(step.name, Rule()), step.eqn.params
+    rule, params = RULES.get(step.name, _UNKNOWN), step.eqn.params
     fills = step.name == "gather" and params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
     return Rule(rule.axes) if fills and params["fill_value"] != 0 else rule
+
+
+def summed_axes(step: Step) -> list[SummedAxis]:
+    """Returns the axes that a step sums away and that may be split, in its operand's order."""
+    sums = RULES.get(step.name, _UNKNOWN).sums
+    return sorted(sums(step), key=lambda x: x[-1] or 0) if sums else []
+
+
+def length(step: Step, summed: SummedAxis) -> int:
+    """Returns the size of one of a step's `summed_axes`."""
+    return next(x.shape[at] for x, at in zip(step.inputs, summed, strict=True) if at is not None)
 
 
 def terms(step: Step) -> range:
@@ -201,3 +215,10 @@ def terms(step: Step) -> range:
 def factors(step: Step) -> range:
     """Returns the numbers of the operands that are `Rule.factors`."""
     return range(len(step.inputs))[of(step).factors]
+
+
+def mesh_axes(step: Step) -> tuple[Hashable, ...]:
+    """Returns the mesh axes that a collective runs along. Other steps have none."""
+    if step.name in SUMS_OVER_REPLICAS:
+        return step.eqn.params["axes"]
+    return step.eqn.params["axis_name"] if step.name in ("all_gather", "reduce_scatter") else ()

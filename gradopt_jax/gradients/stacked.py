@@ -1,6 +1,5 @@
 """`value_and_grad`: each replica's part of the gradient, before JAX can sum it."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,12 +8,10 @@ import jax
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from gradopt_jax.backend.tracing import jit_arrays
 from gradopt_jax.checks.shapes import path_name, shapes_by_path
-from gradopt_jax.gradients import parts
+from gradopt_jax.gradients import diagnosis, parts, tracing
 from gradopt_jax.gradients.call import Argnums, Call, Loss, Result, has_gradient
 from gradopt_jax.gradients.flows import mean_loss
-from gradopt_jax.gradients.pieces import Carried
 from gradopt_jax.gradients.rewrite import Rewrite
 from gradopt_jax.mesh import axes, constraints, inputs, layout
 from gradopt_jax.mesh.axes import Axis, AxisName
@@ -26,6 +23,8 @@ def value_and_grad(
     *,
     argnums: Argnums = 0,
     has_aux: bool = False,
+    holomorphic: bool = False,
+    allow_int: bool = False,
     stacked_params: bool = False,
 ) -> Callable[..., tuple[Any, Any]]:
     """Computes what `jax.value_and_grad` does, but leaves the gradient in parts for `all_reduce`.
@@ -40,6 +39,8 @@ def value_and_grad(
         axis_name: The replica axis, or a tuple of axes. With None, the gradient is whole.
         argnums: The position of the argument to differentiate, or a tuple of positions.
         has_aux: `fn` returns `(loss, aux)`.
+        holomorphic: `fn` is holomorphic, as for `jax.value_and_grad`.
+        allow_int: An integer leaf has JAX's gradient of type `float0`, in the place of None.
         stacked_params: Each replica has its own parameters, from `stack_replicas`, and runs `fn`
             alone, with the axis bound. Under plain `jit`, the argument after the parameters is
             split along its first axis, and the loss and aux come back stacked. Nothing is sent.
@@ -54,7 +55,9 @@ def value_and_grad(
         >>> float(loss), grads.tolist()
         (4.0, [1.0, 3.0])
     """
-    loss = Loss.checked("value_and_grad", fn, axis_name, argnums, has_aux)
+    loss = Loss.checked("value_and_grad", fn, axis_name, argnums, has_aux, holomorphic, allow_int)
+    in_parts = functools.partial(_in_parts, loss.owner)
+    compiled = jax.jit(in_parts, static_argnums=(0, 1, 2))
 
     def run(call: Call) -> Result:
         if axis_name is None:
@@ -66,18 +69,27 @@ def value_and_grad(
             return (own if stacked_params else mean_loss(axis, own), aux), grads
         if stacked_params:
             return _on_own_copies(axis, call)
-        return jit_arrays(functools.partial(_in_parts, axis), floats=False)(call)
+        program, closure = tracing.gradient(call, axis, [*call.arrays, *call.frozen.arrays])
+        arrays = [*call.arrays, *call.frozen.arrays, *closure]
+        chosen = compiled if tracing.is_eager(arrays) else in_parts
+        return chosen(program, axis, tuple(call.paths), arrays)
 
     return loss.gradient_function(axis_name, run)
 
 
-def _in_parts(axis: Axis, call: Call) -> Result:
-    rewrite = Rewrite(call, axis, call.arrays)
-    rewrite.warn_of_uncompressed(range(len(call.arrays)))
-    if rewrite.plan.divides_by_a_count():
+def _in_parts(
+    owner: str, program: tracing.Program, axis: Axis, paths: tuple[str, ...], arrays: list[Any]
+) -> Result:
+    # The stacks keep the user's order of axes, as `all_reduce` expects them.
+    sizes = jax.sharding.get_abstract_mesh().shape
+    names = tuple(name for name in axis.names if sizes[name] > 1) or axis.names
+    rewrite = Rewrite(program, axes.find(names, owner))
+    diagnosis.uncompressed(owner, rewrite, dict(enumerate(paths)))
+    diagnosis.kept_apart(owner, rewrite, dict(enumerate(paths)))
+    if rewrite.plan.divides_by_a_count(rewrite.inputs[: program.weights]):
         inputs.note_weighted_parts()
-    value, found = rewrite.run(scale=axis.size)
-    pairs = zip(found, rewrite.gradients, strict=True)
+    value, found = rewrite.run(diagnosis.checked(owner, rewrite, arrays, {}), scale=axis.size)
+    pairs = zip(found, rewrite.gradients.values(), strict=True)
     return value, [parts.folded(x, gradient, axis, scale=axis.size) for x, gradient in pairs]
 
 
@@ -101,18 +113,16 @@ def _on_own_copies(axis: Axis, call: Call) -> Result:
         inputs.check_stacked(owner, f'with stacked_params, "{path}"', shape, axis)
 
     def on_replica(arrays: list[jax.Array], batch: Any, carried: Any, shared: Call) -> Result:
-        own = shared.replacing({at: batch})
-        own = dataclasses.replace(own, kwargs=own.kwargs | layout.drop_replica_axis(carried))
+        own = shared.replacing({at: batch}).with_keywords(layout.drop_replica_axis(carried))
         return layout.add_replica_axis(own.value_and_grad(layout.drop_replica_axis(arrays)))
 
     # Only the parameters' structure goes in with the shared arguments, and not all their copies.
     own = {i: call.args[i] for i in call.loss.positions(len(call.args))}
     blank = jax.tree.map(lambda x: np.zeros((), x.dtype) if has_gradient(x) else x, own)
     # A module's other variables are each replica's own too.
-    carried = {name: x for name, x in call.kwargs.items() if isinstance(x, Carried)}
+    carried = call.carried
     for path, shape in shapes_by_path(carried).items():
         inputs.check_stacked(owner, f'with stacked_params, "{path}"', shape, axis)
-    shared = call.replacing(blank | {at: None})
-    shared = dataclasses.replace(shared, kwargs=call.kwargs | dict.fromkeys(carried))
+    shared = call.replacing(blank | {at: None}).with_keywords(dict.fromkeys(carried))
     given, split = (call.arrays, call.args[at], carried, shared), P(axis.name)
     return constraints.map_model(owner, on_replica, axis, given, (split, split, split, P()), split)

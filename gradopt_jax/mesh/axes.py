@@ -13,6 +13,8 @@ from jax import lax
 from gradopt_jax.backend import collectives
 
 AxisName = Hashable
+Names = tuple[Hashable, ...]
+"""The names of some mesh axes."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +96,7 @@ class Axis:
         return self.all_gather(self.reduce_scatter(parts)).ravel()[: x.size].reshape(x.shape)
 
 
-def axis_names(axis_name: AxisName) -> tuple[Hashable, ...]:
+def axis_names(axis_name: AxisName) -> Names:
     return axis_name if isinstance(axis_name, tuple) else (axis_name,)
 
 
@@ -148,6 +150,15 @@ def find(axis_name: AxisName, owner: str) -> Axis:
             "a shard_map, pmap or vmap that names it. For no replicas, pass axis_name=None."
         )
     return axis
+
+
+def in_mesh_order(axis: Axis) -> Axis:
+    """Returns a tuple of mesh axes in the mesh's own order, and without those of size 1."""
+    sizes = jax.sharding.get_abstract_mesh().shape
+    if axis.bound or len(axis.names) == 1:
+        return axis
+    names = tuple(name for name, size in sizes.items() if name in axis.names and size > 1)
+    return dataclasses.replace(axis, name=names or axis.names[:1])
 
 
 def zeros(likes: Any) -> Any:

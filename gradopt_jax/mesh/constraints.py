@@ -6,10 +6,12 @@ on one replica's shapes, and that trace is run inside with the axis dropped from
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.extend import core
 from jax.sharding import AbstractMesh, NamedSharding
@@ -18,7 +20,7 @@ from jax.sharding import PartitionSpec as P
 from gradopt_jax.backend import jaxprs
 from gradopt_jax.backend.tracing import partition
 from gradopt_jax.mesh import axes, layout, shards
-from gradopt_jax.mesh.axes import Axis
+from gradopt_jax.mesh.axes import Axis, Names
 
 SPARE_AXIS = "gradopt_jax.spare"
 """Takes the replicas' devices in a mesh in which their own axes have size 1."""
@@ -34,44 +36,95 @@ def map_model(
     It first traces `fn` with the axis bound. If JAX refuses that, it traces `fn` outside, and
     replays that trace without the axis in its shardings.
     """
-    unpinned = _Unpinning(owner, (*axis.names, SPARE_AXIS)).equation
+    mesh = jax.sharding.get_abstract_mesh()
+    others = [x for x, size in mesh.shape.items() if size > 1 and x not in axis.names]
+    # With a third axis bound, XLA aborts on a lookup in a table that is sharded over two.
+    is_bound = len(others) < 2 or bool(mesh.manual_axes)
+    unpinned = _Unpinning(owner, axis.names, is_bound).equation
 
     def checked(*args: Any) -> Any:
         traced, shapes = jax.make_jaxpr(lambda: fn(*args), return_shape=True)()
-        _refuse_own_maps(owner, axis, traced)
         # A constraint with a mesh of its own is refused only when it is lowered.
         pins = (x.params["sharding"] for x in jaxprs.equations(traced) if x.primitive.name == _PIN)
         is_pinned = set(shards.names_in(getattr(x, "spec", ()) for x in pins)) & set(axis.names)
+        _refuse_own_maps(owner, axis, traced)
         outputs = jaxprs.replay(traced, (), unpinned if is_pinned else jaxprs.bind)
         return jax.tree.structure(shapes).unflatten(outputs)
 
-    # A fault of the model's own is raised again by the second trace.
-    with contextlib.suppress(Exception):
-        return layout.map_shards(checked, axis.names, args, in_specs, out_specs)
+    if is_bound:
+        # A fault of the model's own is raised again by the second trace.
+        with contextlib.suppress(Exception):
+            return layout.map_shards(checked, axis.names, args, in_specs, out_specs)
     arrays, rebuild = partition(tuple(args), layout.is_array)
     specs = jax.tree.leaves(jax.tree.broadcast(tuple(in_specs), tuple(args)))
     specs = {i: specs[i] for i in arrays}
     batch = range(len(jax.tree.leaves(args[0])), len(jax.tree.leaves(args[:2])))
     traced, shapes = _trace_outside(owner, lambda x: fn(*rebuild(x)), axis, arrays, specs, batch)
-    _refuse_own_maps(owner, axis, traced)
 
     def run(constants: list[Any], arrays: dict[int, Any]) -> Any:
         outputs = jaxprs.replay(traced, jax.tree.leaves(arrays), unpinned, constants)
         return jax.tree.structure(shapes).unflatten(outputs)
 
-    return layout.map_shards(run, axis.names, (traced.consts, arrays), (P(), specs), out_specs)
+    if is_bound:
+        return layout.map_shards(run, axis.names, (traced.consts, arrays), (P(), specs), out_specs)
+    split = {i for i, spec in specs.items() if any(spec)}
+    return _in_vmap(functools.partial(run, traced.consts), axis.names, arrays, split)
 
 
-def _refuse_own_maps(owner: str, axis: Axis, traced: jaxprs.Traced) -> None:
+def _in_vmap(fn: Any, names: Names, arrays: dict[int, Any], split: set[int]) -> Any:
+    """Does with `vmap` what a `shard_map` would, which cuts first axes and joins the results'.
+
+    Only the arrays that are numbered in `split` are cut.
+    """
+    mesh, (name, *inner) = jax.sharding.get_abstract_mesh(), names
+    is_auto = name in mesh.auto_axes
+
+    def reshaped(x: jax.Array, lead: tuple[int, ...], entries: tuple[Any, ...], old: int) -> Any:
+        """Gives `x` the axes `lead` in the place of its first `old` ones, sharded as `entries`."""
+        typed = shards.without(shards.spec_of_type(jax.typeof(x)), (), x.ndim)
+        spec = shards.only(P(*entries, *typed[old:]), mesh.explicit_axes)
+        return jnp.reshape(x, (*lead, *x.shape[old:]), out_sharding=spec if any(spec) else None)
+
+    def first_entry(x: jax.Array, axis: int) -> Names:
+        return shards.names_in([P(*shards.spec_of_type(jax.typeof(x))[axis : axis + 1])])
+
+    def cut(x: jax.Array) -> jax.Array:
+        within = tuple(each for each in first_entry(x, 0) if each != name)
+        x = shards.on_ambient_mesh(jnp.asarray(x))
+        x = reshaped(x, (mesh.shape[name], len(x) // mesh.shape[name]), (name, within or None), 1)
+        return on_replicas(x)
+
+    def joined(x: jax.Array) -> jax.Array:
+        x = on_replicas(x)
+        return reshaped(x, (x.shape[0] * x.shape[1],), ((name, *first_entry(x, 1)),), 2)
+
+    def on_replicas(x: jax.Array) -> jax.Array:
+        free = [P.UNCONSTRAINED] * (x.ndim - 1)
+        return jax.lax.with_sharding_constraint(x, P(name, *free)) if is_auto else x
+
+    def run(own: dict[int, Any]) -> Any:
+        return _in_vmap(fn, tuple(inner), arrays | own, split) if inner else fn(arrays | own)
+
+    mapped = jax.vmap(run, axis_name=name, spmd_axis_name=name if is_auto else None)
+    return jax.tree.map(joined, mapped({i: cut(arrays[i]) for i in split}))
+
+
+def _own_maps(axis: Axis, traced: jaxprs.Traced) -> Iterator[jaxprs.Equation]:
+    """Yields the model's `shard_map`s that split arrays over the replica axis."""
     for eqn in jaxprs.equations(traced):
         if eqn.primitive.name == "shard_map":
             specs = *eqn.params["in_specs"], *eqn.params["out_specs"]
             if set(shards.names_in(specs)) & set(axis.names):
-                raise ValueError(
-                    f"{owner}: the shard_map at {jaxprs.line(eqn)} maps over "
-                    f"{axes.quoted(axis.name)}, but the function already sees one replica's part. "
-                    "Take that axis out of its specs and its axis_names."
-                )
+                yield eqn
+
+
+def _refuse_own_maps(owner: str, axis: Axis, traced: jaxprs.Traced) -> None:
+    for eqn in _own_maps(axis, traced):
+        raise ValueError(
+            f"{owner}: the shard_map at {jaxprs.line(eqn)} maps over {axes.quoted(axis.name)} on a "
+            "mesh of its own, but the function already sees one replica's part. Take that axis out "
+            "of its specs, or give it no mesh, so that it takes the ambient one."
+        )
 
 
 def _trace_outside(
@@ -99,12 +152,13 @@ def _trace_outside(
             likes = {i: like(on, i) for i in arrays}
             return jax.make_jaxpr(fn, axis_env=sizes, return_shape=True)(likes)
 
-    if not set(axis.names) & set(mesh.explicit_axes):
-        return trace(mesh)
-    # An Explicit axis must divide an array evenly, and may not divide one replica's batch. If the
-    # trace fails, it is repeated on a mesh whose replica axes have size 1.
+    # One replica's batch may not divide over an Explicit replica axis, and a `shard_map` must not
+    # cut it again. The trace is then repeated on a mesh whose replica axes have size 1.
+    first = None
     with contextlib.suppress(Exception):
-        return trace(mesh)
+        first = trace(mesh)
+    if first is not None and not any(_own_maps(axis, first[0])):
+        return first
     sizes = [1 if name in axis.names else size for name, size in mesh.shape.items()]
     names, kinds = (*mesh.axis_names, SPARE_AXIS), (*mesh.axis_types, mesh.axis_types[0])
     try:
@@ -112,6 +166,8 @@ def _trace_outside(
             AbstractMesh((*sizes, axis.size), names, kinds, abstract_device=mesh.abstract_device)
         )
     except ValueError as error:
+        if first is not None:
+            _refuse_own_maps(owner, axis, first[0])
         if SPARE_AXIS not in str(error):
             raise
         raise ValueError(
@@ -123,10 +179,17 @@ def _trace_outside(
 
 
 class _Unpinning:
-    """Runs equations on the current mesh, with some axes dropped from their shardings."""
+    """Runs equations on the current mesh, with some axes dropped from their shardings.
 
-    def __init__(self, owner: str, dropped: Sequence[Hashable]) -> None:
-        self.owner, self.dropped = owner, dropped
+    Args:
+        names: The replica axes.
+        is_bound: A `shard_map` has bound them, and not a `vmap`.
+        sizes: Inside a `shard_map` of the model, the traced size of each dropped axis that it binds.
+    """
+
+    def __init__(self, owner: str, names: Names, is_bound: bool, sizes: Any = None) -> None:
+        self.owner, self.names, self.dropped = owner, names, (*names, SPARE_AXIS)
+        self.is_bound, self.sizes = is_bound, sizes or {}
         self._retraced = functools.cache(self._retrace)
 
     def equation(self, eqn: jaxprs.Equation, inputs: list[Any]) -> Sequence[Any]:
@@ -143,6 +206,9 @@ class _Unpinning:
         ]
         if name == "shard_map":
             return self._map(eqn, inputs)
+        key = next((x for x in ("axes", "axis_name") if x in eqn.params), "")
+        if key and not self.sizes.keys().isdisjoint(axes.axis_names(eqn.params[key])):
+            return self._collective(eqn, inputs, key)
         changes = {key: self._parameter(x, name in _NESTING) for key, x in eqn.params.items()}
         try:
             return jaxprs.bind(eqn, inputs, **changes)
@@ -154,14 +220,43 @@ class _Unpinning:
             ) from error
 
     def _map(self, eqn: jaxprs.Equation, inputs: list[Any]) -> Sequence[Any]:
-        def body(*inputs: Any) -> Any:
-            return tuple(jaxprs.replay(jaxprs.callee(eqn), inputs, self.equation))
+        params, manual = eqn.params, eqn.params["newly_manual_axes"]
+        sizes = {x: params["mesh"].shape[x] for x in self.dropped if x in manual}
+        inside = _Unpinning(self.owner, self.names, self.is_bound, self.sizes | sizes)
 
-        settings = {key: eqn.params[key] for key in ("in_specs", "out_specs", "check_vma")}
-        names = eqn.params["newly_manual_axes"] - set(self.dropped)
-        return (
-            jax.shard_map(body, axis_names=names, **settings)(*inputs) if names else body(*inputs)
+        def body(*inputs: Any) -> Any:
+            return tuple(jaxprs.replay(jaxprs.callee(eqn), inputs, inside.equation))
+
+        names = manual - set(self.dropped)
+        if not names:
+            return body(*inputs)
+        if not self.is_bound:
+            # Here `vmap` adds the replicas' axis, of length 1 on a device. Not all kernels take one.
+            names, body = names | set(self.names), jax.custom_batching.sequential_vmap(body)
+        in_specs, out_specs = (
+            tuple(shards.without(spec, self.dropped) for spec in params[key])
+            for key in ("in_specs", "out_specs")
         )
+        settings = {"axis_names": names, "check_vma": params["check_vma"]}
+        return jax.shard_map(body, in_specs=in_specs, out_specs=out_specs, **settings)(*inputs)
+
+    def _collective(self, eqn: jaxprs.Equation, inputs: list[Any], key: str) -> Sequence[Any]:
+        """Runs a collective of the model's `shard_map` within one replica.
+
+        As it was traced, all devices along a dropped axis hold the same values.
+        """
+        names, primitive = axes.axis_names(eqn.params[key]), eqn.primitive.name
+        others = tuple(x for x in names if x not in self.sizes)
+        copies = math.prod(self.sizes.get(x, 1) for x in names)
+        if primitive == "axis_index":
+            return [jnp.int32(0)]
+        if copies > 1 and key == "axis_name" or not (others or key == "axes"):
+            raise ValueError(
+                f"{self.owner}: `{primitive}` at {jaxprs.line(eqn)} passes arrays between the "
+                "replicas, but each trains alone. Take the replica axis out of it."
+            )
+        results = jaxprs.bind(eqn, inputs, **{key: others}) if others else inputs
+        return [copies * x for x in results] if primitive.startswith("psum") else results
 
     def _parameter(self, x: Any, nesting: bool = False) -> Any:
         """Returns an equation's parameter for the current mesh, without the dropped axes.
@@ -180,5 +275,8 @@ class _Unpinning:
     def _retrace(self, traced: jaxprs.Traced, _: AbstractMesh) -> jaxprs.Traced:
         types: list[Any] = [x.aval for x in jaxprs.opened(traced).invars]
         types = [x.update(sharding=self._parameter(x.sharding)) for x in types]
+        for i, x in enumerate(types):
+            varying = x.mat.varying - set(self.sizes)
+            types[i] = x.update(manual_axis_type=x.mat.update(varying=varying))
         new = jax.make_jaxpr(lambda *x: jaxprs.replay(traced, x, self.equation))(*types)
         return new if isinstance(traced, core.ClosedJaxpr) else jaxprs.opened(new)

@@ -1,7 +1,7 @@
 """How parameters are split over the mesh, so that each shard can be worked on where it lies."""
 
 import math
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -43,6 +43,18 @@ def placed(x: jax.Array, spec: P) -> jax.Array:
     if any(only(spec, mesh.auto_axes)):
         x = jax.lax.with_sharding_constraint(x, only(spec, mesh.auto_axes))
     return x
+
+
+def untyped(fn: Callable[..., Any], out_specs: Any) -> Callable[..., Any]:
+    """Returns `fn`, run with the Explicit mesh axes as Auto, and its results typed by `out_specs`.
+
+    Under Explicit axes, JAX would want to be told the sharding of each reshape and each product.
+    """
+    explicit = jax.sharding.get_abstract_mesh().explicit_axes
+    if not explicit:
+        return fn
+    typed = jax.tree.map(lambda spec: only(spec, explicit), out_specs)
+    return jax.sharding.auto_axes(fn, axes=explicit, out_sharding=typed)
 
 
 def grid(spec: P) -> tuple[int, ...]:
@@ -114,16 +126,23 @@ def specs_of(
         concrete: Outside `jit`, read what an array's type does not show from its placement.
     """
     mesh = jax.sharding.get_abstract_mesh()
-    given, specs = {path_name(path): spec for path, spec in given_specs(param_specs)}, []
-    for path, x in boxes.leaves_with_path(tree):
-        name, shape = path_name(path), jnp.shape(x)[lead:]
-        prefixes = [key for i in range(len(path) + 1) if (key := path_name(path[:i])) in given]
-        if not prefixes:
-            raise ValueError(f'{owner}: param_specs has no entry for "{name}". Give it one.')
-        spec = given[prefixes[-1]]
+    stated, specs = stated_specs(owner, tree, param_specs), []
+    for (path, x), spec in zip(boxes.leaves_with_path(tree), stated, strict=True):
         if spec is None:
             spec = P(*(placement(x) if concrete else _typed(x, mesh))[lead:])
-        specs.append(_checked(owner, name, shape, spec, kept))
+        specs.append(_checked(owner, path_name(path), jnp.shape(x)[lead:], spec, kept))
+    return specs
+
+
+def stated_specs(owner: str, tree: Any, param_specs: ParamSpecs) -> list[Any]:
+    """Returns what `param_specs` has for each leaf of `tree`, which is a spec or None."""
+    given, specs = {path_name(path): spec for path, spec in given_specs(param_specs)}, []
+    for path, _ in boxes.leaves_with_path(tree):
+        prefixes = [key for i in range(len(path) + 1) if (key := path_name(path[:i])) in given]
+        if not prefixes:
+            name = path_name(path)
+            raise ValueError(f'{owner}: param_specs has no entry for "{name}". Give it one.')
+        specs.append(given[prefixes[-1]])
     return specs
 
 

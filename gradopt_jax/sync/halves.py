@@ -22,8 +22,11 @@ from gradopt_jax.sync.wire import Wire
 
 
 @with_default_promotion
-def gather(wire: Wire, settings: Settings, inputs: Inputs) -> list[Any]:
-    """Returns each replica's shard of each leaf, decoded and stacked. Its own is decoded too."""
+def gather(wire: Wire, settings: Settings, inputs: Inputs, rider: Any) -> tuple[list[Any], Any]:
+    """Returns each replica's shard of each leaf, decoded and stacked. Its own is decoded too.
+
+    `rider` is any pytree. It is gathered exactly in the same collectives, and returned second.
+    """
 
     def decoded(payloads: list[Any]) -> list[Any]:
         return step.finish(groups, inputs, [Merged(None, x) for x in payloads])
@@ -31,13 +34,15 @@ def gather(wire: Wire, settings: Settings, inputs: Inputs) -> list[Any]:
     groups = _for_shards(settings, inputs, wire.axis.size)
     own = seeded(groups, inputs) if groups else inputs
     own = own._replace(seed=noise.fold_in(own.seed, wire.axis.index()))
-    payloads = [x.payload for x in step.start(groups, own)]
+    sent = [x.payload for x in step.start(groups, own)], rider
     if settings.local_replicas == 1:
-        return jax.vmap(decoded)(wire.all_gather(payloads))
-    # A shard reaches another group once, at its peer there, which passes it on.
-    local, across = wire.levels(settings.local_replicas)
-    arrived = local.all_gather(across.all_gather(payloads))
-    return jax.vmap(decoded)(jax.tree.map(lambda x: lax.collapse(x.swapaxes(0, 1), 0, 2), arrived))
+        payloads, rider = wire.all_gather(sent)
+    else:
+        # A shard reaches another group once, at its peer there, which passes it on.
+        local, across = wire.levels(settings.local_replicas)
+        arrived = local.all_gather(across.all_gather(sent))
+        payloads, rider = jax.tree.map(lambda x: lax.collapse(x.swapaxes(0, 1), 0, 2), arrived)
+    return jax.vmap(decoded)(payloads), rider
 
 
 @with_default_promotion

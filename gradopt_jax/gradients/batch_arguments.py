@@ -1,0 +1,111 @@
+"""Tells which arrays among a call's arguments are its batch, and which all examples share."""
+
+import collections
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from gradopt_jax.gradients import rules, tracing
+from gradopt_jax.gradients.call import Call
+from gradopt_jax.gradients.graph import Graph, Step
+from gradopt_jax.gradients.marks import Marks
+from gradopt_jax.mesh import layout
+from gradopt_jax.mesh.axes import Axis
+
+
+def is_raw_key(x: Any) -> bool:
+    return layout.is_array(x) and (x.shape, x.dtype) == ((2,), jnp.uint32)
+
+
+def find(call: Call, axis: Axis | None) -> dict[int, jax.Array]:
+    """Returns the batch's arrays, by their numbers among the call's leaves.
+
+    The first argument that has arrays is the batch, or among keywords, the first array of the most
+    common length. Other arrays of that length belong to it, unless the loss shows that they do not.
+    """
+    by_argument: dict[int | str, dict[int, Any]] = {name: {} for name in call.others}
+    for i, (argument, _, x) in enumerate(call.leaves()):
+        if argument in by_argument and layout.is_array(x) and x.ndim and not is_raw_key(x):
+            by_argument[argument][i] = x
+    arrays = {i: x for own in by_argument.values() for i, x in own.items()}
+    if not arrays:
+        return {}
+    first = next(name for name, own in by_argument.items() if own)
+    batch = by_argument[first]
+    if isinstance(first, str):
+        ((length, _),) = collections.Counter(map(len, arrays.values())).most_common(1)
+        # A shared table is likelier to be small than the batch's largest array is.
+        largest = max((i for i in arrays if len(arrays[i]) == length), key=lambda i: arrays[i].size)
+        batch = {largest: arrays[largest]}
+    lengths = set(map(len, batch.values()))
+    doubtful = [i for i, x in arrays.items() if i not in batch and len(x) in lengths]
+    shared = _shared(call, axis, arrays, list(batch), doubtful) if doubtful else set()
+    return batch | {i: arrays[i] for i in doubtful if i not in shared}
+
+
+def _shared(
+    call: Call, axis: Axis | None, arrays: dict[int, Any], batch: list[int], doubtful: list[int]
+) -> set[int]:
+    """Returns the `doubtful` arrays whose first axis the loss uses as something else."""
+    program = _forward(call, axis, arrays)
+    weights = program.main.inputs[: len(call.arrays)]
+    values = dict(zip(sorted(arrays), program.main.inputs[len(weights) :], strict=False))
+    marks, firsts, other_axes = Marks(program, 1), {}, 0
+    for value in program.main.inputs:
+        for at in range(len(value.shape)):
+            bit = marks.follow(value, at)
+            if at == 0 and any(values[i] is value for i in (*batch, *doubtful)):
+                firsts[value] = bit
+            else:
+                other_axes |= bit
+    marks.spread()
+    examples = sum(firsts[values[i]] for i in batch)
+
+    # The bits that meet on one axis of a value, or on one axis that is summed over.
+    meetings = {bits for pattern in marks.patterns() for bits in pattern}
+    for step in program.steps:
+        meetings.update(marks.summed(step, x) for x in rules.summed_axes(step))
+    lined_up = _union(bits for bits in meetings if bits & examples)
+    taken = _union(bits for bits in meetings if bits & other_axes)
+    taken |= _union(_looked_up(marks, step) for step in program.steps)
+    # An axis beside the examples' is one of theirs, unless it is also a batch by itself, as in
+    # the second tower of a contrastive loss.
+    on_activations = list(map(marks.on, program.downstream(weights)))
+    beside = _union(bits for bits in on_activations if bits & examples)
+    alone = _union(bits for bits in on_activations if not bits & examples)
+    shared = (taken | beside & ~alone) & ~lined_up
+    return {i for i in doubtful if firsts[values[i]] & shared}
+
+
+def _forward(call: Call, axis: Axis | None, arrays: dict[int, Any]) -> Graph:
+    """Traces the loss on the whole batch. Its inputs start with the parameters and `arrays`."""
+    # With no sharding in their types, FSDP's parameters suit any model.
+    whole = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in call.arrays]
+    whole = call.arrays if axis is None or axis.bound else whole
+
+    def loss(weights: list[jax.Array], arrays: dict[int, Any]) -> Any:
+        return call.with_leaves(arrays).value(weights)[0]
+
+    def attempt(fn: Any) -> Any:
+        return jax.make_jaxpr(fn)(whole, arrays)
+
+    return Graph(tracing.as_only_replica(attempt, loss, axis), ())
+
+
+def _looked_up(marks: Marks, step: Step) -> int:
+    """Returns the bits of the axes from which a step picks entries by their index."""
+    if step.name == "gather":
+        picked = step.eqn.params["dimension_numbers"].start_index_map
+        return _union(marks.on(step.inputs[0], at) for at in picked)
+    if step.name in ("slice", "dynamic_slice") and step.inputs[0].shape:
+        is_cut = step.inputs[0].shape[0] != step.outputs[0].shape[0]
+        return marks.on(step.inputs[0], 0) if is_cut else 0
+    return 0
+
+
+def _union(many: Any) -> int:
+    found = 0
+    for bits in many:
+        found |= bits
+    return found

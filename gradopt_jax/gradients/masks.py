@@ -1,0 +1,29 @@
+"""Brings a weight's infinite entries, such as those of a mask, through a codec unchanged.
+
+A codec would spoil the whole block of such an entry. So it travels as a finite stand-in that lies
+well outside the weight's other values, and is put back on arrival.
+"""
+
+import jax
+import jax.numpy as jnp
+
+
+def hidden(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns `x` with stand-ins, and the three numbers that `restored` needs."""
+    is_mask = jnp.abs(x) >= _limit(x.dtype)
+    reach = jnp.where(is_mask, 0, jnp.abs(x)).max()
+    reach = jnp.where(reach == 0, 1, reach)
+    note = jnp.stack([reach, x.min(), x.max()]).astype(jnp.float32)
+    return jnp.where(is_mask, 3 * reach * jnp.sign(x), x), note
+
+
+def restored(x: jax.Array, note: jax.Array) -> jax.Array:
+    """Undoes `hidden`, where `x` has been rounded meanwhile by less than the others' reach."""
+    reach, least, largest = note.astype(x.dtype)
+    x = jnp.where((least <= -_limit(x.dtype)) & (x < -2 * reach), least, x)
+    return jnp.where((largest >= _limit(x.dtype)) & (x > 2 * reach), largest, x)
+
+
+def _limit(dtype: jax.typing.DTypeLike) -> float:
+    """Returns the size from which an entry counts as infinite, as the least float does in a mask."""
+    return min(float(jnp.finfo(dtype).max), float(jnp.finfo(jnp.float32).max)) / 4

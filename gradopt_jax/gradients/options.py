@@ -1,0 +1,200 @@
+"""The arguments that say how a gradient is synced, and what they come to for one call."""
+
+import dataclasses
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
+
+from gradopt_jax.backend.tracing import is_placed
+from gradopt_jax.codecs.base import BaseCodec
+from gradopt_jax.codecs.trees import CodecOrRule
+from gradopt_jax.gradients import flows, tracing
+from gradopt_jax.gradients.call import Call
+from gradopt_jax.gradients.exchange import Exchange, Place
+from gradopt_jax.gradients.flows import Task
+from gradopt_jax.gradients.meter import Meter
+from gradopt_jax.gradients.pieces import Pieces
+from gradopt_jax.gradients.tracing import Program
+from gradopt_jax.mesh import hosts, shards
+from gradopt_jax.mesh.axes import Axis
+from gradopt_jax.stats.rows import Rows
+from gradopt_jax.sync.settings import Settings, check_local_replicas
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Options:
+    """What `synced_value_and_grad` and `synced` share of their arguments."""
+
+    owner: str
+    gradients: Settings
+    weights: Settings
+    has_weights: bool
+    local_replicas: int | None
+    per_layer: Callable[[str], bool] | None
+    param_specs: shards.ParamSpecs
+
+    @classmethod
+    def checked(
+        cls,
+        owner: str,
+        codec: CodecOrRule,
+        *,
+        local_replicas: int | None,
+        weights: CodecOrRule,
+        per_layer: Callable[[str], bool] | None,
+        min_size: int,
+        param_specs: shards.ParamSpecs,
+    ) -> "Options":
+        if per_layer is not None and not callable(per_layer):
+            raise TypeError(f"{owner}: per_layer must be a function, but it is {per_layer!r}.")
+        check_local_replicas(owner, local_replicas)
+        return cls(
+            owner,
+            _settings(owner, "codec", codec, min_size),
+            _settings(owner, "weights", weights, min_size),
+            weights is not None,
+            local_replicas,
+            per_layer,
+            param_specs,
+        )
+
+    def group_size(self, axis: Axis) -> int:
+        """Returns how many neighbouring replicas add up their gradients exactly."""
+        return (
+            1 if axis.name is None else hosts.local_replicas(self.owner, axis, self.local_replicas)
+        )
+
+    def exchange(self, axis: Axis, group_size: int) -> Exchange:
+        return Exchange(axis.name, self.gradients, self.weights, group_size)
+
+    def places(self, axis: Axis, call: Call) -> list[Place]:
+        """Returns the place of each of a call's parameters, and then of each frozen weight."""
+        exchange, arrays = self.exchange(axis, 1), call.arrays
+        if axis.name is None:
+            return [place_of(path, x) for path, x in zip(call.paths, arrays, strict=True)]
+        kept = axis.names if axis.bound else ()
+        specs = shards.specs_of(self.owner, call.params, self.param_specs, kept=kept, concrete=True)
+        stated = shards.stated_specs(self.owner, call.params, self.param_specs)
+        places = []
+        for path, x, spec, given in zip(call.paths, arrays, specs, stated, strict=True):
+            shape = exchange.whole_shape(x.shape, spec) if axis.bound else x.shape
+            is_known = given is not None or is_placed(x)
+            places.append(Place(path, jax.ShapeDtypeStruct(shape, x.dtype), spec, is_known))
+        if not axis.bound:
+            frozen = call.frozen
+            places += map(place_of, frozen.paths, frozen.arrays, frozen.specs)
+        self._check_weights_are_seen(exchange, axis, places)
+        return places
+
+    def _check_weights_are_seen(self, exchange: Exchange, axis: Axis, places: list[Place]) -> None:
+        is_hidden = axis.bound or set(axis.names) & set(jax.sharding.get_abstract_mesh().auto_axes)
+        is_sharded = any(exchange.sharded_over(place.spec) for place in places)
+        is_whole = self.param_specs is None and not is_sharded
+        if self.has_weights and axis.size > 1 and is_hidden and is_whole:
+            raise ValueError(
+                f"{self.owner}: `weights` is the codec for sharded parameters, but here their types "
+                "cannot show how they are sharded. Pass their PartitionSpecs as param_specs."
+            )
+
+    def task(
+        self,
+        axis: Axis,
+        places: Sequence[Place],
+        weights: Sequence[jax.Array],
+        trace: Callable[[list[Any]], tuple[Program, list[Any]]],
+    ) -> tuple[Task, list[Any]]:
+        """Returns the task of the gradient that `trace(weights' types)` traces, and its closure."""
+        exchange, numbers = self.exchange(axis, 1), range(len(weights))
+        sharded = {i for i in numbers if axis.size > 1 and exchange.sharded_over(places[i].spec)}
+        layered = sharded
+        if self.per_layer:
+            layered = {i for i in numbers if self.per_layer(places[i].path)}
+
+        def attempt(gathered: set[int]) -> tuple[Task, list[Any]]:
+            types = [_whole(x, axis) if i in gathered else x for i, x in enumerate(weights)]
+            program, closure = trace(types)
+            chosen = frozenset(layered), frozenset(gathered), self.has_weights
+            return Task(program, axis, tuple(enumerate(places)), *chosen), closure
+
+        try:
+            return attempt(sharded - layered)
+        except Exception as error:  # JAX's error for a sharding that it cannot infer is private.
+            if not (sharded & layered and jax.sharding.get_abstract_mesh().explicit_axes):
+                raise
+            found = attempt(sharded)
+            warnings.warn(
+                f"{self.owner}: all layers are gathered at once, which takes more memory, because "
+                f"JAX cannot run the model on sharded parameters: {str(error).splitlines()[0]}. "
+                "Give that operation an out_sharding, or use Auto mesh axes.",
+                stacklevel=1,
+            )
+            return found
+
+    def run(
+        self,
+        task: Task,
+        weights: Sequence[jax.Array],
+        pieces: Pieces,
+        others: Sequence[Any],
+        rows: Rows | None = None,
+    ) -> Any:
+        """Returns `flows.on_whole_batch`. With `rows`, the statistics follow the gradient."""
+        arrays = list(weights), pieces, list(others)
+        run = _compiled if tracing.is_eager(arrays) else _run
+        return run(self, task, self.group_size(task.axis), rows, arrays)
+
+
+def _run(options: Options, task: Task, group_size: int, rows: Rows | None, arrays: Any) -> Any:
+    exchange = options.exchange(task.axis, group_size)
+    weights, pieces, others = arrays
+    meter = None if rows is None else Meter(exchange, rows)
+    return flows.on_whole_batch(exchange, task, weights, pieces, others, meter)
+
+
+_compiled = jax.jit(_run, static_argnums=range(4))
+
+
+def place_of(path: str, x: jax.Array, stated: P | None = None) -> Place:
+    """Returns the place of an array, by the spec that is stated for it, or by what it shows."""
+    spec = shards.placement(x) if stated is None else stated
+    spec = shards.without(spec, jax.sharding.get_abstract_mesh().manual_axes, x.ndim)
+    is_known = stated is not None or is_placed(x)
+    return Place(path, jax.ShapeDtypeStruct(x.shape, x.dtype), spec, is_known)
+
+
+def _whole(x: jax.Array, axis: Axis) -> jax.ShapeDtypeStruct:
+    """Returns the type of a weight once it is gathered."""
+    kind = jax.typeof(x)
+    spec = shards.without(kind.sharding.spec, axis.names)
+    sharding = NamedSharding(jax.sharding.get_abstract_mesh(), spec)
+    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding, weak_type=kind.weak_type)
+
+
+def _settings(owner: str, role: str, codec: CodecOrRule, min_size: int) -> Settings:
+    """Returns the settings for the argument named `role`, which is "codec" or "weights".
+
+    They refuse codecs that need error feedback, and round gradients without bias.
+    """
+    settings = Settings.checked(owner, codec, False, min_size, 0)
+
+    def allowed(chosen: BaseCodec, what: str) -> BaseCodec:
+        unbiased = chosen.unbiased()
+        if unbiased is None:
+            raise ValueError(
+                f"{owner}: {what} is {chosen!r}, which is too coarse without error feedback. Use "
+                "Cast, or Quantize from 3 bits up. For coarser ones, use gradopt_jax.all_reduce."
+            )
+        # Parameters are rounded as the user chose: the nearest level errs least.
+        return unbiased if role == "codec" else chosen
+
+    if isinstance(codec, BaseCodec):
+        allowed(codec, role)
+
+    def rule(path: str, like: jax.ShapeDtypeStruct) -> BaseCodec:
+        return allowed(settings.rule(path, like), f'{role} for "{path}"')
+
+    return dataclasses.replace(settings, rule=rule)

@@ -1,0 +1,168 @@
+"""Traces JAX's own gradient on the whole batch, apart from the values that it closes over."""
+
+import contextlib
+import dataclasses
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import jax
+from jax.sharding import PartitionSpec as P
+
+from gradopt_jax.backend import jaxprs
+from gradopt_jax.backend.tracing import is_placed
+from gradopt_jax.checks.shapes import path_name
+from gradopt_jax.gradients.call import Call
+from gradopt_jax.mesh import layout, shards
+from gradopt_jax.mesh.axes import Axis
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """A traced gradient. Its inputs are the weights, its other arguments and then its closure.
+
+    Attributes:
+        structure: That of its result, which is a pytree that starts with the loss, and a list of
+            gradients.
+        weights: How many of its inputs are weights.
+        differentiated: The number of the input that each gradient is of.
+        names: What a message calls each input that is no weight.
+        specs: How each of those is placed, as far as that is known.
+        fixed: Which inputs are constants of the step.
+    """
+
+    jaxpr: Any
+    structure: Any
+    weights: int
+    differentiated: tuple[int, ...]
+    names: tuple[str, ...]
+    specs: tuple[P, ...]
+    fixed: frozenset[int]
+
+    @functools.cached_property
+    def _key(self) -> Hashable:
+        fields = self.structure, self.weights, self.differentiated, self.specs, self.fixed
+        return jaxprs.fingerprint(self.jaxpr), *fields
+
+    # A call without `jit` traces the loss anew, and finds its compiled step by these two.
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self._key == other._key
+
+
+def trace(
+    fn: Callable[[list[Any], Any], Any],
+    weights: Sequence[Any],
+    others: Any,
+    differentiated: Sequence[int],
+    names: dict[int, str],
+) -> tuple[Program, list[Any]]:
+    """Returns the program of `fn(weights, others)`, and the arrays that it closes over.
+
+    The arguments may be types. `names` has what to call some arrays, by their `id`.
+    """
+    traced, shapes = jax.make_jaxpr(fn, return_shape=True)(list(weights), others)
+    closure = list(traced.consts)
+    data = [*jax.tree.leaves(others), *closure]
+    # Without `jit`, all arrays are concrete, and that says nothing about them.
+    is_jitted = any(isinstance(x, jax.core.Tracer) for x in closure)
+    first = len(weights) + len(data) - len(closure)
+    fixed = [first + i for i, x in enumerate(closure) if not isinstance(x, jax.core.Tracer)]
+    program = Program(
+        jaxprs.opened(traced),
+        jax.tree.structure(shapes),
+        len(weights),
+        tuple(differentiated),
+        tuple(names.get(id(x), f"an array of shape {x.shape}") for x in data),
+        tuple(x.sharding.spec if is_placed(x) else P() for x in data),
+        frozenset(fixed if is_jitted or jax.tree.leaves(others) else ()),
+    )
+    return program, closure
+
+
+def names_of(call: Call) -> dict[int, str]:
+    """Returns what a message calls each array among a call's arguments, by its `id`."""
+    return {id(x): name_of(argument, path) for argument, path, x in call.leaves()}
+
+
+def name_of(argument: int | str, path: tuple[Any, ...]) -> str:
+    whole = f"argument {argument}"
+    return f'"{path_name(path)}" in {whole}' if path else whole
+
+
+def is_eager(tree: Any) -> bool:
+    """Returns whether no array is traced, so that the work on them has to be compiled by itself."""
+    return not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(tree))
+
+
+def gradient(
+    call: Call,
+    axis: Axis,
+    weights: Sequence[Any],
+    changing: Any = (),
+    changed: Callable[[Any, Call], Call] = lambda _, call: call,
+    names: dict[int, str] | None = None,
+) -> tuple[Program, list[Any]]:
+    """Returns the `trace` of a call's gradient.
+
+    Args:
+        call: The loss and its arguments.
+        axis: The replica axis.
+        weights: The parameters and then the frozen weights, or their types.
+        changing: What the program is to take as further inputs, such as a micro-batch.
+        changed: `changed(changing, call)` puts that into the call.
+        names: As for `trace`. By default they are the `names_of` the call.
+    """
+    count = len(call.arrays)
+
+    def attempt(value: Callable[[Call, Sequence[jax.Array]], Any]) -> Any:
+        def run(weights: list[jax.Array], changing: Any) -> Any:
+            own = changed(changing, call).with_frozen(weights[count:])
+            return own.gradient_of(functools.partial(value, own))(weights[:count])
+
+        return trace(run, weights, changing, range(count), names or names_of(call))
+
+    def on_split_batch(call: Call, arrays: Sequence[jax.Array]) -> Any:
+        return _with_split_batch(call, axis).value(arrays)
+
+    # If no type splits a batch that came from the host, each replica would compute all of it.
+    if _lacks_split_batch(call, axis):
+        # JAX refuses some programs once their batch is typed. They are then traced as they came.
+        with contextlib.suppress(Exception):
+            return as_only_replica(attempt, on_split_batch, axis)
+    return as_only_replica(attempt, Call.value, axis)
+
+
+def as_only_replica(attempt: Callable[..., Any], fn: Callable[..., Any], axis: Axis | None) -> Any:
+    """Returns `attempt(fn)`. If `fn` names the replica axis, it runs as that axis's only replica."""
+
+    def alone(fn: Callable[..., Any], name: Hashable) -> Callable[..., Any]:
+        def mapped(*args: Any) -> Any:
+            results = jax.vmap(lambda: fn(*args), axis_name=name, axis_size=1)()
+            return layout.drop_replica_axis(results)
+
+        return mapped
+
+    with contextlib.suppress(NameError):
+        return attempt(fn)
+    return attempt(functools.reduce(alone, axis.names if axis else (), fn))
+
+
+def _lacks_split_batch(call: Call, axis: Axis) -> bool:
+    if not set(axis.names) <= set(jax.sharding.get_abstract_mesh().explicit_axes):
+        return False
+    arrays = [x for x in jax.tree.leaves(list(call.others.values())) if isinstance(x, jax.Array)]
+    typed = shards.names_in(shards.spec_of_type(jax.typeof(x)) for x in arrays)
+    return call.batch_position is not None and set(typed).isdisjoint(axis.names)
+
+
+def _with_split_batch(call: Call, axis: Axis) -> Call:
+    def split(x: Any) -> Any:
+        if not (layout.is_array(x) and x.ndim and x.shape[0] % axis.size == 0):
+            return x
+        return jax.sharding.reshard(x, P(axis.name, *shards.spec_of_type(jax.typeof(x))[1:]))
+
+    at = call.batch_position
+    return call if at is None else call.replacing({at: jax.tree.map(split, call.args[at])})
