@@ -51,7 +51,9 @@ class Layout:
 
 def normalised(x, gain):
     wide = x.astype(jnp.float32)
-    return (wide * lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + 1e-6) * gain).astype(x.dtype)
+    return (wide * lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + 1e-6) * gain).astype(
+        x.dtype
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +102,9 @@ class Llama:
     def batch(self):
         """Returns the tokens and their targets, and the spec of both."""
         size = 2, self.examples, self.length
-        return tuple(np.random.default_rng(1).integers(self.vocabulary, size=size)), self.on.tokens()
+        return tuple(
+            np.random.default_rng(1).integers(self.vocabulary, size=size)
+        ), self.on.tokens()
 
     def linear(self, x, own, name, split=None):
         return self.on.einsum("bti,io->bto", x, own[name].astype(x.dtype), self.on.tokens(split))
@@ -167,9 +171,13 @@ class Mixture(Llama):
         places = chosen.cumsum(1)[..., None] == 1 + np.arange(room)
         dispatch = on.pin((places & chosen[..., None]).astype(x.dtype), on.tokens(None, None))
         spec = lambda last: on.spec("expert", ("data", "fsdp"), None, last)  # noqa: E731
-        sent = on.pin(on.einsum("btec,bti->ebci", dispatch, x, on.spec(None, BATCH_AXES)), spec(None))
+        sent = on.pin(
+            on.einsum("btec,bti->ebci", dispatch, x, on.spec(None, BATCH_AXES)), spec(None)
+        )
         hidden = jax.nn.silu(on.einsum("ebci,eio->ebco", sent, up, spec("tensor")))
-        back = on.pin(on.einsum("ebci,eio->ebco", hidden, down, spec(None)), on.spec(None, BATCH_AXES))
+        back = on.pin(
+            on.einsum("ebci,eio->ebco", hidden, down, spec(None)), on.spec(None, BATCH_AXES)
+        )
         return on.einsum("btec,ebci->bti", dispatch, back, on.tokens(None))
 
     def _in_shard_map(self, x, choice, up, down):
@@ -189,7 +197,9 @@ class Mixture(Llama):
             rows, choice = x.reshape(-1, self.width), choice.ravel()
             # Each owner of experts has the same room for this device's tokens.
             owner, room = choice // local, min(len(rows), 2 * len(rows) // count)
-            rank = (jax.nn.one_hot(owner, count, dtype=int).cumsum(0) - 1)[np.arange(len(rows)), owner]
+            rank = (jax.nn.one_hot(owner, count, dtype=int).cumsum(0) - 1)[
+                np.arange(len(rows)), owner
+            ]
             slot = jnp.where(rank < room, owner * room + rank, count * room)
             sent = jnp.zeros((count * room, self.width), x.dtype).at[slot].add(rows, mode="drop")
             which = jnp.zeros(count * room, int).at[slot].add(choice % local, mode="drop")
@@ -281,5 +291,7 @@ class ConvNet(Llama):
             groups, numbers = self.width // params[name].shape[1], ("NWC", "WIO", "NWC")
             x = lax.conv_general_dilated(x, params[name], [1], "SAME", None, None, numbers, groups)
             x = jnp.tanh((x - x.mean((0, 1))) * lax.rsqrt(x.var((0, 1)) + 1e-3))
-        head = self.on.einsum("bti,io->bto", x, params["head"], P(*spec[:2], *self.on.spec("tensor")))
+        head = self.on.einsum(
+            "bti,io->bto", x, params["head"], P(*spec[:2], *self.on.spec("tensor"))
+        )
         return jnp.sin(head).mean()

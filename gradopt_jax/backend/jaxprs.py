@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax.extend import core, source_info_util
+from jax.sharding import AbstractMesh
 
 Traced = Any
 """A jaxpr, with or without its constants."""
@@ -17,6 +18,7 @@ Rule = Callable[[Equation, list[Any]], Sequence[Any]]
 CHECKPOINTS = "checkpoint", "remat2"
 CALLS = "jit", "closed_call"
 CUSTOM_DERIVATIVES = "custom_jvp_call", "custom_vjp_call"
+_NO_MESH = AbstractMesh((), ())
 
 
 def opened(traced: Traced) -> Any:
@@ -66,7 +68,14 @@ def _evaluate(
 
 
 @contextlib.contextmanager
-def at(eqn: Equation) -> Iterator[None]:
+def on_mesh(mesh: AbstractMesh) -> Iterator[None]:
+    """Sets the abstract mesh. JAX lets one of another size in only by way of an empty one."""
+    with jax.sharding.use_abstract_mesh(_NO_MESH), jax.sharding.use_abstract_mesh(mesh):
+        yield
+
+
+@contextlib.contextmanager
+def at(eqn: Equation, keeps_mesh: bool = False) -> Iterator[None]:
     """Makes what is traced inside stand for `eqn`, with its source line, its names and its mesh."""
     names = source_info_util.current_name_stack() + eqn.source_info.name_stack
     source = source_info_util.user_context(eqn.source_info.traceback, name_stack=names)
@@ -74,7 +83,7 @@ def at(eqn: Equation) -> Iterator[None]:
     with source, eqn.ctx.manager:
         # JAX may reuse a function that it traced before any mesh was set.
         own = jax.sharding.get_abstract_mesh()
-        with jax.sharding.use_abstract_mesh(outer if own.empty else own):
+        with on_mesh(outer) if keeps_mesh or own.empty else contextlib.nullcontext():
             yield
 
 
@@ -86,8 +95,7 @@ def apply(eqn: Equation, inputs: Sequence[Any], **changes: Any) -> Sequence[Any]
 
 def bind(eqn: Equation, inputs: Sequence[Any], **changes: Any) -> Sequence[Any]:
     """Runs one equation on the current mesh, with some of its parameters changed."""
-    mesh = jax.sharding.get_abstract_mesh()
-    with at(eqn), jax.sharding.use_abstract_mesh(mesh):
+    with at(eqn, keeps_mesh=True):
         return apply(eqn, inputs, **changes)
 
 

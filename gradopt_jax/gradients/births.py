@@ -71,7 +71,9 @@ def of_sum(
     return Parts(stack if start.stack is None else start.stack + stack, start.rest, axis.names)
 
 
-def grouped_convolution(step: Step, images: jax.Array, kernel: jax.Array, names: Names) -> jax.Array:
+def grouped_convolution(
+    step: Step, images: jax.Array, kernel: jax.Array, names: Names
+) -> jax.Array:
     """Runs a grouped convolution with each replica on its own examples, which XLA would not."""
     numbers = step.eqn.params["dimension_numbers"]
     given, found = (P(*[None] * x[0], names) for x in (numbers.lhs_spec, numbers.out_spec))

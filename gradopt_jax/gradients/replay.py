@@ -110,7 +110,9 @@ class Replay:
         if self._traffic and step in self._replaced:
             return [self._coded(self._traffic, step, inputs[0])]
         if step not in self._plan.steps and step in self._plan.grouped:
-            return [births.grouped_convolution(step, inputs[0], inputs[1], self._plan.grouped[step])]
+            return [
+                births.grouped_convolution(step, inputs[0], inputs[1], self._plan.grouped[step])
+            ]
         if step not in self._plan.steps:
             return list(map(parts.retyped, jaxprs.apply(step.eqn, inputs), step.outputs))
         if step.name == "transpose" and (folded := self._in_product(step)):
