@@ -5,6 +5,7 @@ import tables
 TABLES = {
     "steps": "whole_steps",
     "fsdp": "sharded_steps",
+    "layouts": "layouts",
     "updates": "updates",
     "rare-sync": "rare_sync",
     "memory": "memory",

@@ -73,7 +73,8 @@ def target() -> str | None:
     return os.environ.get(TARGET)
 
 
-def devices() -> list[Any]:
+def devices(hosts: int = 1) -> list[Any]:
+    """Four devices, or for H100s, four on each of several hosts."""
     from jax._src import xla_bridge
     from jax.experimental import topologies
 
@@ -86,8 +87,9 @@ def devices() -> list[Any]:
         'platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3" '
         f"dnn_version_info {{ major: 9 minor: 10 }} gpu_device_info {{ {fields} }}"
     )
+    topology = f"{hosts}x1x4"
     return topologies.get_topology_desc(
-        platform="cuda", target_config=card, topology="1x1x4"
+        platform="cuda", target_config=card, topology=topology
     ).devices
 
 

@@ -4,10 +4,12 @@ All of it runs where the replica axes are bound. `unbound` brings it under plain
 """
 
 import collections
+import contextlib
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
@@ -30,7 +32,7 @@ from gradopt_jax.mesh import axes, hosts, layout, shards
 from gradopt_jax.mesh.axes import AxisName, Names
 from gradopt_jax.sync import halves, reduce
 from gradopt_jax.sync.settings import Settings
-from gradopt_jax.sync.wire import Sent, Wire
+from gradopt_jax.sync.wire import NO_CODEC, Sent, Wire
 
 Arrays = Sequence[jax.Array]
 
@@ -225,7 +227,8 @@ class Exchange:
             if is_real and own[i].size and self.is_lossy(settings, place):
                 own[i], notes[i] = masks.hidden(own[i])
         inputs = _inputs(settings, places, own, wire.axis.size)
-        stacks, notes = halves.gather(wire, settings, inputs, notes)
+        with self._named(settings, places):
+            stacks, notes = halves.gather(wire, settings, inputs, notes)
         for i, note in notes.items():
             stacks[i] = jax.vmap(masks.restored)(stacks[i], note)
         return stacks
@@ -262,7 +265,13 @@ class Exchange:
             units = inputs.units._replace(mean=False)
             inputs = inputs._replace(units=units, scalars=Scalars(weight / n))
         terms = jax.vmap(lambda x: _inputs(settings, places, x, n).terms)(stacks)
-        return halves.scatter(wire, settings, inputs, terms)
+        with self._named(settings, places):
+            return halves.scatter(wire, settings, inputs, terms)
+
+    def _named(self, settings: Settings, places: list[Place]) -> AbstractContextManager[Any]:
+        """Tells `audit` if shards travel exactly. On the wire they look like any payload."""
+        is_lossy = any(self.is_lossy(settings, place) for place in places)
+        return contextlib.nullcontext() if is_lossy else jax.named_scope(NO_CODEC)
 
     def _by_layout(
         self, fn: Callable[..., Arrays], places: Sequence[Place], arrays: Arrays, *shared: Any

@@ -1,5 +1,6 @@
 """The order of a synced gradient's work: gather the parameters, differentiate, and reduce."""
 
+import contextlib
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -18,7 +19,7 @@ from gradopt_jax.gradients.tracing import Program
 from gradopt_jax.mesh import shards
 from gradopt_jax.mesh.axes import Axis
 from gradopt_jax.sync.settings import relative
-from gradopt_jax.sync.wire import Wire
+from gradopt_jax.sync.wire import GUESSED, Wire
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,7 +75,9 @@ def on_whole_batch(
     # Buckets are filled from the last leaf on, so those that are finished first go last here.
     finished: dict[Any, int] = {step: i for i, step in enumerate(rewrite.plan.program.steps)}
     order = sorted(found, key=lambda i: -finished.get(rewrite.gradients[i].producer, 0))
-    totals, sent = _totals(exchange, places, {i: found[i] for i in order}, value[0], likes)
+    is_guessed = any(cut.is_guess for cuts in rewrite.plan.births.values() for cut in cuts)
+    with jax.named_scope(GUESSED) if is_guessed else contextlib.nullcontext():
+        totals, sent = _totals(exchange, places, {i: found[i] for i in order}, value[0], likes)
     grads = [totals[i] for i in found]
     if meter is None:
         return value, grads

@@ -20,7 +20,7 @@ from gradopt_jax.gradients.exchange import Arrays, Exchange, Place
 from gradopt_jax.gradients.parts import Parts
 from gradopt_jax.mesh import axes, layout, shards
 from gradopt_jax.mesh.axes import Names
-from gradopt_jax.sync.wire import Wire
+from gradopt_jax.sync.wire import PARTITIONED, Wire
 
 _COUNTER = jax.ShapeDtypeStruct((2,), jnp.uint32)
 
@@ -152,7 +152,8 @@ def _total_by_partitioner(
         given = stacks, likes, salt, _COUNTER, identity
         return partitioner.sum_of_stacks(on_device, exchange.names, *given)
 
-    return shards.untyped(summed, ([place.spec for place in places], P()))(stacks, likes, salt)
+    with jax.named_scope(PARTITIONED):
+        return shards.untyped(summed, ([place.spec for place in places], P()))(stacks, likes, salt)
 
 
 def _exact_total(exchange: Exchange, place: Place, stack: jax.Array) -> jax.Array:

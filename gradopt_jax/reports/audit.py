@@ -2,9 +2,8 @@
 
 import dataclasses
 import html
-import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
@@ -12,10 +11,12 @@ import jax
 from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.codecs import floats
 from gradopt_jax.mesh import layout
-from gradopt_jax.reports.collectives import Collective, collectives
+from gradopt_jax.reports.collectives import Collective, collectives, replica_axes
 from gradopt_jax.stats import display
 
 _ROWS = 10
+# Once a step is synced, less than this share of its bytes on the replica axes is not worth a word.
+_NEGLIGIBLE = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +47,22 @@ class Audit:
         """What a host sends to other hosts on every call, for all its devices together."""
         return sum(each.host_bytes_sent for each in self.collectives if not each.conditional)
 
+    @property
+    def replica_axes(self) -> tuple[Hashable, ...]:
+        """The mesh axes along which the library syncs in this step."""
+        return replica_axes(self.collectives)
+
+    @property
+    def replica_bytes_sent(self) -> int:
+        """The part of `bytes_sent` in collectives that run along any of the `replica_axes`."""
+        return sum(x.bytes_sent for x in self._on_replica_axes() if not x.conditional)
+
+    def _on_replica_axes(self) -> list[Collective]:
+        names = set(self.replica_axes)
+        return [x for x in self.collectives if x.is_synced or not names.isdisjoint(x.axes)]
+
     def summary(self) -> str:
-        """Returns what goes uncompressed and why, the totals and the largest collectives."""
+        """Returns what is left to gain and how, the totals and the largest collectives."""
         parts = *self._findings(), display.text("Audit", self._totals())
         return "\n\n".join(parts + (display.text_table(self._cells()),) * bool(self.collectives))
 
@@ -60,16 +75,49 @@ class Audit:
         for each in self._largest_first():
             if each.cause:
                 found.setdefault(each.cause, []).append(each)
-        return [
-            f"Uncompressed: {display.human_bytes(sum(x.bytes_sent for x in alike))} in "
-            f"{len(alike)} collective(s), most in the {alike[0].kind} from "
-            f"{alike[0].source or 'an unknown line'}.\n  {cause}"
-            for cause, alike in found.items()
+        least = _NEGLIGIBLE * sum(x.bytes_sent for x in self._on_replica_axes())
+        findings = []
+        for cause, alike in found.items():
+            if _total(alike) >= least:
+                findings.append(
+                    f"Uncompressed: {display.human_bytes(_total(alike))} in {len(alike)} "
+                    f"collective(s), most in the {alike[0].kind} from "
+                    f"{alike[0].source or 'an unknown line'}.\n  {cause}"
+                )
+        is_synced = any(x.is_synced for x in self.collectives)
+        return findings or [self._verdict()] * is_synced
+
+    def _verdict(self) -> str:
+        """Returns what to say of a step whose gradients all go through their codec."""
+        near = self._on_replica_axes()
+        synced, own = [x for x in near if x.is_synced], [x for x in near if not x.is_synced]
+        others = [x for x in self.collectives if x not in near]
+        along = ", ".join(map(str, self.replica_axes)) or "the replica axis"
+        lines = [
+            f"Nothing is left to compress along {along}. The sync sends "
+            f"{display.human_bytes(_total(synced))} there."
         ]
+        if _total(own) > _NEGLIGIBLE * _total(near):
+            amount = display.human_bytes(_total(own))
+            lines.append(f"The model also sends {amount} of its own activations there.")
+        if others:
+            names = ", ".join(dict.fromkeys(str(axis) for x in others for axis in x.axes))
+            amount = display.human_bytes(_total(others))
+            lines.append(f"Another {amount} goes only along {names}, which axis_name leaves out.")
+        return "\n  ".join(lines)
 
     def _totals(self) -> dict[str, float]:
-        names = "bytes_sent", "host_bytes_sent", "conditional_bytes_sent", "peak_bytes"
-        return {"collectives": len(self.collectives)} | {n: getattr(self, n) for n in names}
+        names = (
+            "bytes_sent",
+            "replica_bytes_sent",
+            "host_bytes_sent",
+            "conditional_bytes_sent",
+            "peak_bytes",
+        )
+        totals = {"collectives": len(self.collectives)} | {n: getattr(self, n) for n in names}
+        if self.replica_bytes_sent in (0, self.bytes_sent):
+            del totals["replica_bytes_sent"]
+        return totals
 
     def _largest_first(self) -> list[Collective]:
         return sorted(self.collectives, key=lambda x: (-x.host_bytes_sent, -x.bytes_sent))
@@ -86,6 +134,10 @@ class Audit:
             for x in self._largest_first()[:_ROWS]
         ]
         return [["largest", "axes", "a device sends", "leaves the host", "source"], *rows]
+
+
+def _total(found: list[Collective]) -> int:
+    return sum(x.bytes_sent for x in found)
 
 
 def audit(jitted_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Audit:
@@ -123,8 +175,8 @@ def audit_compiled(compiled: jax.stages.Compiled) -> Audit:
     shardings = jax.tree.leaves_with_path((compiled.input_shardings, compiled.output_shardings))
     meshes = (x.mesh for _, x in shardings if isinstance(x, jax.NamedSharding))
     mesh = max(meshes, key=lambda x: x.size, default=None)
-    sizes = [math.prod(x.shape) for x in jax.tree.leaves(compiled.args_info) if floats.is_float(x)]
-    found = collectives(compiled.as_text() or "", mesh, sizes)
+    shapes = [x.shape for x in jax.tree.leaves(compiled.args_info) if floats.is_float(x)]
+    found = collectives(compiled.as_text() or "", mesh, shapes)
     whole = [path for path, x in shardings if layout.is_per_replica(path) and x.is_fully_replicated]
     if whole and any(x.kind == "all-gather" and x.cause for x in found):
         warnings.warn(

@@ -41,7 +41,9 @@ class Collective:
         axes: The mesh axes along which those devices differ.
         host_bytes_sent: What the busiest host sends to other hosts, over all the times it runs.
         source: The line of your code that it came from, as "file:line", if the program says.
-        cause: If it sends something of a gradient's size uncompressed, the likely reason.
+        is_synced: The library runs it, and not XLA or the model.
+        cause: If it sends something of a gradient's size uncompressed, the likely reason. In a step
+            that the library syncs, only collectives along the replica axes have one.
     """
 
     kind: str
@@ -52,6 +54,7 @@ class Collective:
     axes: tuple[Hashable, ...]
     host_bytes_sent: int
     source: str
+    is_synced: bool
     cause: str | None
 
     @property
@@ -65,7 +68,9 @@ class Collective:
         return self.host_bytes_sent > 0
 
 
-def collectives(text: str, mesh: Any = None, sizes: Sequence[int] = ()) -> tuple[Collective, ...]:
+def collectives(
+    text: str, mesh: Any = None, shapes: Sequence[causes.Shape] = ()
+) -> tuple[Collective, ...]:
     """Returns the collectives between two or more devices, in the program's order.
 
     It leaves out the averaging of `diloco`'s first step, which runs only if the copies start apart.
@@ -73,12 +78,15 @@ def collectives(text: str, mesh: Any = None, sizes: Sequence[int] = ()) -> tuple
     Args:
         text: The compiled program, as HLO text.
         mesh: The program's mesh, if it is known.
-        sizes: How many values each of its floating-point arguments has.
+        shapes: Those of its floating-point arguments.
     """
     program = hlo.Program(text)
     counts = re.findall(r"\b(?:num_partitions|replica_count)=(\d+)", text.partition("\n")[0])
     devices, found = math.prod(map(int, counts)), []
-    for name, kind, each, times, conditional in _walk(program, program.entry, 1, False, set()):
+    walked = list(_walk(program, program.entry, 1, False, set()))
+    is_synced = any(causes.is_synced(x[2]) for x in walked)
+    step = causes.Step(shapes, devices, is_synced, is_guessed=wire.GUESSED in text)
+    for name, kind, each, times, conditional in walked:
         groups = [x for x in replica_groups.of(each, devices) if len(set(x)) > 1]
         if not groups:
             continue
@@ -94,11 +102,20 @@ def collectives(text: str, mesh: Any = None, sizes: Sequence[int] = ()) -> tuple
         frames = [x for x in program.frames(each) if not x[0].startswith(_PACKAGE)]
         own = [x for x in frames if "-packages" not in x[0]] or frames
         source, replicas = ":".join(own[0]) if own else "", len(groups[0])
-        cause = causes.of(kind, each, operands, replicas, sizes)
-        found.append(
-            Collective(kind, replicas, size, times, conditional, axes, leaving, source, cause)
-        )
+        about = source, causes.is_synced(each), causes.of(kind, each, operands, replicas, step)
+        found.append(Collective(kind, replicas, size, times, conditional, axes, leaving, *about))
+    # What goes only along other axes is the model's own traffic.
+    synced = replica_axes(found)
+    for i, x in enumerate(found):
+        if synced and set(x.axes).isdisjoint(synced):
+            found[i] = dataclasses.replace(x, cause=None)
     return tuple(found)
+
+
+def replica_axes(found: Sequence[Collective]) -> tuple[Hashable, ...]:
+    """Returns the mesh axes along which the library sends."""
+    widest_first = sorted((x.axes for x in found if x.is_synced), key=len, reverse=True)
+    return tuple(dict.fromkeys(axis for axes in widest_first for axis in axes))
 
 
 def _walk(

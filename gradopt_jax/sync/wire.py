@@ -20,6 +20,12 @@ from gradopt_jax.sync import traffic
 BUFFER_BYTES = 32 * 2**20
 SCOPE, WITHIN_GROUP = "gradopt_jax_wire", "gradopt_jax_group"
 """The names by which `audit` knows these collectives, and those on a group's fast link."""
+PARTITIONED = f"{SCOPE}_partitioned"
+"""The one name that XLA gives all the collectives of a sync that is traced while it compiles."""
+NO_CODEC = "gradopt_jax_no_codec"
+"""The name around the collectives of sharded leaves that travel exactly."""
+GUESSED = "gradopt_jax_guessed"
+"""The name around the sync of gradients whose sums over the batch were split by a guess."""
 ONCE = "gradopt_jax_once"
 """The name of a conditional that at most a run's first step needs, which `audit` leaves out."""
 Sent = tuple[str, Any, int]

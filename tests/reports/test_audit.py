@@ -181,7 +181,8 @@ def test_a_compressed_step_of_any_framework_has_no_finding(jit):
         x = jax.device_put(X, P("data"))
         report = gx.audit(jit()(step), jnp.asarray(W), x)
         assert report.bytes_sent == gx.audit(step, W, x).bytes_sent > 0
-    assert report.summary().startswith("Audit") and "test_audit.py" in report.summary()
+    assert report.summary().startswith("Nothing is left to compress along data.")
+    assert "Uncompressed" not in report.summary() and "test_audit.py" in report.summary()
 
 
 def test_a_residual_that_is_placed_as_replicated_is_named():
@@ -193,7 +194,7 @@ def test_a_residual_that_is_placed_as_replicated_is_named():
 
 
 def test_a_batch_that_is_split_along_a_later_axis_is_named():
-    with jax.set_mesh(mesh_of(4, AxisType.Auto)):
+    with jax.set_mesh(mesh_of(4, AxisType.Auto)), pytest.warns(UserWarning, match="argument 1"):
         report = gx.audit(SYNCED, W, jax.device_put(np.stack([X] * 32), P(None, "data")))
     assert "with_sharding_constraint" in report.summary().splitlines()[1]
 
