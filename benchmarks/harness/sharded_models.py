@@ -297,13 +297,13 @@ class ConvNet(Llama):
         return jnp.sin(head).mean()
 
 
-def bytes_along(report, mesh, names):
-    """Returns the bytes of an audited step on the mesh axes `names`, and those on the others.
+def bytes_along(collectives, mesh, names):
+    """Returns the bytes of audited collectives on the mesh axes `names`, and those on the others.
 
     A collective along both kinds counts as two stages, the larger of which takes the other axes.
     """
     near = far = 0.0
-    for x in report.collectives:
+    for x in collectives:
         own = math.prod(mesh.shape[name] for name in x.axes if name in names)
         others = math.prod(mesh.shape[name] for name in x.axes if name not in names)
         share = own * (others - 1) / (own * others - 1)

@@ -4,6 +4,7 @@ import argparse
 import sys
 import time
 import warnings
+from typing import NamedTuple
 
 from harness import compilers
 
@@ -41,8 +42,20 @@ def rows() -> dict[str, tuple]:
     }
 
 
-def measured(model, grad_fn, names) -> tuple[float, ...]:
-    """Returns a step's MB on the replica axes, on the others and at its peak, and its seconds."""
+class Cost(NamedTuple):
+    """A step's MB on the replica axes, on the others and at its peak, and its seconds to compile.
+
+    `summed` is the part of `replica` that XLA adds up uncompressed.
+    """
+
+    replica: float
+    other: float
+    peak: float
+    summed: float
+    seconds: float
+
+
+def measured(model, grad_fn, names) -> Cost:
     import jax
     import optax
     from harness import scanned, sharded_models
@@ -65,31 +78,41 @@ def measured(model, grad_fn, names) -> tuple[float, ...]:
         step = jax.jit(scanned.Method(specs, grad_fn, tx).step, donate_argnums=(0, 1))
         start = time.process_time()
         report = audit_compiled(step.lower(*arguments).compile())
-    sizes = *sharded_models.bytes_along(report, mesh, names), report.peak_bytes
-    return *(x / 1e6 for x in sizes), time.process_time() - start
+    sums = [x for x in report.collectives if x.kind in ("all-reduce", "reduce-scatter")]
+    summed, _ = sharded_models.bytes_along(sums, mesh, names)
+    sizes = *sharded_models.bytes_along(report.collectives, mesh, names), report.peak_bytes, summed
+    return Cost(*(x / 1e6 for x in sizes), time.process_time() - start)
+
+
+def row(name: str, dtype) -> tuple[int, Cost, Cost]:
+    """Returns the model's number of parameters, the cost of JAX's step, and that of ours."""
+    import jax
+    from harness.sharded_models import Layout
+
+    import gradopt_jax as gx
+
+    kind, sizes, mesh, axis, settings = rows()[name]
+    model, names = kind(Layout(mesh), **SIZES, **sizes, dtype=dtype), jax.tree.leaves(axis)
+    if "weights" in settings or "param_specs" in settings:
+        settings = settings | {"param_specs": model.specs()}
+    ours = gx.synced_value_and_grad(model.loss, axis, gx.Quantize(4), **settings)
+    # A leaf that went uncompressed would be named in a warning.
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        costs = [measured(model, f, names) for f in (jax.value_and_grad(model.loss), ours)]
+    return sum(x.size for x in jax.tree.leaves(model.shapes())), *costs
 
 
 def table(chosen: list[str]) -> None:
     import jax
     import jax.numpy as jnp
-    from harness.sharded_models import Layout
 
-    import gradopt_jax as gx
-
-    # A leaf that went uncompressed would be named in a warning.
-    warnings.simplefilter("error", UserWarning)
-    heads = "replica MB", "fewer", "other MB", "peak MB", "CPU s"
+    heads = "fewer", "replica MB", "other MB", "peak MB", "summed MB", "CPU s"
     print(f"{f'H100, JAX {jax.__version__}':<44}" + "".join(f"{x:>16}" for x in heads))
-    for name, (kind, sizes, mesh, axis, settings) in rows().items():
-        for dtype in (jnp.float32, jnp.bfloat16) if name in chosen or not chosen else ():
-            model, names = kind(Layout(mesh), **SIZES, **sizes, dtype=dtype), jax.tree.leaves(axis)
-            if "weights" in settings or "param_specs" in settings:
-                settings = settings | {"param_specs": model.specs()}
-            ours = gx.synced_value_and_grad(model.loss, axis, gx.Quantize(4), **settings)
-            a, b = (measured(model, f, names) for f in (jax.value_and_grad(model.loss), ours))
-            cells = [f"{x:,.0f} → {y:,.0f}" for x, y in zip(a, b, strict=True)]
-            cells.insert(1, f"{a[0] / b[0]:.2f}×")
-            count = sum(x.size for x in jax.tree.leaves(model.shapes()))
+    for name in chosen or rows():
+        for dtype in jnp.float32, jnp.bfloat16:
+            count, plain, ours = row(name, dtype)
+            cells = [f"{plain.replica / ours.replica:.2f}×"]
+            cells += [f"{x:,.0f} → {y:,.0f}" for x, y in zip(plain, ours, strict=True)]
             label = f"{name}, {count / 1e9:.2f}B, {dtype.dtype}"
             print(f"{label:<44}" + "".join(f"{x:>16}" for x in cells), flush=True)
 

@@ -1,6 +1,7 @@
 """Tells which arrays among a call's arguments are its batch, and which all examples share."""
 
 import collections
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -21,8 +22,8 @@ def is_raw_key(x: Any) -> bool:
 def find(call: Call, axis: Axis | None) -> dict[int, jax.Array]:
     """Returns the batch's arrays, by their numbers among the call's leaves.
 
-    The first argument that has arrays is the batch, or among keywords, the first array of the most
-    common length. Other arrays of that length belong to it, unless the loss shows that they do not.
+    The first positional argument that has arrays is the batch. Other arrays of its length belong to
+    it, unless the loss shows that they do not. With keywords alone, the most common length counts.
     """
     by_argument: dict[int | str, dict[int, Any]] = {name: {} for name in call.others}
     for i, (argument, _, x) in enumerate(call.leaves()):
@@ -32,15 +33,12 @@ def find(call: Call, axis: Axis | None) -> dict[int, jax.Array]:
     if not arrays:
         return {}
     first = next(name for name, own in by_argument.items() if own)
-    batch = by_argument[first]
-    if isinstance(first, str):
-        ((length, _),) = collections.Counter(map(len, arrays.values())).most_common(1)
-        # A shared table is likelier to be small than the batch's largest array is.
-        largest = max((i for i in arrays if len(arrays[i]) == length), key=lambda i: arrays[i].size)
-        batch = {largest: arrays[largest]}
-    lengths = set(map(len, batch.values()))
+    batch = by_argument[first] if isinstance(first, int) else {}
+    ((common, _),) = collections.Counter(map(len, arrays.values())).most_common(1)
+    lengths = set(map(len, batch.values())) or {common}
     doubtful = [i for i, x in arrays.items() if i not in batch and len(x) in lengths]
-    shared = _shared(call, axis, arrays, list(batch), doubtful) if doubtful else set()
+    is_clear = not doubtful or not batch and len(doubtful) == 1
+    shared = set() if is_clear else _shared(call, axis, arrays, list(batch), doubtful)
     return batch | {i: arrays[i] for i in doubtful if i not in shared}
 
 
@@ -51,31 +49,31 @@ def _shared(
     program = _forward(call, axis, arrays)
     weights = program.main.inputs[: len(call.arrays)]
     values = dict(zip(sorted(arrays), program.main.inputs[len(weights) :], strict=False))
-    marks, firsts, other_axes = Marks(program, 1), {}, 0
-    for value in program.main.inputs:
-        for at in range(len(value.shape)):
-            bit = marks.follow(value, at)
-            if at == 0 and any(values[i] is value for i in (*batch, *doubtful)):
-                firsts[value] = bit
-            else:
-                other_axes |= bit
+    marks = Marks(program, 1)
+    bits = {x: [marks.follow(x, at) for at in range(len(x.shape))] for x in program.main.inputs}
     marks.spread()
-    examples = sum(firsts[values[i]] for i in batch)
-
+    firsts = {i: bits[values[i]][0] for i in (*batch, *doubtful)}
     # The bits that meet on one axis of a value, or on one axis that is summed over.
-    meetings = {bits for pattern in marks.patterns() for bits in pattern}
+    meetings = {each for pattern in marks.patterns() for each in pattern}
     for step in program.steps:
         meetings.update(marks.summed(step, x) for x in rules.summed_axes(step))
-    lined_up = _union(bits for bits in meetings if bits & examples)
-    taken = _union(bits for bits in meetings if bits & other_axes)
-    taken |= _union(_looked_up(marks, step) for step in program.steps)
+
+    def meeting(axes: int) -> int:
+        return _union(each for each in meetings if each & axes)
+
+    looked_up = _union(_looked_up(marks, step) for step in program.steps)
+    if not batch:
+        unlikely = looked_up | meeting(sum(bit for x in weights for bit in bits[x]))
+        batch = [max(doubtful, key=lambda i: (not firsts[i] & unlikely, arrays[i].size))]
+    examples = sum(firsts[i] for i in batch)
+    taken = looked_up | meeting(sum(map(sum, bits.values())) - sum(firsts.values()))
     # An axis beside the examples' is one of theirs, unless it is also a batch by itself, as in
     # the second tower of a contrastive loss.
     on_activations = list(map(marks.on, program.downstream(weights)))
-    beside = _union(bits for bits in on_activations if bits & examples)
-    alone = _union(bits for bits in on_activations if not bits & examples)
-    shared = (taken | beside & ~alone) & ~lined_up
-    return {i for i in doubtful if firsts[values[i]] & shared}
+    beside = _union(each for each in on_activations if each & examples)
+    alone = _union(each for each in on_activations if not each & examples)
+    shared = (taken | beside & ~alone) & ~meeting(examples)
+    return {i for i in doubtful if firsts[i] & shared}
 
 
 def _forward(call: Call, axis: Axis | None, arrays: dict[int, Any]) -> Graph:
@@ -104,7 +102,7 @@ def _looked_up(marks: Marks, step: Step) -> int:
     return 0
 
 
-def _union(many: Any) -> int:
+def _union(many: Iterable[int]) -> int:
     found = 0
     for bits in many:
         found |= bits

@@ -60,9 +60,12 @@ class BatchAxes(Marks):
         for value, spec in data.items():
             self._pin(value, spec)
         self.inputs: dict[Value, list[int]] = {}
+        has_arguments = any(x.shape and x not in fixed for x in data)
         for value in () if self.pinned else data:
             self.inputs[value] = [self.follow(value, axis) for axis in range(len(value.shape))]
-            self._guess(value, 0)
+            # A constant array of indices, such as a permutation, lies on no mesh axis.
+            if value.is_inexact or value not in fixed or not has_arguments:
+                self._guess(value, 0)
         self.spread()
         for value, bits in self.inputs.items():
             self._skip_time(value, bits)
@@ -79,11 +82,20 @@ class BatchAxes(Marks):
         found = {name for names, own in self._bits.items() if own & bits for name in names}
         return found.intersection(self._names)
 
+    def shared_names(self, step: Step) -> set[Hashable]:
+        """Returns the replica axes over which a product's operands lie side by side, as experts do."""
+        found: set[Hashable] = set()
+        if step.name == "dot_general":
+            shared = step.eqn.params["dimension_numbers"][1]
+            for value, own in zip(step.inputs, shared, strict=True):
+                found.update(*(self.names_on(value, axis, self.pinned) for axis in own))
+        return found
+
     def cuts(self, step: Step, candidates: int) -> list[Cut]:
         """Returns how the `candidates` split what a step sums over. Pins beat guesses."""
         sums = {x: self.summed(step, x) & candidates for x in rules.summed_axes(step)}
         is_pinned = any(bits & self.pinned for bits in sums.values())
-        used, found = set(step.manual), []
+        used, found = {*step.manual, *self.shared_names(step)}, []
         for summed, bits in sums.items():
             bits &= self.pinned if is_pinned else self.guessed
             if not bits:

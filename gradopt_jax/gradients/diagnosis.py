@@ -100,7 +100,7 @@ def kept_apart(owner: str, rewrite: Rewrite, paths: Mapping[int, str]) -> None:
     """Names the gradients that a stack along all replica axes would have to gather."""
     plan, found = rewrite.plan, {}
     for i, x in rewrite.gradients.items():
-        is_large = x.size >= _WORTH_A_WARNING and not plan.has_batch_axis(x)
+        is_large = x.size >= _WORTH_A_WARNING and plan.has_parts(x)
         if is_large and (names := _pinned_over(plan, x) - set(plan.group(x))):
             found[paths[i]] = axes.quoted(min(names, key=str))
     for path, name in list(found.items())[:1]:
@@ -130,10 +130,13 @@ def frozen_weights(owner: str, rewrite: Rewrite) -> None:
     if not suspects:
         return
     apart = {x for x in plan.program.steps if not any(plan.marks.on(y) & batch for y in x.outputs)}
+    from_weights = plan.program.downstream(rewrite.inputs[:first])
+    # A mask that is applied to a sharded weight stays sharded.
+    unmixed = {x for x in apart if from_weights.isdisjoint(x.inputs)}
     found: dict[str, Step] = {}
     for step in plan.program.steps:
         if step.name in rules.PRODUCTS and step not in apart:
-            read = [x for each in (step, *upstream(step.inputs, apart)) for x in each.inputs]
+            read = [x for each in (step, *upstream(step.inputs, unmixed)) for x in each.inputs]
             found = {suspects[x]: step for x in read if x in suspects} | found
     for name, step in list(found.items())[-1:]:
         arrays = _first_and_more(name, len(found), "arrays")

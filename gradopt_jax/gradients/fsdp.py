@@ -162,10 +162,8 @@ class Traffic:
             kept.update(shards.names_in([_placed(step, spec) or P()]))
         elif step.name == "dot_general":
             # Experts stay apart along the axis that they share with tokens which lie likewise.
-            shared = step.eqn.params["dimension_numbers"][1]
-            for own, other in zip(shared[i], shared[1 - i], strict=True):
-                theirs = marks.names_on(step.inputs[1 - i], other, marks.pinned)
-                kept.update(theirs.intersection(shards.names_in([P(spec[own])])))
+            shared = [spec[axis] for axis in step.eqn.params["dimension_numbers"][1][i]]
+            kept.update(marks.shared_names(step).intersection(shards.names_in([P(*shared)])))
         return set(self.exchange.sharded_over(spec)) - kept
 
     def _send_early(self, gradient: Value, place: Place, waits: bool) -> None:

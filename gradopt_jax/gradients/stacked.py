@@ -1,6 +1,5 @@
 """`value_and_grad`: each replica's part of the gradient, before JAX can sum it."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -56,8 +55,6 @@ def value_and_grad(
         (4.0, [1.0, 3.0])
     """
     loss = Loss.checked("value_and_grad", fn, axis_name, argnums, has_aux, holomorphic, allow_int)
-    in_parts = functools.partial(_in_parts, loss.owner)
-    compiled = jax.jit(in_parts, static_argnums=(0, 1, 2))
 
     def run(call: Call) -> Result:
         if axis_name is None:
@@ -71,8 +68,8 @@ def value_and_grad(
             return _on_own_copies(axis, call)
         program, closure = tracing.gradient(call, axis, [*call.arrays, *call.frozen.arrays])
         arrays = [*call.arrays, *call.frozen.arrays, *closure]
-        chosen = compiled if tracing.is_eager(arrays) else in_parts
-        return chosen(program, axis, tuple(call.paths), arrays)
+        chosen = _compiled if tracing.is_eager(arrays) else _in_parts
+        return chosen(loss.owner, program, axis, tuple(call.paths), arrays)
 
     return loss.gradient_function(axis_name, run)
 
@@ -91,6 +88,9 @@ def _in_parts(
     value, found = rewrite.run(diagnosis.checked(owner, rewrite, arrays, {}), scale=axis.size)
     pairs = zip(found, rewrite.gradients.values(), strict=True)
     return value, [parts.folded(x, gradient, axis, scale=axis.size) for x, gradient in pairs]
+
+
+_compiled = jax.jit(_in_parts, static_argnums=range(4))
 
 
 def _on_own_copies(axis: Axis, call: Call) -> Result:

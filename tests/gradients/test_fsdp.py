@@ -229,9 +229,11 @@ def test_stacked_params_keep_constraints_and_bind_the_axis(kind):
 
 def test_what_cannot_be_served_names_its_line_or_the_way():
     def loss(w, x):
-        return jax.shard_map(jnp.sin, in_specs=P("data"), out_specs=P("data"))(w * x).sum()
+        specs = {"in_specs": P("data"), "out_specs": P("data")}
+        return jax.shard_map(jnp.sin, mesh=devices, **specs)(w * x).sum()
 
-    with jax.set_mesh(mesh_of(2, AxisType.Auto)):
+    devices = mesh_of(2, AxisType.Auto)
+    with jax.set_mesh(devices):
         with pytest.raises(ValueError, match=r"shard_map at .*test_fsdp.py:\d+"):
             grad_fn = gx.value_and_grad(loss, "data", stacked_params=True)
             jax.eval_shape(grad_fn, np.ones(2), np.ones(8))

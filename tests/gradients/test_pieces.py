@@ -97,6 +97,42 @@ def test_with_fsdp_a_gradient_leaves_its_group_once(kind, over):
     assert "3,64,64]" not in step.as_text() and "3,1,64,64]" not in step.as_text()
 
 
+def spread_out(w, x, y, lengths, table):
+    """`table` has the batch's length, but is looked up. `lengths` only ever meets its own sum."""
+    return (jnp.tanh(x @ w) * table[y]).sum() / lengths.sum()
+
+
+@each("by_keyword", [False, True])
+def test_a_batch_in_several_arguments_is_split_and_a_table_of_its_length_is_not(by_keyword):
+    batch = {"x": BATCH["x"], "y": np.arange(24)[::-1], "lengths": np.arange(24.0)}
+    batch["table"] = BATCH["mask"]
+    grad_fn = gx.synced_value_and_grad(
+        spread_out, "data", microbatches=3, weight=lambda x, y, lengths, table: lengths.sum()
+    )
+    args, kwargs = ((), batch) if by_keyword else (batch.values(), {})
+    with jax.set_mesh(mesh_of(4, AxisType.Auto)):
+        found = jax.device_get(jax.jit(grad_fn)(PARAMS["layers"][0], *args, **kwargs))
+    assert_close(found, jax.value_and_grad(spread_out)(PARAMS["layers"][0], **batch))
+
+
+def test_a_matrix_after_the_batch_stays_whole_although_it_has_its_length():
+    def loss(w, x, frozen, graph):
+        return jnp.tanh(jnp.einsum("bi,ni->bn", x @ frozen @ w, graph)).mean()
+
+    args = normal((8, 8)), normal((8, 8), 1), normal((8, 8), 2), normal((8, 8), 3)
+    found = gx.synced_value_and_grad(loss, None, microbatches=2)(*args)
+    assert_close(found, jax.value_and_grad(loss)(*args))
+
+
+def test_no_example_moves_on_a_mesh_with_other_batch_axes():
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:4], (2, 2)), ("data", "fsdp"))
+    with jax.set_mesh(mesh):
+        rows = P(("data", "fsdp"))
+        batch = jax.device_put(BATCH, {"x": rows, "mask": rows, "scale": P()})
+        found = gx.audit(synced(gx.Quantize(4), microbatches=2), PARAMS, batch).collectives
+    assert {x.kind for x in found if not x.is_synced} == {"all-reduce"}
+
+
 def test_narrow_gradients_are_added_up_in_float32():
     x = np.ones((1024, 1), jnp.bfloat16)
     grad_fn = gx.synced_value_and_grad(lambda w, x: (w * x).mean(), "data", microbatches=512)

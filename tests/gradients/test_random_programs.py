@@ -1,14 +1,16 @@
-"""Losses drawn from common primitives and control flow, against `jax.value_and_grad`."""
+"""Losses drawn from common primitives and control flow, on drawn meshes, against JAX."""
 
+import os
 import warnings
 
+import isolated
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from harness.sharded_models import Layout
 from jax import P, lax
-from jax.sharding import AxisType
-from support import assert_close, mesh_of, normal
+from support import assert_close, normal
 
 import gradopt_jax as gx
 
@@ -107,30 +109,62 @@ def drawn_block(rng, depth):
     )
 
 
-@pytest.mark.parametrize(
-    "seed",
-    [
-        pytest.param(x, marks=pytest.mark.versions if x < 12 else pytest.mark.long)
-        for x in range(48)
-    ],
-)
-def test_with_no_codec_a_random_program_equals_jax(seed):
+MESHES = [
+    {"data": 4},
+    {"data": 2, "model": 2},
+    {"data": 2, "fsdp": 2},
+    {"data": 2, "fsdp": 2, "model": 2},
+]
+
+
+def drawn_spec(rng, rank, names):
+    """Returns a spec that puts each of `names` on one of an array's last axes, or on none."""
+    entries = [[] for _ in range(rank)]
+    for name in map(str, rng.permutation(names)):
+        if rng.random() < 0.7:
+            entries[-1 - rng.integers(min(rank, 2))].append(name)
+    return P(*(tuple(x) or None for x in entries))
+
+
+def results(seed):
+    """Returns ours and JAX's, for a drawn loss, mesh, layout and gradient function."""
     rng = np.random.default_rng(seed)
     block, end = drawn_block(rng, 2), rng.choice(ENDS)
+    layout = Layout(MESHES[seed // 3 % len(MESHES)])
+    axis = [name for name in layout.sizes if name != "model"]
+    rows, is_pinned = P(tuple(axis)), rng.integers(2)
+    axis = tuple(axis[::-1] if rng.integers(2) else axis[:1])
+    is_fsdp, is_stacked = seed % 3 == 1, seed % 3 == 2
+    names = [name for name in layout.sizes if is_fsdp or name not in axis]
+    specs = {name: drawn_spec(rng, len(shape), names) for name, shape in SHAPES.items()}
 
     def loss(params, data, key):
         h = block(data["x"], params, data, key)
+        if is_pinned and not jax.sharding.get_abstract_mesh().empty:
+            h = lax.with_sharding_constraint(h, rows)
         return end(h, params, data), {"h": h, "top": h.max(), "sums": h.sum(0)}
 
     args = jax.tree.map(lambda x: x / 3, normal(SHAPES, seed)), BATCH, jax.random.key(seed)
     expected = jax.device_get(jax.jit(jax.value_and_grad(loss, has_aux=True))(*args))
-    sharded = {"a": P("data"), "b": P(None, "data"), "layers": P(None, "data"), "gain": P()}
-    specs = sharded if seed % 3 == 1 else P()
-    grad_fn = gx.synced_value_and_grad(loss, "data", has_aux=True, param_specs=specs, min_size=0)
-    if seed % 3 == 2:
-        grad_fn = gx.value_and_grad(loss, "data", has_aux=True)
-    with jax.set_mesh(mesh_of(4, AxisType.Auto)), warnings.catch_warnings(action="error"):
-        placed = jax.device_put(args, (specs, P("data"), P()))
+    settings = {"param_specs": specs if is_fsdp else None, "min_size": 0}
+    grad_fn = gx.synced_value_and_grad(loss, axis, has_aux=True, **settings)
+    if is_stacked:
+        grad_fn = gx.value_and_grad(loss, axis, has_aux=True)
+    elif seed % 2:
+        grad_fn = jax.value_and_grad(gx.synced(loss, axis, **settings), has_aux=True)
+    with jax.set_mesh(layout.mesh()), warnings.catch_warnings(action="error"):
+        placed = jax.device_put(args, (specs, rows, P()))
         value, grads = jax.device_get(jax.jit(grad_fn)(*placed))
-    grads = jax.tree.map(lambda x: x.mean(0), grads) if seed % 3 == 2 else grads
-    assert_close((value, grads), expected)
+    return (value, jax.tree.map(lambda x: x.mean(0), grads) if is_stacked else grads), expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "seed",
+    [
+        pytest.param(x, marks=pytest.mark.versions if x < 12 else pytest.mark.long)
+        for x in range(int(os.environ.get("GRADOPT_SEEDS", 48)))
+    ],
+)
+def test_with_no_codec_a_random_program_equals_jax(seed):
+    assert_close(*isolated.call(results, seed))

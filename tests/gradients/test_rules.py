@@ -124,7 +124,8 @@ LOSSES = {
 
 
 def test_each_rule_has_a_case():
-    assert set(rules.RULES) <= set(LOSSES)
+    # The collectives need a mesh of two axes, and are in test_layouts.py.
+    assert set(rules.RULES) - {*rules.SUMS_OVER_REPLICAS, "reduce_scatter"} <= set(LOSSES)
 
 
 @each("name", LOSSES)

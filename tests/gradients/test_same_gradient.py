@@ -113,16 +113,26 @@ def test_the_batch_is_told_from_positions_and_from_time(loss, spec):
     assert_close(found, jax.value_and_grad(loss)(*args))
 
 
-def test_a_model_that_gathers_its_own_weights_is_exact_and_named():
+@each("tiled", [True, False])
+def test_a_model_that_gathers_its_own_weights_does_so_through_the_codecs(tiled):
     @jax.shard_map(in_specs=P("data"), out_specs=P())
     def loss(params, x):
-        return lax.pmean(plain(lax.all_gather(params, "data", tiled=True), x), "data")
+        whole = jax.tree.map(
+            lambda x: x.reshape(-1, 128), lax.all_gather(params, "data", tiled=tiled)
+        )
+        return lax.pmean(plain(whole, x), "data")
 
-    args = jax.tree.map(lambda x: x[:64, :64], (PARAMS, X))
-    grad_fn = synced(loss, gx.Quantize(4), param_specs=P("data"))
-    with jax.set_mesh(mesh_of(4, AxisType.Auto)), pytest.warns(UserWarning, match="reduce_scatter"):
-        found = jax.device_get(jax.jit(grad_fn)(*args))
-    assert_close(found, jax.value_and_grad(plain)(*args))
+    fine, coarse = (
+        synced(loss, gx.Quantize(bits), weights=gx.Quantize(bits), param_specs=P("data"))
+        for bits in (20, 4)
+    )
+    with jax.set_mesh(mesh_of(4, AxisType.Auto)):
+        args = jax.device_put((PARAMS, X), P("data"))
+        found = jax.device_get(jax.jit(fine)(*args))
+        assert 7 * gx.audit(coarse, *args).bytes_sent < DENSE
+        with pytest.warns(UserWarning, match="reduce_scatter"):
+            jax.eval_shape(gx.value_and_grad(loss, "data"), *args)
+    assert_close(found, jax.value_and_grad(plain)(PARAMS, X))
 
 
 @each("kind", KINDS)

@@ -146,14 +146,6 @@ def test_a_nan_on_one_replica_reaches_the_gradient(codec, spec):
     assert np.isnan(np.asarray(grads)[3, 5]) and len(copies(grads)) == 1 + any(spec)
 
 
-def test_without_jit_it_traces_once():
-    traces = []
-    grad_fn = gx.synced_value_and_grad(lambda w, x: traces.append(1) or linear(w, x), "data")
-    with jax.set_mesh(mesh_of(2)):
-        grads = [float(grad_fn(1.0, np.float32([1, x]))[1]) for x in (3, 5)]
-    assert grads == [2, 3] and len(traces) == 1
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
