@@ -33,7 +33,7 @@ def pytest_configure(config):
 
 def pytest_ignore_collect(collection_path):
     """Flax NNX uses JAX's private names, so a new JAX may come out before an NNX that imports."""
-    if collection_path.name == "nnx.py":
+    if collection_path.name == "nnx":
         try:
             importlib.import_module("flax.nnx")
         except ImportError:

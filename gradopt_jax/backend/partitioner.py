@@ -48,7 +48,12 @@ def sum_of_stacks(
             return [x.sum(0) for x in stacks], jnp.zeros(note.shape, note.dtype)
 
         partition = functools.partial(_partition, on_device, names, mesh)
-        call.def_partition(partition, sharding_rule=_rule(stacks, known, note))
+        call.def_partition(
+            partition,
+            sharding_rule=_rule(stacks, known, note),
+            # GSPMD, the older partitioner, asks this in the place of the rule.
+            infer_sharding_from_operands=lambda *given: partition(*given)[2],
+        )
         # The program holds only the callback's address, which a later callback may get again. So
         # a digest goes in too, or the compilation cache could return the wrong program.
         digest = np.frombuffer(hashlib.sha256(identity.encode()).digest()[:4], np.uint32)[0]

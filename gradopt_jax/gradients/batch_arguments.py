@@ -79,8 +79,9 @@ def _shared(
 def _forward(call: Call, axis: Axis | None, arrays: dict[int, Any]) -> Graph:
     """Traces the loss on the whole batch. Its inputs start with the parameters and `arrays`."""
     # With no sharding in their types, FSDP's parameters suit any model.
-    whole = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in call.arrays]
-    whole = call.arrays if axis is None or axis.bound else whole
+    whole: list[Any] = call.arrays
+    if axis is not None and not axis.bound:
+        whole = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in whole]
 
     def loss(weights: list[jax.Array], arrays: dict[int, Any]) -> Any:
         return call.with_leaves(arrays).value(weights)[0]

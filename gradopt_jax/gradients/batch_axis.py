@@ -83,7 +83,7 @@ class BatchAxes(Marks):
         return found.intersection(self._names)
 
     def shared_names(self, step: Step) -> set[Hashable]:
-        """Returns the replica axes over which a product's operands lie side by side, as experts do."""
+        """Returns the replica axes that split what both operands of a product share, as experts."""
         found: set[Hashable] = set()
         if step.name == "dot_general":
             shared = step.eqn.params["dimension_numbers"][1]

@@ -157,7 +157,7 @@ class Traffic:
         spec, marks = self._sharded[step.inputs[i]].spec, self._plan.marks
         kept: set[Hashable] = set()
         if step.name == graph.ENTER_MAP:
-            kept.update(shards.names_in([step.spec]))
+            kept.update(shards.names_in([step.spec or P()]))
         elif step.name in _PLACING:
             kept.update(shards.names_in([_placed(step, spec) or P()]))
         elif step.name == "dot_general":
@@ -189,7 +189,8 @@ class Traffic:
         mask or a fake quantisation starts from, since that would need whole weights. With
         `is_due`, such a step comes later, so the search goes on as far back as it can.
         """
-        step, plan, found = value.producer, self._plan, {}
+        step, plan = value.producer, self._plan
+        found: dict[Value, Place] = {}
         if step is None or step not in plan.steps or step in plan.births:
             return {}
         if step.name in (*rules.PRODUCTS, graph.JOIN, graph.LEAVE_MAP):

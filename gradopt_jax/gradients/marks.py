@@ -75,7 +75,10 @@ class Marks:
 
     def _mark(self, step: Step, result: Value, arriving: Sequence[tuple[int, int]]) -> bool:
         """Puts the bits that arrive on their axes of one result. A subclass may hold some back."""
-        return any([self._add(result, axis, bits) for axis, bits in arriving])
+        is_new = False
+        for axis, bits in arriving:
+            is_new |= self._add(result, axis, bits)
+        return is_new
 
     def _arriving(self, step: Step, result: Value) -> Iterator[tuple[int, int]]:
         """Yields the axes of a result that the operands' marks reach, with their bits."""

@@ -25,5 +25,5 @@ def restored(x: jax.Array, note: jax.Array) -> jax.Array:
 
 
 def _limit(dtype: jax.typing.DTypeLike) -> float:
-    """Returns the size from which an entry counts as infinite, as the least float does in a mask."""
+    """Returns the size from which an entry counts as infinite, as a mask's least float does."""
     return min(float(jnp.finfo(dtype).max), float(jnp.finfo(jnp.float32).max)) / 4

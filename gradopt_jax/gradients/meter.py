@@ -52,7 +52,7 @@ class Meter:
         self.layers: dict[str, Sums] = {}
 
     def note(self, place: Place, parts: Parts, total: jax.Array, lead: int = 0) -> None:
-        """Measures one layer, or a leaf with `lead` axes of layers, given its parts and their total.
+        """Measures one layer, or a leaf with `lead` axes of layers, from its parts and their sum.
 
         Replicas that differ only outside the parts' group count as having the same gradient.
         """

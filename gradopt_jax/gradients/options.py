@@ -96,8 +96,8 @@ class Options:
         is_whole = self.param_specs is None and not is_sharded
         if self.has_weights and axis.size > 1 and is_hidden and is_whole:
             raise ValueError(
-                f"{self.owner}: `weights` is the codec for sharded parameters, but here their types "
-                "cannot show how they are sharded. Pass their PartitionSpecs as param_specs."
+                f"{self.owner}: `weights` is the codec for sharded parameters, but here their "
+                "types cannot show how they are sharded. Pass their PartitionSpecs as param_specs."
             )
 
     def task(

@@ -1,4 +1,4 @@
-"""Finds where a model's own `shard_map` gathers a weight or scatters its gradient, and codes that."""
+"""Puts a codec where a model's own `shard_map` gathers a weight or scatters its gradient."""
 
 import collections
 from collections.abc import Mapping

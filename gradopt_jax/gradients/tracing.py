@@ -136,7 +136,7 @@ def gradient(
 
 
 def as_only_replica(attempt: Callable[..., Any], fn: Callable[..., Any], axis: Axis | None) -> Any:
-    """Returns `attempt(fn)`. If `fn` names the replica axis, it runs as that axis's only replica."""
+    """Returns `attempt(fn)`. If `fn` names the replica axis, it runs as its only replica."""
 
     def alone(fn: Callable[..., Any], name: Hashable) -> Callable[..., Any]:
         def mapped(*args: Any) -> Any:

@@ -32,8 +32,9 @@ def gather(exchange: Exchange, places: Sequence[Place], arrays: Arrays) -> Array
     wholes = [shards.without(spec, exchange.names) for spec in specs]
 
     def some(numbers: Sequence[int], arrays: Arrays, _: Any) -> Any:
-        own, given, found = ([each[i] for i in numbers] for each in (places, specs, wholes))
-        return _on_devices(functools.partial(inner.gathered, own), [arrays], [given], found), ()
+        on_device = functools.partial(inner.gathered, [places[i] for i in numbers])
+        given, found = [specs[i] for i in numbers], [wholes[i] for i in numbers]
+        return _on_devices(on_device, [arrays], [given], found), ()
 
     def lossy(arrays: Arrays) -> Arrays:
         return droppable.together(some, arrays, ())[0]
@@ -64,7 +65,7 @@ def totals(
     for key, each in parts.items():
         if each.stack is not None:
             alike[each.group, is_hidden(exchange, places[key], each.group)].append(key)
-    found = {}
+    found: dict[Any, jax.Array] = {}
     for (group, hidden), keys in alike.items():
         own = exchange.over(group), [places[key] for key in keys]
         stacks, known = [parts[key].stack for key in keys], list(map((likes or {}).get, keys))

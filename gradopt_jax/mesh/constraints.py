@@ -109,9 +109,8 @@ def _in_vmap(fn: Any, names: Names, arrays: dict[int, Any], split: set[int]) -> 
 def _own_maps(axis: Axis, traced: jaxprs.Traced) -> Iterator[jaxprs.Equation]:
     """Yields the model's `shard_map`s that bind the replica axis."""
     for eqn in jaxprs.equations(traced):
-        if eqn.primitive.name == "shard_map":
-            if eqn.params["newly_manual_axes"] & set(axis.names):
-                yield eqn
+        if eqn.primitive.name == "shard_map" and eqn.params["newly_manual_axes"] & set(axis.names):
+            yield eqn
 
 
 def _refuse_own_maps(owner: str, axis: Axis, traced: jaxprs.Traced) -> None:

@@ -1,4 +1,4 @@
-"""Runs one replica's trace where the replica axes are mapped, with them dropped from its shardings."""
+"""Runs one replica's trace where the replica axes are mapped, and drops them from its shardings."""
 
 import functools
 from collections.abc import Callable, Sequence
