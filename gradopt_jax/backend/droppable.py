@@ -68,7 +68,9 @@ def _mapped(mapping: Any, operands: Any, axes: Sequence[int | None], **params: A
         results = _together.bind(*operands, **params)
         return results, [None] * len(results)
     run = functools.partial(_run, **params)
-    results = jax.vmap(run, tuple(axes), spmd_axis_name=mapping.spmd_name)(*operands)
+    # What is `sealed` may bind only some mesh axes, and JAX fails to lower that under this name.
+    name = mapping.spmd_name if params["numbers"] else None
+    results = jax.vmap(run, tuple(axes), spmd_axis_name=name)(*operands)
     return results, [0] * len(results)
 
 

@@ -1,6 +1,6 @@
 """Runs a sum over the batch so that each replica adds up only its own examples."""
 
-import math
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,15 +10,12 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import droppable, jaxprs
-from gradopt_jax.gradients import parts
-from gradopt_jax.gradients.batch_axis import Cut
+from gradopt_jax.gradients import parts, rules, shares
 from gradopt_jax.gradients.graph import Step
 from gradopt_jax.gradients.parts import Parts
+from gradopt_jax.gradients.shares import Entries
 from gradopt_jax.mesh import axes, layout, shards
 from gradopt_jax.mesh.axes import Axis, Names
-
-_Entries = dict[int, Names]
-"""For the axes of an operand that are cut, the mesh axes that they lie over."""
 
 
 def of_psum(step: Step, operand: Any, group: Names, scale: int) -> Parts:
@@ -34,41 +31,62 @@ def of_psum(step: Step, operand: Any, group: Names, scale: int) -> Parts:
 
 def of_sum(
     step: Step,
-    cuts: Sequence[Cut],
-    inputs: Sequence[Any],
+    stacks: dict[int, jax.Array],
+    start: Parts,
     axis: Axis,
     scale: int,
     order: Sequence[int] | None = None,
 ) -> Parts:
     """Runs a product, a convolution, a scatter or a reduction once for each replica of `axis`.
 
-    The parts are multiplied by `scale`. With `order`, their axes are permuted so.
+    Args:
+        step: The sum.
+        stacks: The replicas' shares of each operand that has the batch's axes.
+        start: What a scatter adds to.
+        axis: The group of the parts.
+        scale: What the parts are multiplied by.
+        order: How their axes are permuted, if at all.
     """
     result = step.outputs[0]
     order = order or range(len(result.shape))
-    entries = {
-        i: {cut.summed[i]: cut.names for cut in cuts}
-        for i in range(len(inputs))
-        if cuts[0].summed[i] is not None
-    }
 
     def on_replica(own: dict[int, jax.Array]) -> jax.Array:
-        # A scatter's first operand has no batch axis. Each part starts from zeros in its place.
+        # Each part of a scatter starts from zeros.
         zeros = axes.at_least_as_varying(jnp.zeros(result.shape, result.type.dtype), result.type)
-        operands = [own.get(i, zeros) for i in range(len(inputs))]
-        everywhere = jax.sharding.get_abstract_mesh().axis_names
-        (part,) = jaxprs.apply(step.eqn, operands, **parts.unpinned(step, everywhere))
-        return _scaled(lax.transpose(part, order), scale)
+        operands = [own.get(i, zeros) for i in range(len(step.inputs))]
+        return _scaled(lax.transpose(_applied(step, operands), order), scale)
 
-    run = _in_shard_map if step.name == "conv_general_dilated" else _in_vmap
+    def in_vmap(stacks: dict[int, jax.Array]) -> jax.Array:
+        # A `shard_map` over only some mesh axes would make XLA abort on a sharded table's scatter.
+        return shares.on_replicas(jax.vmap(on_replica)(stacks), axis.names)
+
+    def in_shard_map(stacks: dict[int, jax.Array]) -> jax.Array:
+        def run(own: dict[int, jax.Array]) -> jax.Array:
+            return on_replica(layout.drop_replica_axis(own))[None]
+
+        return layout.map_shards(run, axis.names, [stacks], [P(axis.names)], P(axis.names))
+
+    # Under `vmap`, XLA would gather the operands of a convolution.
+    is_convolution = step.name == "conv_general_dilated"
+    run = functools.partial(droppable.sealed, in_shard_map) if is_convolution else in_vmap
     typed = parts.stack_spec(result, axis.names)
-    stacked = shards.untyped(
-        lambda operands: run(on_replica, operands, entries, axis),
-        P(typed[0], *(typed[1 + x] for x in order)),
-    )
-    stack = stacked({i: jnp.asarray(inputs[i]) for i in entries})
-    start = Parts() if 0 in entries else parts.of(inputs[0])
+    stack = shards.untyped(run, P(typed[0], *(typed[1 + x] for x in order)))(stacks)
     return Parts(stack if start.stack is None else start.stack + stack, start.rest, axis.names)
+
+
+def product(step: Step, i: int, operands: Sequence[Any], entries: Entries, group: Names) -> Any:
+    """Returns the result of a `dot_general`, whose operand i is given as the replicas' shares."""
+    result = step.outputs[0]
+    kept: Any = rules.of(step).axes(step, i, result)
+
+    def run(*operands: jax.Array) -> jax.Array:
+        # XLA reuses the gather only between products that both have the replicas as a shared axis.
+        stacks = list(operands)
+        stacks[1 - i] = shares.on_replicas(lax.broadcast(stacks[1 - i], [len(stacks[i])]), group)
+        stack = jax.vmap(lambda *own: _applied(step, own))(*stacks)
+        return shares.joined(stack, result.shape, tuple((kept[at], x) for at, x in entries), group)
+
+    return shards.untyped(run, shards.spec_of_type(result.type))(*operands)
 
 
 def grouped_convolution(
@@ -92,45 +110,7 @@ def _scaled(x: jax.Array, scale: int) -> jax.Array:
     return x if scale == 1 else scale * x
 
 
-def _in_vmap(fn: Any, operands: dict[int, jax.Array], entries: Any, axis: Axis) -> jax.Array:
-    """Maps `fn` over the replicas' shares of the operands, and leaves the rest to XLA.
-
-    A `shard_map` over only some mesh axes would make XLA abort on a lookup in a sharded table.
-    """
-    stacks = {i: _by_replica(x, entries[i], axis.names) for i, x in operands.items()}
-    return _on_replicas(jax.vmap(fn)(stacks), axis.names)
-
-
-def _in_shard_map(fn: Any, operands: dict[int, jax.Array], entries: Any, axis: Axis) -> jax.Array:
-    """Does what `_in_vmap` does, for a convolution. Under `vmap`, XLA would gather its operands."""
-
-    def on_replica(own: dict[int, jax.Array]) -> jax.Array:
-        return layout.add_replica_axis(fn(layout.drop_replica_axis(own)))
-
-    def mapped(stacks: dict[int, jax.Array]) -> jax.Array:
-        return layout.map_shards(on_replica, axis.names, [stacks], [P(axis.names)], P(axis.names))
-
-    stacks = {i: _by_replica(x, entries[i], axis.names) for i, x in operands.items()}
-    return droppable.sealed(mapped, stacks)
-
-
-def _by_replica(x: jax.Array, entries: _Entries, group: Names) -> jax.Array:
-    """Returns each replica's share of `x` along a new first axis. No value changes its device."""
-    sizes = jax.sharding.get_abstract_mesh().shape
-    # First each mesh axis gets an axis of its own, in front of the one that it cuts.
-    pieces: list[int] = []
-    place, share = {}, []
-    for at, size in enumerate(x.shape):
-        names = entries.get(at, ())
-        for name in names:
-            place[name] = len(pieces)
-            pieces.append(sizes[name])
-        pieces.append(size // math.prod(sizes[name] for name in names))
-        share.append(size // math.prod(sizes[name] for name in names if name in group))
-    front = [place[name] for name in group]
-    moved = jnp.moveaxis(x.reshape(pieces), front, range(len(front)))
-    return _on_replicas(moved.reshape(-1, *share), group)
-
-
-def _on_replicas(stack: jax.Array, group: Names) -> jax.Array:
-    return lax.with_sharding_constraint(stack, P(group, *[P.UNCONSTRAINED] * (stack.ndim - 1)))
+def _applied(step: Step, operands: Sequence[jax.Array]) -> jax.Array:
+    """Applies a step, and leaves the sharding of its result to XLA."""
+    everywhere = jax.sharding.get_abstract_mesh().axis_names
+    return jaxprs.apply(step.eqn, operands, **parts.unpinned(step, everywhere))[0]

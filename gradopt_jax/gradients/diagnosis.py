@@ -1,6 +1,7 @@
 """Warns where a rewritten gradient will send no less than JAX's, and says what to change."""
 
 import functools
+import math
 import warnings
 from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
@@ -9,7 +10,8 @@ import jax
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import placement
-from gradopt_jax.gradients import rules
+from gradopt_jax.gradients import graph, rules
+from gradopt_jax.gradients.fsdp import Traffic
 from gradopt_jax.gradients.graph import Step, Value
 from gradopt_jax.gradients.plan import Plan, upstream
 from gradopt_jax.gradients.rewrite import Rewrite
@@ -149,6 +151,41 @@ def frozen_weights(owner: str, rewrite: Rewrite) -> None:
         )
 
 
+def small_batch(owner: str, plan: Plan, traffic: Traffic) -> None:
+    """Warns if XLA would do better to move the activations than we do to gather the weights.
+
+    It may do that for a product whose result no constraint or type keeps with its replica.
+    """
+    held: set[Value] = set()
+    for step in reversed(plan.program.steps):
+        is_pin = step.name in ("sharding_constraint", "reshard", graph.ENTER_MAP)
+        if is_pin or step.name not in rules.PRODUCTS and not held.isdisjoint(step.outputs):
+            held.update(step.inputs)
+    exchange, weights, activations, free = traffic.exchange, 0.0, 0, {}
+    for step, (i, *_) in traffic.reads.items():
+        if step.name != "dot_general" or any(shards.spec_of_type(step.outputs[0].type)):
+            continue
+        if step.outputs[0] in held or not plan.has_batch_axis(step.outputs[0]):
+            continue
+        source = traffic.origin(step.inputs[i])[0]
+        place, others = traffic.gathered[source], set(exchange.names) - set(traffic.over[source])
+        each = sum(exchange.bytes_a_value(x, place) for x in (exchange.weights, exchange.gradients))
+        weights += step.times * step.inputs[i].size * each
+        moved = sum(x.size * x.type.dtype.itemsize for x in (step.inputs[1 - i], step.outputs[0]))
+        activations += step.times * moved // math.prod(shards.grid(P(*others)))
+        free[place.path] = step, traffic.over[source]
+    if weights > activations:
+        path, (step, names) = next(iter(free.items()))
+        leaves = _first_and_more(f'"{path}"', len(free))
+        _warn(
+            owner,
+            f"the gather of {leaves} along {axes.quoted(names)} sends more than the activations "
+            f"have that meet it at {step.line}. XLA may move those instead, and so send less than "
+            "this call. If these are experts, or the batch is this small, leave that axis out of "
+            "axis_name. Otherwise pin that result with with_sharding_constraint.",
+        )
+
+
 def checked(
     owner: str,
     rewrite: Rewrite,
@@ -195,7 +232,8 @@ def _other_weight(
     if not unknown:
         return None
     return (
-        f'"{path}" is sharded as {spec}, which its type does not show under Auto mesh axes. So its '
+        f'"{path}" of shape {rewrite.inputs[i].shape} is sharded as {spec}, which '
+        f" its type does not show under Auto mesh axes. So its "
         "gradient is held and sent whole. Pass the parameters' PartitionSpecs as param_specs."
     )
 

@@ -22,7 +22,7 @@ from gradopt_jax.backend import derivatives, droppable, tiles
 from gradopt_jax.backend.tracing import with_default_promotion
 from gradopt_jax.checks.shapes import check_sizes
 from gradopt_jax.codecs import floats
-from gradopt_jax.codecs.base import Route
+from gradopt_jax.codecs.base import Route, nbytes
 from gradopt_jax.codecs.identity import Identity
 from gradopt_jax.codecs.trees import Leaf
 from gradopt_jax.compression import step
@@ -105,6 +105,13 @@ class Exchange:
         """Returns whether `settings`, which is one of the two here, has a codec for a leaf."""
         is_large = place.whole.size >= (settings.min_size or 0)
         return is_large and settings.rule(place.path, place.whole).core.route is not Route.DENSE
+
+    def bytes_a_value(self, settings: Settings, place: Place) -> float:
+        """Returns about how much of a payload each value of a leaf takes."""
+        if not self.is_lossy(settings, place):
+            return place.whole.dtype.itemsize
+        payload = jax.eval_shape(settings.rule(place.path, place.whole).encode, place.whole, None)
+        return nbytes(payload) / place.whole.size
 
     def sharded_over(self, spec: P) -> Names:
         """Returns the replica axes that `spec` names."""

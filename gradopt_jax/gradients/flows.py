@@ -104,6 +104,9 @@ def _planned(
         layered = [x for x in layered if not unbound.is_hidden(exchange, x, ())]
     # A sum that XLA makes would hide the replicas' terms from the meter.
     small = [] if meter else rewrite.plan.keep_small_sums_exact()
+    lossy = [i for i in gradients if exchange.is_lossy(exchange.gradients, places[i])]
+    if not meter and pieces == 1 and exchange.local_replicas == 1:
+        rewrite.plan.keep_narrow_sums_narrow([x for i, x in gradients.items() if i not in lossy])
     sharded = {}
     for i in sorted(set(range(task.program.weights)) - task.gathered):
         if task.axis.size > 1 and exchange.sharded_over(places[i].spec):
@@ -117,9 +120,10 @@ def _planned(
         waits=pieces > 1,
         meter=meter,
     )
-    lossy = [i for i in gradients if exchange.is_lossy(exchange.gradients, places[i])]
     paths = {i: places[i].path for i in lossy if gradients[i] not in small}
     diagnosis.uncompressed(owner, rewrite, paths, traffic.replaced)
+    if lossy:
+        diagnosis.small_batch(owner, rewrite.plan, traffic)
     if task.has_weights:
         diagnosis.frozen_weights(owner, rewrite)
     return traffic

@@ -109,10 +109,25 @@ class Plan:
                 continue
             if _SMALLER * sum(step.times * step.outputs[0].size for step in sums) < x.size:
                 small.append(x)
-        if small:
-            self.refused |= {x.producer: None for x in small}
-            self._settle()
+        self._leave_to_xla(small)
         return small
+
+    def keep_narrow_sums_narrow(self, exact: Sequence[Value]) -> None:
+        """Takes out those of the `exact` gradients that are summed in fewer bits than they have.
+
+        Under mixed precision XLA sends such a sum in 16 bits, and the parts would go in 32.
+        """
+        narrow = []
+        for x in filter(self.has_parts, exact):
+            sums = [step.outputs[0] for step in upstream([x], self.steps) if step in self.births]
+            if all(each.type.dtype.itemsize < x.type.dtype.itemsize for each in sums):
+                narrow.append(x)
+        self._leave_to_xla(narrow)
+
+    def _leave_to_xla(self, gradients: Sequence[Value]) -> None:
+        if gradients:
+            self.refused |= {x.producer: None for x in gradients}
+            self._settle()
 
     def _may_hold_parts(self, step: Step) -> bool:
         # Rounding each part to 8 bits would be far from rounding their sum.

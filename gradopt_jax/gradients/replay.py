@@ -1,5 +1,6 @@
 """Runs a gradient's program again, by its plan. What the plan leaves alone runs as traced."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,14 +12,14 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import jaxprs
-from gradopt_jax.gradients import births, graph, own_collectives, parts, rules, unbound
+from gradopt_jax.gradients import births, graph, own_collectives, parts, rules, shares, unbound
 from gradopt_jax.gradients.exchange import salt_from
 from gradopt_jax.gradients.fsdp import Traffic
 from gradopt_jax.gradients.graph import Body, Node, Step, Value
 from gradopt_jax.gradients.parts import Parts
 from gradopt_jax.gradients.plan import Plan
 from gradopt_jax.mesh import axes, shards
-from gradopt_jax.mesh.axes import Axis
+from gradopt_jax.mesh.axes import Axis, Names
 
 _KEEPING_ZERO = "broadcast_in_dim", "convert_element_type", "reshard", "pvary", graph.PASS
 
@@ -35,18 +36,22 @@ class Replay:
         self._gathered = traffic.gathered if traffic else {}
         self._sent = traffic.sent if traffic else {}
         self._replaced = traffic.replaced if traffic else {}
-        self._changed = {*plan.steps, *plan.grouped, *self._reads, *self._replaced}
+        self._readers = shares.readers(plan)
+        self._changed = {*plan.steps, *plan.grouped, *self._readers, *self._reads, *self._replaced}
         self._changed.update(x.producer for x in self._gathered)
         self._values: dict[Value, Any] = {}
         self._wholes: dict[Value, jax.Array] = {}
+        self._shares: dict[Any, tuple[Any, jax.Array]] = {}
         # What is to be gathered or sent waits until it is read, so that it travels in company.
         self._waiting: list[Value] = []
 
     def run(self, body: Body, inputs: Sequence[Any]) -> list[Any]:
         """Returns the outputs of a body that is traced by itself, as a loop's or a branch's is."""
-        outer, self._waiting = (self._waiting, dict(self._values), dict(self._wholes)), []
+        outer = self._waiting, self._shares, dict(self._values), dict(self._wholes)
+        self._waiting, self._shares = [], {}
         outputs = self._in_line(body, inputs)
-        self._waiting, self._values, self._wholes = outer  # Or the body's tracers would leak.
+        # Or the body's tracers would leak.
+        self._waiting, self._shares, self._values, self._wholes = outer
         return outputs
 
     def _in_line(self, body: Body, inputs: Sequence[Any]) -> list[Any]:
@@ -109,6 +114,10 @@ class Replay:
         inputs = [self._read(step, i) for i in range(len(step.inputs))]
         if self._traffic and step in self._replaced:
             return [self._coded(self._traffic, step, inputs[0])]
+        if step in self._readers:
+            i, entries, group = self._readers[step]
+            inputs[i] = self._shares_of(inputs[i], entries, group)
+            return [births.product(step, i, inputs, entries, group)]
         if step not in self._plan.steps and step in self._plan.grouped:
             return [
                 births.grouped_convolution(step, inputs[0], inputs[1], self._plan.grouped[step])
@@ -122,8 +131,8 @@ class Replay:
                 inputs[i] = Parts() if self._is_zero(step.inputs[i]) else inputs[i]
         if step not in self._plan.births:
             return parts.carried(step, inputs, self._group(step))
-        if cuts := self._plan.births[step]:
-            return [births.of_sum(step, cuts, inputs, self._group(step), self._scale)]
+        if self._plan.births[step]:
+            return [self._born(step, inputs)]
         return [births.of_psum(step, inputs[0], self._plan.steps[step], self._scale)]
 
     def _coded(self, traffic: Traffic, step: Step, x: Any) -> Any:
@@ -148,8 +157,23 @@ class Replay:
         if step.name != "dot_general" or step not in self._plan.births:
             return None
         operands = [self._read(step, i) for i in (0, 1)]
-        cuts, group = self._plan.births[step], self._group(step)
-        return births.of_sum(step, cuts, operands, group, self._scale, order.tolist())
+        return self._born(step, operands, order.tolist())
+
+    def _born(self, step: Step, inputs: list[Any], order: list[int] | None = None) -> Parts:
+        group, cut = self._group(step), shares.of_birth(self._plan, step)
+        stacks = {i: self._shares_of(inputs[i], cut[i], group.names) for i in cut}
+        start = Parts() if 0 in cut else parts.of(inputs[0])
+        return births.of_sum(step, stacks, start, group, self._scale, order)
+
+    def _shares_of(self, x: Any, entries: shares.Entries, group: Names) -> jax.Array:
+        """Returns the replicas' shares of an array, as one view for all that ask."""
+        key = id(x), entries, group, jax.sharding.get_abstract_mesh()
+        if key not in self._shares:
+            typed = shards.without(shards.spec_of_type(jax.typeof(x)), group)
+            split = functools.partial(shares.split, entries=entries, group=group)
+            # With `x` kept here, no other array can get its id.
+            self._shares[key] = x, shards.untyped(split, P(group, *typed))(jnp.asarray(x))
+        return self._shares[key][1]
 
     def _read(self, step: Step, i: int) -> Any:
         value = step.inputs[i]

@@ -99,11 +99,12 @@ class Audit:
         ]
         if _total(own) > _NEGLIGIBLE * _total(near):
             amount = display.human_bytes(_total(own))
-            lines.append(f"The model also sends {amount} of its own activations there.")
+            lines.append(f"Another {amount} there is activations, or arrays that XLA reshards.")
         if others:
             names = ", ".join(dict.fromkeys(str(axis) for x in others for axis in x.axes))
             amount = display.human_bytes(_total(others))
             lines.append(f"Another {amount} goes only along {names}, which axis_name leaves out.")
+            lines.append("If the batch is split over such an axis, name it to compress that too.")
         return "\n  ".join(lines)
 
     def _totals(self) -> dict[str, float]:

@@ -113,7 +113,10 @@ def test_a_model_axis_needs_no_specs_also_for_statistics_and_frozen_leaves():
 
 
 def test_weights_that_are_sharded_over_the_replicas_in_secret_are_named():
-    with on(data=4), pytest.warns(UserWarning, match='"[wv]" is sharded as.*param_specs') as caught:
+    with (
+        on(data=4),
+        pytest.warns(UserWarning, match='"[wv]".* is sharded as.*param_specs') as caught,
+    ):
         args = jax.device_put((PARAMS, X), P("data"))
         jax.jit(gx.synced_value_and_grad(plain, "data", gx.Quantize(4))).lower(*args)
     assert len(caught) == 1
@@ -131,6 +134,45 @@ def test_an_ensemble_stays_on_its_own_mesh_axis(spmd_axis_name):
         found, report = jax.device_get(step(*args)), gx.audit(step, *args)
     assert_close(found, jax.vmap(jax.value_and_grad(plain), (0, None))(models, X))
     assert sum(x.bytes_sent for x in report.collectives if "member" in x.axes) < 100
+
+
+def test_an_activation_is_gathered_along_a_model_axis_as_often_as_jax_does():
+    def loss(params, x):
+        x = lax.with_sharding_constraint(jnp.sin(x), P("data", None, "model"))
+        w, v = (lax.with_sharding_constraint(x @ params[k], P("data", None, "model")) for k in "wv")
+        return (w * v).mean()
+
+    def along_model(grad_fn):
+        return sum(x.bytes_sent for x in gx.audit(grad_fn, *args).collectives if "model" in x.axes)
+
+    with on(data=2, model=2):
+        args = jax.device_put((PARAMS, X), (P(None, "model"), P("data", None, "model")))
+        assert fewer(loss, "data", *args) > 1.3
+        coded = gx.synced_value_and_grad(loss, "data", gx.Quantize(4))
+        assert along_model(coded) == along_model(jax.value_and_grad(loss))
+
+
+def test_with_no_codec_a_sum_in_16_bits_is_sent_in_16():
+    def loss(params, x):
+        return plain(jax.tree.map(jnp.float16, params), jnp.float16(x)).astype(jnp.float32)
+
+    with on(data=4):
+        args = PARAMS, jax.device_put(X, P("data"))
+        grad_fns = jax.value_and_grad(loss), gx.synced_value_and_grad(loss, "data")
+        assert len({gx.audit(f, *args).bytes_sent for f in grad_fns}) == 1
+
+
+def test_weights_that_outweigh_the_activations_that_xla_would_move_are_named():
+    def loss(w, x):
+        return jnp.tanh(jnp.einsum("bi,eio->beo", x, w)).mean()
+
+    specs = P("expert"), P(("data", "expert"))
+    grad_fn = gx.synced_value_and_grad(loss, specs[1][0], gx.Quantize(4), param_specs=specs[0])
+    with on(data=2, expert=2):
+        w, few, many = np.stack(list(PARAMS.values())), X[:, 0], X.reshape(-1, 64)
+        with pytest.warns(UserWarning, match=r'along \("expert",\) sends more.*test_batch_axes.py'):
+            jax.eval_shape(grad_fn, *jax.device_put((w, few), specs))
+        jax.eval_shape(grad_fn, *jax.device_put((w, np.tile(many, (2, 1))), specs))
 
 
 def experts(params, x):

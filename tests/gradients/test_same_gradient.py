@@ -214,6 +214,7 @@ def test_a_maximum_that_travels_as_a_gradient_stays_exact():
     assert_close(found, jax.grad(loss)(params, X)["history"], 1e-7)
 
 
+@pytest.mark.filterwarnings("ignore:.*sends more than the activations")  # The batch is tiny.
 @each("specs", [P(), P("data")])
 def test_a_derivative_through_the_call_takes_the_codec_as_the_identity(specs):
     def outer(grad_fn, params):
