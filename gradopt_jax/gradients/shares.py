@@ -33,7 +33,7 @@ def of_birth(plan: Plan, step: Step) -> dict[int, Entries]:
 
 
 def readers(plan: Plan) -> dict[Step, tuple[int, Entries, Names]]:
-    """Returns the other products that read shares, each with that operand, its cuts and its group."""
+    """Returns the other products that read shares, each with that operand, its cuts and group."""
     sizes = jax.sharding.get_abstract_mesh().shape
     if all(size == 1 or name in plan.program.replica_axes for name, size in sizes.items()):
         return {}

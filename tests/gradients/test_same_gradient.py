@@ -214,11 +214,10 @@ def test_a_maximum_that_travels_as_a_gradient_stays_exact():
     assert_close(found, jax.grad(loss)(params, X)["history"], 1e-7)
 
 
-@pytest.mark.filterwarnings("ignore:.*sends more than the activations")  # The batch is tiny.
 @each("specs", [P(), P("data")])
 def test_a_derivative_through_the_call_takes_the_codec_as_the_identity(specs):
     def outer(grad_fn, params):
-        return optax.tree.vdot(grad_fn(plain)(params, X)[1], PARAMS)
+        return optax.tree.vdot(grad_fn(plain)(params, np.tile(X, (16, 1)))[1], PARAMS)
 
     coded = functools.partial(synced, codec=gx.Quantize(4), param_specs=specs)
     with jax.set_mesh(mesh_of(4, AxisType.Auto)):
