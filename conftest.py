@@ -1,5 +1,6 @@
 """Eight simulated devices for the tests, and the names that docstring examples use."""
 
+import collections
 import gc
 import importlib
 import importlib.metadata
@@ -29,6 +30,17 @@ def pytest_configure(config):
         worker = os.environ.get("PYTEST_XDIST_WORKER", "gw0")
         jax.config.update("jax_compilation_cache_dir", str(config.cache.mkdir(f"xla-{worker}")))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+
+
+def pytest_collection_modifyitems(config, items):
+    """JAX's versions differ in what a test leans on, and hardly in its cases, so two of them do."""
+    if config.option.markexpr != "versions" or "GRADOPT_ALL_CASES" in os.environ:
+        return
+    cases = collections.defaultdict(list)
+    for item in items:
+        cases[item.nodeid.partition("[")[0]].append(item)
+    kept = {item for own in cases.values() for item in (own[0], own[-1])}
+    items[:] = [item for item in items if item in kept]
 
 
 def pytest_ignore_collect(collection_path):

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -24,6 +24,19 @@ _NO_MESH = AbstractMesh((), ())
 def opened(traced: Traced) -> Any:
     """Returns the bare jaxpr of `traced`, without its constants."""
     return getattr(traced, "jaxpr", traced)
+
+
+class Bare(NamedTuple):
+    """A jaxpr to read or replay later. In newer versions, JAX's own would keep tracers alive."""
+
+    constvars: Sequence[Any]
+    invars: Sequence[Any]
+    eqns: Sequence[Equation]
+    outvars: Sequence[Any]
+
+    @classmethod
+    def of(cls, traced: Traced) -> "Bare":
+        return cls(*(getattr(opened(traced), name) for name in cls._fields))
 
 
 def described(eqn: Equation) -> tuple[str, dict[str, Any]]:
@@ -176,7 +189,7 @@ def halves(traced: Traced, early: int, results: int) -> tuple[Callable[..., Any]
         `first(inputs) -> outputs, saved`, for the first `results` outputs, and
         `second(saved, later inputs) -> later outputs`.
     """
-    jaxpr = opened(traced)
+    jaxpr = Bare.of(traced)
     late, before, after = set(jaxpr.invars[early:]), [], []
     for eqn in jaxpr.eqns:
         if late.isdisjoint(_variables(eqn.invars)):

@@ -75,15 +75,12 @@ def of_sum(
 
 
 def product(step: Step, i: int, operands: Sequence[Any], entries: Entries, group: Names) -> Any:
-    """Returns the result of a `dot_general`, whose operand i is given as the replicas' shares."""
+    """Returns the result of a `dot_general` of shares, of which operand i has been cut."""
     result = step.outputs[0]
     kept: Any = rules.of(step).axes(step, i, result)
 
     def run(*operands: jax.Array) -> jax.Array:
-        # XLA reuses the gather only between products that both have the replicas as a shared axis.
-        stacks = list(operands)
-        stacks[1 - i] = shares.on_replicas(lax.broadcast(stacks[1 - i], [len(stacks[i])]), group)
-        stack = jax.vmap(lambda *own: _applied(step, own))(*stacks)
+        stack = jax.vmap(lambda *own: _applied(step, own))(*operands)
         return shares.joined(stack, result.shape, tuple((kept[at], x) for at, x in entries), group)
 
     return shards.untyped(run, shards.spec_of_type(result.type))(*operands)

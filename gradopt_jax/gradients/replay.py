@@ -117,6 +117,8 @@ class Replay:
         if step in self._readers:
             i, entries, group = self._readers[step]
             inputs[i] = self._shares_of(inputs[i], entries, group)
+            # XLA reuses a gather only between products that have the replicas as a shared axis.
+            inputs[1 - i] = self._shares_of(inputs[1 - i], (), group)
             return [births.product(step, i, inputs, entries, group)]
         if step not in self._plan.steps and step in self._plan.grouped:
             return [

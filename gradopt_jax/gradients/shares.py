@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 from gradopt_jax.gradients import graph, rules
 from gradopt_jax.gradients.graph import Step, Value
 from gradopt_jax.gradients.plan import Plan
+from gradopt_jax.mesh import shards
 from gradopt_jax.mesh.axes import Names
 
 Entries = tuple[tuple[int, Names], ...]
@@ -63,7 +64,9 @@ def _source(value: Value) -> Value:
 
 
 def split(x: jax.Array, entries: Entries, group: Names) -> jax.Array:
-    """Returns the share of each replica of `group`, stacked."""
+    """Returns the share of each replica of `group`, stacked. With no `entries`, each has all."""
+    if not entries:
+        return on_replicas(lax.broadcast(x, shards.grid(P(group))), group)
     pieces, front, share = _pieces(x.shape, dict(entries), group)
     moved = jnp.moveaxis(x.reshape(pieces), front, range(len(front)))
     return on_replicas(moved.reshape(-1, *share), group)

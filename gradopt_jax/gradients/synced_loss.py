@@ -133,7 +133,7 @@ def _on_whole_batch(options: Options, axis_name: AxisName, call: Call) -> Any:
         options,
         axis_name,
         jax.sharding.get_abstract_mesh(),
-        jaxprs.opened(traced),
+        jaxprs.Bare.of(traced),
         options.places(axes.in_mesh_order(axis), call) if axis else [],
         [names.get(id(x), f"an array of shape {x.shape}") for x in operands],
         {i: x for i, x in enumerate(operands) if i >= len(call.arrays) and tracing.is_eager(x)},
@@ -159,7 +159,7 @@ class _Traced:
     options: Options
     axis_name: AxisName
     mesh: Any
-    jaxpr: Any
+    jaxpr: jaxprs.Bare
     places: list[Place]
     names: list[str]
     constants: dict[int, Any]

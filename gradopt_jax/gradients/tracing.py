@@ -31,7 +31,7 @@ class Program:
         fixed: Which inputs are constants of the step.
     """
 
-    jaxpr: Any
+    jaxpr: jaxprs.Bare
     structure: Any
     weights: int
     differentiated: tuple[int, ...]
@@ -71,7 +71,7 @@ def trace(
     first = len(weights) + len(data) - len(closure)
     fixed = [first + i for i, x in enumerate(closure) if not isinstance(x, jax.core.Tracer)]
     program = Program(
-        jaxprs.opened(traced),
+        jaxprs.Bare.of(traced),
         jax.tree.structure(shapes),
         len(weights),
         tuple(differentiated),

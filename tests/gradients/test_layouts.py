@@ -47,7 +47,7 @@ KINDS = "Auto", "Explicit"
 
 def cells(rows, quick):
     """Returns both kinds of each row. `make test` runs the first few, each in one of the kinds."""
-    everything = os.environ.get("GRADOPT_ALL_LAYOUTS")
+    everything = os.environ.get("GRADOPT_ALL_CASES")
     found = []
     for i, row in enumerate(rows):
         for kind in KINDS if everything else [KINDS[i % 2]]:
@@ -99,16 +99,19 @@ def synced_figures(model, names, given):
     sent = (
         sharded_models.bytes_along(x.collectives, model.on.mesh(), names) for x in (dense, report)
     )
+    own = sum(x.bytes_sent for x in report.collectives if x.is_synced)
     rough = None if is_fsdp else distance(coded(*given), expected)
-    return distance(exact(*given), expected), rough, *sent, report.summary()
+    return distance(exact(*given), expected), rough, *sent, own, report.summary()
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("cell", cells(CELLS, 2))
 def test_it_is_jaxs_gradient_on_a_fifth_of_the_bytes(cell):
-    off, rough, dense, sent, summary = isolated.call(synced_figures, *cell)
+    off, rough, dense, sent, own, summary = isolated.call(synced_figures, *cell)
     assert off < 1e-5 and (rough is None or 0.01 < rough < 0.4)
-    assert 5 * sent[0] <= dense[0] and sent[1] <= 1.1 * dense[1]
+    # Experts' tokens and attention's keys also cross the replica axes, in JAX's step as in ours.
+    activations = sent[0] - own
+    assert 5 * own <= dense[0] - activations and sent[1] <= 1.1 * dense[1]
     assert summary.startswith("Nothing is left to compress")
 
 
