@@ -23,6 +23,7 @@ import gradopt_jax as gx
 from gradopt_jax.demo import link, worker
 
 HOOKS = ["DDP", "DDP fp16 hook", "DDP PowerSGD hook, rank 4"]
+ONE_LINE = {f"one line, {bits} bits": gx.Quantize(bits) for bits in (4, 2, 1)}
 METHOD = """\
 One sync of {size:.1f}M float32 values in {leaves} transformer-shaped leaves, between two processes
 over gloo, a core each, error feedback and statistics included. Each side also pays for one pass
@@ -72,12 +73,18 @@ def jax_worker(names: list[str]) -> dict[str, Any]:
     def plain(grads: Any) -> Any:
         return [jax.lax.pmean(x[0], "data") for x in grads]
 
+    def linear(weights: Any, grads: Any) -> jax.Array:
+        """Each replica's gradient of this loss is its own entry of `grads`."""
+        return sum((w * x).sum() for w, x in zip(weights, grads, strict=True))
+
     def timed(name: str) -> dict[str, float]:
         tx = gx.all_reduce("data", CODECS.get(name))
 
         def step(grads: Any, carry: Any) -> Any:
             weights, state = carry
-            if name == "pmean":
+            if name in ONE_LINE:
+                means = gx.synced_value_and_grad(linear, "data", ONE_LINE[name])(weights, grads)[1]
+            elif name == "pmean":
                 means = jax.shard_map(plain, in_specs=P("data"), out_specs=P())(grads)
             else:
                 means, state = tx.update(grads, state, weights)
@@ -168,7 +175,7 @@ def main() -> None:
     hooks = HOOKS if importlib.util.find_spec("torch") else []
     if not hooks:
         print('For the DDP rows, install the extra "peers".', flush=True)
-    names = [n for n in (*hooks, "pmean", *CODECS) if n.startswith(tuple(args.names or [""]))]
+    names = [n for n in (*hooks, "pmean", *ONE_LINE, *CODECS) if n.startswith(tuple(args.names or [""]))]
     for rate in args.links:
         command = [sys.executable, __file__, *names, "--inside", rate]
         subprocess.run(link.shaped(None if rate == "unshaped" else rate, command), check=True)

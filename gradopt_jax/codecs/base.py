@@ -122,6 +122,8 @@ class BaseCodec(abc.ABC):
     """
 
     route: ClassVar[Route] = Route.COLLECT
+    is_evened: ClassVar[bool] = False
+    """Whether a reduction first evens out each leaf's rows and columns, as `lines` describes."""
 
     def row_shape(self, shape: Shape) -> Shape | None:
         """Returns the shape of a leaf's rows: by default, one row of all values.

@@ -14,11 +14,14 @@ from gradopt_jax.checks.arguments import check_integer
 from gradopt_jax.codecs import equalizer, floats, noise
 from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo, Shape
 from gradopt_jax.codecs.floats import Like, inverse_or_zero
+from gradopt_jax.codecs.turned import Turned
 
 # For 1 and 2 bits: how many deviations from the mean the outer levels lie, in the evenly spaced
 # grid with the least squared error on normal data.
 _REACH = {1: 0.8, 2: 1.5}
 _MANTISSA = 23
+# From here up, rounding at random errs little enough, costs less than a turn, and keeps zeros.
+_LEAST_UNTURNED = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +94,9 @@ class Quantize(BaseCodec):
         return self if self.bits < 2 else _Equalized(**dataclasses.asdict(self))
 
     def unbiased(self) -> BaseCodec | None:
-        return None if self.bits in _REACH else dataclasses.replace(self, stochastic=True)
+        if self.bits < _LEAST_UNTURNED:
+            return Turned(int(self.bits), int(self.block_size))
+        return _Evened(self.bits, block_size=self.block_size, stochastic=True)
 
     def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
         return self.round_trip(x, info)[0]
@@ -175,6 +180,12 @@ class Quantize(BaseCodec):
         # Signed integers convert faster.
         levels = (codes.astype(jnp.int32) if self.bits < 32 else codes).astype(zero.dtype)
         return (levels - zero) * (1 / self._steps_in_scale) * scale
+
+
+class _Evened(Quantize):
+    """What `Quantize` is from 4 bits up, in a reduction with no residual."""
+
+    is_evened = True
 
 
 class _Equalized(equalizer.Equalizer, Quantize):

@@ -10,7 +10,7 @@ import numpy as np
 
 from gradopt_jax.backend import boxes
 from gradopt_jax.checks.shapes import check_sizes, path_name
-from gradopt_jax.codecs import floats, noise
+from gradopt_jax.codecs import floats, lines, noise
 from gradopt_jax.codecs.base import BaseCodec, Codec, Payload, as_codec, nbytes
 from gradopt_jax.codecs.identity import Identity
 
@@ -30,6 +30,8 @@ class Leaf:
     """How many devices of a replica hold these same values."""
     column_shards: int = 1
     """Over how many devices the parameter's last axis is split."""
+    is_flat: bool = False
+    """Whether it is one of `lines.flat`."""
 
     @property
     def is_numeric(self) -> bool:
@@ -68,7 +70,8 @@ def describe(tree: Any, rule: ResolvedRule) -> list[Leaf]:
         name, like = path_name(path), jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x))
         codec = rule(name, like) if floats.is_numeric(like) else Identity()
         leaves.append(Leaf(name, like, codec))
-    return leaves
+    pairs = zip(leaves, lines.flat([leaf.like.shape for leaf in leaves]), strict=True)
+    return [dataclasses.replace(leaf, is_flat=is_flat) for leaf, is_flat in pairs]
 
 
 @jax.tree_util.register_dataclass

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from gradopt_jax.backend import collectives
 from gradopt_jax.backend.pieces import Piece, Shape
 from gradopt_jax.backend.rows import Rows
-from gradopt_jax.codecs import floats
+from gradopt_jax.codecs import floats, lines
 from gradopt_jax.codecs.base import BaseCodec, Route, RowInfo, identity, nbytes
 from gradopt_jax.codecs.identity import Identity
 from gradopt_jax.codecs.trees import Leaf
@@ -78,12 +78,14 @@ class Group(NamedTuple):
     Attributes:
         members: The leaves, by their index in the flattened pytree.
         marked: The members that also send `zero_rows.marks`.
+        evened: The members whose rows and columns get scales.
     """
 
     kind: Kind
     members: tuple[int, ...]
     payload_bytes: int
     marked: tuple[int, ...]
+    evened: tuple[int, ...]
 
 
 Bucket = list[Group]
@@ -150,14 +152,16 @@ def groups(
         kind = Kind(codec, identity(codec), route, dtype, Rows(pieces), thrifty)
         marked = tuple(i for i in members if marking(i).is_needed)
         marks = -(-sum(math.prod(shape(i)[:-1]) for i in marked) // 8)
-        size = row_bytes(kind.of_one_row) * kind.rows.total + marks
-        return Group(kind, tuple(members), size, marked)
+        evened = tuple(i for i in members if kind.core.is_evened and not leaves[i].is_flat)
+        scales = sum(lines.count(shape(i)) for i in evened)
+        size = row_bytes(kind.of_one_row) * kind.rows.total + marks + scales
+        return Group(kind, tuple(members), size, marked, evened)
 
     def grouped() -> list[Group]:
         order = sorted(rows, key=lambda i: (is_small(i), -i))
         return [group(x) for x in _runs(order, key, lambda i: leaves[i].like.size, limit)]
 
-    for kind, members, size, _ in grouped() if replicas else ():
+    for kind, members, size, *_ in grouped() if replicas else ():
         # An all-gather sends n - 1 payloads, and an all-reduce 2 (n - 1) / n, as does an
         # all-to-all with its all-gather.
         factor = replicas / 2 if replicas and kind.route is Route.COLLECT else 1

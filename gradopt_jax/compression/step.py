@@ -187,7 +187,7 @@ def commit(
 ) -> Slots:
     """Returns each leaf's next residual, which is the old one unless `valid`."""
     residuals = list(inputs.residuals)
-    for (kind, members, _, marked), each in zip(groups, merged, strict=True):
+    for (kind, members, _, marked, _), each in zip(groups, merged, strict=True):
         if residuals[members[0]] is None:
             continue
         terms = [

@@ -45,6 +45,7 @@ class Place(NamedTuple):
         spec: How the array is sharded, with an entry for each of its axes.
         is_known: `spec` is the whole truth. If not, Auto axes may shard the array too.
         in_group: The array is what `Exchange.within_group` has left of a gradient.
+        is_flat: As in `Leaf`.
     """
 
     path: str
@@ -52,6 +53,7 @@ class Place(NamedTuple):
     spec: P
     is_known: bool = True
     in_group: bool = False
+    is_flat: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -209,10 +211,13 @@ class Exchange:
 
     def _shards(self, place: Place, x: jax.Array) -> jax.Array:
         """Returns the shards that one replica's gradient holds, stacked."""
+        return shards.stacked(x, self._grid_of_gradient(place))
+
+    def _grid_of_gradient(self, place: Place) -> tuple[int, ...]:
         grid = self._grid(place.spec)
-        if place.in_group:
-            grid = tuple(min(count, self._levels(place)[1].axis.size) for count in grid)
-        return shards.stacked(x, grid)
+        if not place.in_group:
+            return grid
+        return tuple(min(count, self._levels(place)[1].axis.size) for count in grid)
 
     def gathered(self, places: Sequence[Place], arrays: Arrays) -> Arrays:
         """Returns `whole`, with no derivative."""
@@ -272,8 +277,9 @@ class Exchange:
             units = inputs.units._replace(mean=False)
             inputs = inputs._replace(units=units, scalars=Scalars(weight / n))
         terms = jax.vmap(lambda x: _inputs(settings, places, x, n).terms)(stacks)
+        grids = list(map(self._grid_of_gradient, places))
         with self._named(settings, places):
-            return halves.scatter(wire, settings, inputs, terms)
+            return halves.scatter(wire, settings, inputs, terms, grids)
 
     def _named(self, settings: Settings, places: list[Place]) -> AbstractContextManager[Any]:
         """Tells `audit` if shards travel exactly. On the wire they look like any payload."""
@@ -324,11 +330,6 @@ def _averaged(wire: Wire, settings: Settings, inputs: step.Inputs) -> Arrays:
     return reduce.reduce(wire, settings, inputs, groups).outputs()
 
 
-def salt_from(loss: jax.Array) -> jax.Array:
-    """Returns a seed that gives fresh rounding noise even where the gradient stays the same."""
-    return reduce.fingerprint([lax.stop_gradient(jnp.asarray(loss))])
-
-
 def _inputs(
     settings: Settings,
     places: Sequence[Place],
@@ -343,7 +344,7 @@ def _inputs(
         like = jax.ShapeDtypeStruct(x.shape, x.dtype)
         check_sizes(settings.feedback.owner, {place.path: like})
         codec = settings.rule(place.path, place.whole) if floats.is_float(x) else Identity()
-        return Leaf(place.path, like, codec)
+        return Leaf(place.path, like, codec, is_flat=place.is_flat)
 
     leaves = list(map(leaf, places, arrays))
     nothing: Any = [None] * len(leaves)

@@ -8,9 +8,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradopt_jax.gradients import diagnosis, fsdp, parts, unbound
+from gradopt_jax.gradients import diagnosis, fsdp, parts, salts, unbound
 from gradopt_jax.gradients.call import Call, Result
-from gradopt_jax.gradients.exchange import Exchange, Place, salt_from
+from gradopt_jax.gradients.exchange import Exchange, Place
 from gradopt_jax.gradients.meter import Meter
 from gradopt_jax.gradients.parts import Parts
 from gradopt_jax.gradients.pieces import Piece, Pieces, weighted
@@ -54,7 +54,8 @@ def on_whole_batch(
     The program's inputs are the `weights`, the arrays of one of the `pieces`, and the `others`.
     """
     places, rewrite = dict(task.places), Rewrite(task.program, task.axis)
-    traffic = _planned(exchange, task, rewrite, pieces.count, meter)
+    salt = _salt(exchange, task, weights, [*jax.tree.leaves(pieces.whole), *others])
+    traffic = _planned(exchange, task, rewrite, pieces.count, meter, salt)
     weights, pieces, others = _checked(exchange, task, rewrite, (weights, pieces, others))
     likes = dict(enumerate(weights))
     early = sorted(task.gathered)
@@ -66,7 +67,7 @@ def on_whole_batch(
         found = dict(zip(rewrite.gradients, map(parts.of, grads), strict=True))
         if pieces.count > 1:
             own = {i: x for i, x in found.items() if i in task.layered}
-            found |= _shrunk(exchange, places, own, value[0])
+            found |= _shrunk(exchange, places, own, salts.with_loss(salt, value[0]))
         return value, list(found.values())
 
     value, grads = pieces.mean(exchange.repeated(in_parts, pieces.count), task.axis)
@@ -76,16 +77,30 @@ def on_whole_batch(
     finished: dict[Any, int] = {step: i for i, step in enumerate(rewrite.plan.program.steps)}
     order = sorted(found, key=lambda i: -finished.get(rewrite.gradients[i].producer, 0))
     is_guessed = any(cut.is_guess for cuts in rewrite.plan.births.values() for cut in cuts)
+    salt = salts.with_loss(salt, value[0])
     with jax.named_scope(GUESSED) if is_guessed else contextlib.nullcontext():
-        totals, sent = _totals(exchange, places, {i: found[i] for i in order}, value[0], likes)
+        totals, sent = _totals(exchange, places, {i: found[i] for i in order}, salt, likes)
     grads = [totals[i] for i in found]
     if meter is None:
         return value, grads
     return value, grads, meter.of_parts(places, found, sent, totals)
 
 
+def _salt(
+    exchange: Exchange, task: Task, weights: Sequence[jax.Array], data: Sequence[Any]
+) -> jax.Array:
+    """Returns a seed from the parameters that are trained, and from the data."""
+    whole = []
+    sharded = [x for x in data if isinstance(x, jax.core.Tracer) and x.size <= salts.MOST_DATA]
+    for i, place in task.places:
+        if i < len(weights) and i in task.program.differentiated:
+            is_split = any(place.spec) or unbound.is_hidden(exchange, place, exchange.names)
+            (sharded if is_split else whole).append(weights[i])
+    return salts.of_inputs(whole, sharded)
+
+
 def _planned(
-    exchange: Exchange, task: Task, rewrite: Rewrite, pieces: int, meter: Meter | None
+    exchange: Exchange, task: Task, rewrite: Rewrite, pieces: int, meter: Meter | None, salt: jax.Array
 ) -> fsdp.Traffic:
     """Decides what travels where, and warns of what cannot gain."""
     owner, places, gradients = (
@@ -119,6 +134,7 @@ def _planned(
         {x.path for x in layered},
         waits=pieces > 1,
         meter=meter,
+        salt=salt,
     )
     paths = {i: places[i].path for i in lossy if gradients[i] not in small}
     diagnosis.uncompressed(owner, rewrite, paths, traffic.replaced)
@@ -148,7 +164,7 @@ def _is_in_group(place: Place, gradient: Parts) -> bool:
 
 
 def _shrunk(
-    exchange: Exchange, places: Mapping[int, Place], found: dict[int, Parts], loss: jax.Array
+    exchange: Exchange, places: Mapping[int, Place], found: dict[int, Parts], salt: jax.Array
 ) -> dict[int, Parts]:
     """Returns sharded gradients in a form that is small enough to keep until the next piece.
 
@@ -163,7 +179,7 @@ def _shrunk(
             grouped[i] = unbound.within_group(exchange, places[i], x)
         elif own.sharded_over(places[i].spec):
             others[i] = x
-    totals, _ = _totals(exchange, places, others, loss)
+    totals, _ = _totals(exchange, places, others, salt)
     return grouped | {i: Parts(rest=x) for i, x in totals.items()}
 
 
@@ -171,11 +187,11 @@ def _totals(
     exchange: Exchange,
     places: Mapping[int, Place],
     found: dict[int, Parts],
-    loss: jax.Array,
+    salt: jax.Array,
     likes: Mapping[int, jax.Array] | None = None,
 ) -> tuple[dict[int, jax.Array], dict[int, jax.Array]]:
     """Returns the gradients, sharded as their parameters, and the sums of their stacks alone."""
-    sent = unbound.totals(exchange, places, found, salt_from(loss), likes)
+    sent = unbound.totals(exchange, places, found, salt, likes)
     totals = dict(sent)
     for i, each in found.items():
         if each.rest is not None:
@@ -206,7 +222,8 @@ def on_replica(
     share = None
     if pieces.weights is not None:
         share = relative(Wire(axis).all_gather(pieces.weights.sum()), mean=True)[axis.index()]
-    means = list(exchange.mean(places, grads, share, salt_from(loss)))
+    salt = salts.with_loss(salts.of_inputs(own), loss)
+    means = list(exchange.mean(places, grads, share, salt))
     value = mean_loss(axis, loss, share), aux
     if meter is None:
         return value, means

@@ -9,6 +9,7 @@ import math
 import warnings
 from collections.abc import Collection, Container, Hashable, Mapping
 
+import jax
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.gradients import graph, own_collectives, rules
@@ -36,6 +37,7 @@ class Traffic:
         layered: The paths of those whose layers are sent one at a time.
         waits: The slow link is crossed later, for several micro-batches at once.
         meter: Measures each layer that is sent.
+        salt: Seeds the rounding of what is sent.
 
     Attributes:
         gathered: The values that are gathered, in the order of their first use.
@@ -55,8 +57,9 @@ class Traffic:
         layered: Container[str],
         waits: bool,
         meter: Meter | None,
+        salt: jax.Array,
     ) -> None:
-        self.meter = meter
+        self.meter, self.salt = meter, salt
         self.exchange, self._plan, self._names = exchange, plan, plan.program.replica_axes
         self._sharded = dict(parameters)
         self._share = sum(x.size for x in parameters) // math.prod(shards.grid(P(*self._names)))

@@ -10,7 +10,9 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend.tracing import is_placed
+from gradopt_jax.codecs import lines
 from gradopt_jax.codecs.base import BaseCodec
+from gradopt_jax.codecs.quantize import Quantize
 from gradopt_jax.codecs.trees import CodecOrRule
 from gradopt_jax.gradients import flows, tracing
 from gradopt_jax.gradients.call import Call
@@ -84,6 +86,8 @@ class Options:
             shape = exchange.whole_shape(x.shape, spec) if axis.bound else x.shape
             is_known = given is not None or is_placed(x)
             places.append(Place(path, jax.ShapeDtypeStruct(shape, x.dtype), spec, is_known))
+        flat = lines.flat([place.whole.shape for place in places])
+        places = [place._replace(is_flat=x) for place, x in zip(places, flat, strict=True)]
         if not axis.bound:
             frozen = call.frozen
             places += map(place_of, frozen.paths, frozen.arrays, frozen.specs)
@@ -183,10 +187,16 @@ def _settings(owner: str, role: str, codec: CodecOrRule, min_size: int) -> Setti
 
     def allowed(chosen: BaseCodec, what: str) -> BaseCodec:
         unbiased = chosen.unbiased()
-        if unbiased is None:
+        if role == "codec" and unbiased is None:
             raise ValueError(
-                f"{owner}: {what} is {chosen!r}, which is too coarse without error feedback. Use "
-                "Cast, or Quantize from 3 bits up. For coarser ones, use gradopt_jax.all_reduce."
+                f"{owner}: {what} is {chosen!r}, which is biased without error feedback. Use "
+                "Quantize or Cast here, or use that codec in gradopt_jax.all_reduce."
+            )
+        is_rough = isinstance(chosen.core, Quantize) and chosen.core.bits < 3
+        if unbiased is None or (role == "weights" and is_rough):
+            raise ValueError(
+                f"{owner}: {what} is {chosen!r}, which is too coarse for parameters. Use Cast, or "
+                "Quantize from 3 bits up."
             )
         # Parameters are rounded as the user chose: the nearest level errs least.
         return unbiased if role == "codec" else chosen

@@ -58,7 +58,7 @@ def scatters(plan: Plan, exchange: Exchange, gradients: Mapping[Value, Place]) -
     return found
 
 
-def run(exchange: Exchange, step: Step, place: Place, x: jax.Array) -> jax.Array:
+def run(exchange: Exchange, step: Step, place: Place, x: jax.Array, salt: jax.Array) -> jax.Array:
     """Returns what one of those collectives does, apart from the codec's rounding."""
     params, names = step.eqn.params, rules.mesh_axes(step)
     own = exchange.over(tuple(name for name in exchange.names if name in names))
@@ -73,7 +73,7 @@ def run(exchange: Exchange, step: Step, place: Place, x: jax.Array) -> jax.Array
         x = x if params["tiled"] else jnp.expand_dims(x, axis)
         return own.whole(split_along(axis, x.ndim), [x])[0]
     axis = params["scatter_dimension"]
-    (shard,) = own.mean(split_along(axis, x.ndim), [x], None, 0, mean=False)
+    (shard,) = own.mean(split_along(axis, x.ndim), [x], None, salt, mean=False)
     return shard if params["tiled"] else shard.squeeze(axis)
 
 

@@ -12,8 +12,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import jaxprs
-from gradopt_jax.gradients import births, graph, own_collectives, parts, rules, shares, unbound
-from gradopt_jax.gradients.exchange import salt_from
+from gradopt_jax.gradients import births, graph, own_collectives, parts, rules, salts, shares, unbound
 from gradopt_jax.gradients.fsdp import Traffic
 from gradopt_jax.gradients.graph import Body, Node, Step, Value
 from gradopt_jax.gradients.parts import Parts
@@ -92,7 +91,8 @@ class Replay:
         for x in (x for x in ready if self._sent[x].in_group):
             self._values[x] = unbound.within_group(traffic.exchange, self._sent[x], self._values[x])
         found = {x: self._values[x] for x in ready if not self._sent[x].in_group}
-        salt = salt_from(self._values.get(self._plan.program.main.outputs[0], 0.0))
+        loss = self._values.get(self._plan.program.main.outputs[0], 0.0)
+        salt = salts.with_loss(traffic.salt, loss)
         for x, total in unbound.totals(traffic.exchange, self._sent, found, salt).items():
             if traffic.meter:
                 traffic.meter.note(self._sent[x], found[x], total)
@@ -141,7 +141,7 @@ class Replay:
         """Runs one of the model's own collectives through a codec, on an array or on parts."""
 
         def run(x: jax.Array) -> jax.Array:
-            return own_collectives.run(traffic.exchange, step, self._replaced[step], x)
+            return own_collectives.run(traffic.exchange, step, self._replaced[step], x, traffic.salt)
 
         if not isinstance(x, Parts):
             return run(x)

@@ -59,13 +59,13 @@ def run(wire: Wire, settings: Settings, inputs: Inputs, active: jax.Array | None
         norms, agreed = wire.over(shards).all_reduce((norms, agreed))
     valid = norms.finite if active is None else norms.finite & active
 
-    residuals = step.commit(whole.groups, inputs, whole.merged, whole.outputs, valid)
+    residuals = step.commit(whole.groups, whole.inputs, whole.merged, whole.outputs, valid)
     if tiles.is_gpu() and any(map(floats.is_narrow, jax.tree.leaves(residuals))):
         # A GPU would write narrow residuals last of all, and so hold the gradients until the
         # optimizer has run. Decoding the outputs behind the same barrier puts the residuals first.
         residuals, results = ordering.stored((residuals, [x.result for x in whole.merged]))
         merged = [x._replace(result=y) for x, y in zip(whole.merged, results, strict=True)]
-        outputs = step.finish(whole.groups, inputs, merged, active)
+        outputs = step.finish(whole.groups, whole.inputs, merged, active)
         whole = whole._replace(merged=merged, outputs=outputs)
     outputs = reduced._replace(whole=whole).outputs()
     factors = step.next_factors(whole.groups, inputs.factors, whole.merged, outputs, valid)

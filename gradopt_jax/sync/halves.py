@@ -3,19 +3,22 @@
 They keep no state. The lists have an entry for each leaf.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax import lax
 
+from gradopt_jax.backend.pieces import Shape
 from gradopt_jax.backend.tracing import with_default_promotion
 from gradopt_jax.codecs import noise, zero_rows
 from gradopt_jax.compression import plan, step
 from gradopt_jax.compression.plan import Bucket, Group
 from gradopt_jax.compression.step import Inputs
 from gradopt_jax.compression.values import Collected, Merged, Terms
-from gradopt_jax.sync import levels
+from gradopt_jax.mesh import shards
+from gradopt_jax.sync import evening, levels
 from gradopt_jax.sync.reduce import seeded
 from gradopt_jax.sync.settings import Settings
 from gradopt_jax.sync.wire import Wire
@@ -46,8 +49,13 @@ def gather(wire: Wire, settings: Settings, inputs: Inputs, rider: Any) -> tuple[
 
 
 @with_default_promotion
-def scatter(wire: Wire, settings: Settings, inputs: Inputs, stacked: Sequence[Terms]) -> list[Any]:
-    """Returns this replica's shard of the mean, given each leaf's gradient as a stack of shards."""
+def scatter(
+    wire: Wire, settings: Settings, inputs: Inputs, stacked: Sequence[Terms], grids: Sequence[Shape]
+) -> list[Any]:
+    """Returns this replica's shard of the mean, given each leaf's gradient as a stack of shards.
+
+    A leaf's grid says into how many shards each of its axes is cut.
+    """
     count = wire.axis.size
     if settings.local_replicas > 1:
         local, wire = wire.levels(settings.local_replicas)
@@ -57,8 +65,10 @@ def scatter(wire: Wire, settings: Settings, inputs: Inputs, stacked: Sequence[Te
         )
         sums, inputs = levels.added_up(local, inputs, by_place)
         stacked = list(map(Terms, sums.values()))
+        grids = [_coarser(grid, local.axis.size) for grid in grids]
     ordered, merged = [], []
     for bucket in plan.buckets(_for_shards(settings, inputs, count)):
+        stacked, inputs = _evened(wire, bucket, inputs, stacked, grids)
 
         def encoded(terms: Sequence[Terms], seed: jax.Array, bucket: Bucket = bucket) -> Any:
             own = inputs._replace(terms=terms, seed=seed)
@@ -72,6 +82,32 @@ def scatter(wire: Wire, settings: Settings, inputs: Inputs, stacked: Sequence[Te
         merged += step.with_marks(bucket, inputs, results, zero_rows.union(marks))
         ordered += bucket
     return step.finish(ordered, inputs, merged)
+
+
+def _evened(
+    wire: Wire, bucket: Bucket, inputs: Inputs, stacked: Sequence[Terms], grids: Sequence[Shape]
+) -> tuple[list[Terms], Inputs]:
+    """Returns the stacks with the scales of all shards, and `inputs` with those of the own one."""
+    # The shards of a matrix share scales. Each shard's own would cost more with each replica.
+    wholes = {
+        i: Terms(shards.joined(stacked[i].gradient, grids[i])) for x in bucket for i in x.evened
+    }
+    stacked, terms = list(stacked), list(inputs.terms)
+    joined = inputs._replace(terms=[wholes.get(i, x) for i, x in enumerate(terms)])
+    for i, scales in evening.of_groups(wire, bucket, joined).items():
+        stack = shards.stacked(scales.spread(wholes[i].gradient), grids[i])
+        stacked[i] = stacked[i]._replace(scales=stack)
+        terms[i] = terms[i]._replace(scales=stack[wire.axis.index()])
+    return stacked, inputs._replace(terms=terms)
+
+
+def _coarser(grid: Shape, neighbours: int) -> Shape:
+    """Returns the grid of every so-manyth shard."""
+    counts = []
+    for count in reversed(grid):
+        shared = math.gcd(count, neighbours)
+        counts, neighbours = [count // shared, *counts], neighbours // shared
+    return tuple(counts)
 
 
 def _for_shards(settings: Settings, inputs: Inputs, count: int) -> list[Group]:

@@ -9,11 +9,12 @@ from jax import lax
 
 from gradopt_jax.backend import ordering
 from gradopt_jax.codecs import noise
+from gradopt_jax.codecs.lines import Lines
 from gradopt_jax.compression import plan, step
 from gradopt_jax.compression.plan import Bucket, Group
 from gradopt_jax.compression.step import Inputs
 from gradopt_jax.compression.values import Merged
-from gradopt_jax.sync import levels, routes
+from gradopt_jax.sync import evening, levels, routes
 from gradopt_jax.sync.settings import Settings
 from gradopt_jax.sync.wire import Wire
 
@@ -26,6 +27,7 @@ class Level(NamedTuple):
 
     Attributes:
         outputs: An entry for each leaf, which is None if the leaf took the other wire.
+        scales: Those of the evened leaves, by their index. `inputs` has them too, spread out.
     """
 
     inputs: Inputs
@@ -33,6 +35,7 @@ class Level(NamedTuple):
     merged: list[Merged]
     squares: list[jax.Array]
     outputs: list[Any]
+    scales: dict[int, Lines]
 
 
 Rider = Callable[[list[Level]], Any]
@@ -58,12 +61,17 @@ class Reduced(NamedTuple):
         """Returns each leaf's mean or sum. With two levels, the group gathers its slices here."""
         if not (self.slices and self.sliced):
             return self.whole.outputs
-        (inputs, groups, merged, _, outputs), gather = self.sliced, self.slices.local.all_gather
+        (inputs, groups, merged, _, outputs, scales) = self.sliced
+        gather = self.slices.local.all_gather
         if inputs.units.has_state:  # A slice may have scales that only its own replica knows.
             stacks = gather({i: outputs[i] for group in groups for i in group.members})
         else:
-            payloads = gather([Merged(None, x.result, used=x.used) for x in merged])
-            stacks = jax.vmap(lambda x: step.finish(groups, inputs, x))(payloads)
+
+            def decoded(merged: list[Merged], scales: dict[int, Lines]) -> list[Any]:
+                return step.finish(groups, evening.applied(inputs, scales), merged)
+
+            payloads = [Merged(None, x.result, used=x.used) for x in merged]
+            stacks = jax.vmap(decoded)(*gather((payloads, scales)))
         return self.slices.joined(stacks, self.whole.outputs)
 
 
@@ -115,7 +123,7 @@ def reduce(
 
 def _exchanged(wire: Wire, buckets: Sequence[Bucket], inputs: Inputs) -> Level:
     """Encodes and exchanges each bucket."""
-    level = Level(inputs, [], [], [], [])
+    level = Level(inputs, [], [], [], [], {})
     for bucket in buckets:
         own = inputs
         if not inputs.units.has_state:
@@ -124,11 +132,13 @@ def _exchanged(wire: Wire, buckets: Sequence[Bucket], inputs: Inputs) -> Level:
                 level.merged[-1], terms = ordering.in_turn_on_gpu(level.merged[-1], terms)
                 own = inputs._replace(terms=[terms.get(i, x) for i, x in enumerate(inputs.terms)])
             own = seeded(bucket, own)
+        level.scales.update(scales := evening.of_groups(wire, bucket, own))
+        own = evening.applied(own, scales)
         merged, squares = routes.exchange(wire, bucket, own, routes.start(wire, bucket, own))
         level.groups.extend(bucket)
         level.merged.extend(merged)
         level.squares.extend(squares)
-    return level
+    return level._replace(inputs=evening.applied(inputs, level.scales))
 
 
 def _decoded(level: Level, active: jax.Array | None) -> Level:

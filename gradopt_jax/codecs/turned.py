@@ -1,0 +1,89 @@
+"""Unbiased rounding to 1, 2 or 3 bits, as in EDEN (Vargaftik et al., 2022).
+
+A block is turned at random, and each value is rounded to the nearest of the levels that suit a
+normal distribution. The block's scale is chosen so that the error is orthogonal to the block. The
+turn leaves that error no preferred direction, so its mean is zero.
+"""
+
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from gradopt_jax.backend import bits as bit_packing
+from gradopt_jax.backend import sums
+from gradopt_jax.codecs import floats, turn
+from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo, Shape
+from gradopt_jax.codecs.floats import Like
+
+# By the number of bits, Lloyd and Max's quantizer for the magnitude of a normal value: the bounds
+# between its levels, and whole numbers in about the levels' proportions.
+_BOUNDS = {1: (), 2: (0.9816,), 3: (0.5006, 1.0500, 1.7480)}
+_LEVELS = {1: (1,), 2: (3, 10), 3: (7, 21, 37, 59)}
+_SEED_BITS = 16
+_SEED_MASK = 2**_SEED_BITS - 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Turned(BaseCodec):
+    """What `Quantize` is below 4 bits, in a reduction with no residual.
+
+    A code's lowest bit is its sign. Each block also sends one word, which is its scale as a float
+    with the turn's seed in place of the lowest bits.
+    """
+
+    bits: int
+    block_size: int
+
+    route = Route.RECODE
+    is_evened = True
+
+    def row_shape(self, shape: Shape) -> Shape:
+        return (next((x for x in turn.LENGTHS if x >= self.block_size), turn.LENGTHS[-1]),)
+
+    def keeps_zeros(self, width: int, row: Shape) -> bool:
+        return width % row[0] == 0
+
+    def unbiased(self) -> BaseCodec:
+        return self
+
+    def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
+        length, seeds = x.shape[1], info.seeds & _SEED_MASK
+        # This is NaN for a row with a fault, which the scale then carries.
+        size = sums.row_norms(x) * length**-0.5
+        normal = turn.forward(x * floats.inverse_or_zero(size), seeds) * (1 / turn.stretch(length))
+        magnitudes, ranks = jnp.abs(normal), jnp.zeros_like(normal, jnp.uint32)
+        for bound in _BOUNDS[self.bits]:
+            ranks += (magnitudes > bound).astype(jnp.uint32)
+        codes = ranks << 1 | (normal < 0).astype(jnp.uint32)
+        overlap = jnp.sum(magnitudes * self._levels(ranks, x.dtype), 1, keepdims=True)
+        scale = floats.saturated(size * (length * floats.inverse_or_zero(overlap)))
+        return {"codes": bit_packing.pack(codes, self.bits), "word": _joined(scale, seeds)}
+
+    def decode_rows(self, payload: Payload, row: Like) -> jax.Array:
+        length, (scale, seeds) = row.shape[0], _apart(payload["word"], row.dtype)
+        codes = bit_packing.unpack(payload["codes"], self.bits, length)
+        levels = self._levels(codes >> 1, row.dtype)
+        whole = turn.back(jnp.where(codes & 1 == 0, levels, -levels), seeds)
+        return floats.saturated(whole * (1 / turn.stretch(length)) * scale)
+
+    def _levels(self, ranks: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
+        lowest, *others = _LEVELS[self.bits]
+        levels = jnp.full_like(ranks, lowest, dtype)
+        for rank, level in enumerate(others, 1):
+            levels = jnp.where(ranks == rank, level, levels)
+        return levels
+
+
+def _joined(scale: jax.Array, seeds: jax.Array) -> jax.Array:
+    """Rounds the scales to make room for the seeds, and returns both as unsigned integers."""
+    info = jnp.finfo(scale.dtype)
+    short = lax.reduce_precision(scale, info.nexp, info.nmant - _SEED_BITS)
+    word = lax.bitcast_convert_type(short, f"uint{info.bits}") >> _SEED_BITS << _SEED_BITS
+    return word | seeds.astype(word.dtype)
+
+
+def _apart(word: jax.Array, dtype: jax.typing.DTypeLike) -> tuple[jax.Array, jax.Array]:
+    scale = lax.bitcast_convert_type(word >> _SEED_BITS << _SEED_BITS, dtype)
+    return scale, (word & _SEED_MASK).astype(jnp.uint32)
