@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradopt_jax.backend import ordering, tiles
+from gradopt_jax.backend import ordering, outer, tiles
 
 Shape = tuple[int, ...]
 # The share of zero rows that may be added, so that the rows divide into a kernel's tiles.
@@ -76,7 +76,7 @@ class Piece:
             found = jnp.concatenate(flat).reshape(-1, *self.row)
             return _pad(found, self.parts * self.part - len(found)) if padded else found
 
-        return jax.tree.map(rows, *terms)
+        return jax.tree.map(rows, *outer.multiplied_out(terms))
 
     def cut(self, rows: Any) -> list[Any]:
         """Divides a pytree of the piece's rows into a pytree of rows for each array."""
@@ -104,7 +104,7 @@ class Piece:
     def matrices(self, terms: Sequence[Any]) -> Any:
         """Lays `terms` out for a TPU kernel: as the view's matrix, or if joined, as rows."""
         if self.view and not self.view.joined:
-            return jax.tree.map(self.view.matrix, terms[0])
+            return jax.tree.map(self.view.matrix, outer.multiplied_out(terms[0]))
         return self.split(terms, padded=False)
 
 

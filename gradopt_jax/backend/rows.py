@@ -4,7 +4,7 @@
 plain `jax.numpy` first. The CPU reads in slices, and a TPU runs the same functions as kernels.
 
 Both take three kinds of data. `terms` has a pytree for each array, whose leaves have that array's
-shape, such as a gradient and its residual. `sides` is a pytree whose leaves have an entry for each
+shape, such as a gradient and its residual. An `Outer` may stand for one. `sides` is a pytree whose leaves have an entry for each
 row, such as seeds or a payload. `scalars` is a pytree of numbers that all rows share.
 """
 
@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradopt_jax.backend import ordering, slices, tiles
+from gradopt_jax.backend import ordering, outer, slices, tiles
 from gradopt_jax.backend.pieces import Piece
 
 
@@ -198,7 +198,8 @@ class Rows:
             # The factors of a matrix are small, and are read many times.
             sides = ordering.stored_on_cpu(sides) if len(piece.row) == 2 else sides
             arrays = piece.join(expand(jax.tree.map(repeated, sides)))
-            return [traced_once(*pair, scalars) for pair in zip(arrays, terms, strict=True)]
+            pairs = zip(arrays, outer.multiplied_out(terms), strict=True)
+            return [traced_once(*pair, scalars) for pair in pairs]
 
         def fused(rows: Any, sides: Any, scalars: Any) -> jax.Array:
             return combine(expand(sides), rows, scalars)

@@ -5,6 +5,7 @@ faults of a full-size buffer cost several passes over it. A slice stays in the c
 picks each slice's array, so the arrays are not copied together, and the rest is compiled once.
 """
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
@@ -15,6 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from gradopt_jax.backend import tiles
+from gradopt_jax.backend.outer import Outer, is_outer
 from gradopt_jax.backend.pieces import Piece
 
 SLICE_VALUES = 2**17
@@ -39,12 +42,40 @@ def _from_words(x: jax.Array) -> jax.Array:
     return x.view(jnp.bfloat16) if x.dtype == jnp.uint16 else x
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class _Lazy:
+    """The rows of an `Outer`, which are multiplied out a slice at a time."""
+
+    array: Outer
+    length: int = dataclasses.field(metadata={"static": True})
+
+    def take(self, start: jax.Array, size: int) -> jax.Array:
+        return self.array.run(start * self.length, size * self.length).reshape(size, -1)
+
+
+def _source(piece: Piece, terms: Sequence[Any], padded: bool, front: int) -> Any:
+    """Returns a piece's terms as rows, with `front` zero rows before each part."""
+    rows = piece.split(terms, padded)
+    if front:
+        return jax.tree.map(functools.partial(_with_rows_in_front, front, piece.parts), rows)
+
+    def lazy(term: Any, x: jax.Array) -> Any:
+        return _Lazy(term, piece.length) if is_outer(term) and term.width <= SLICE_VALUES else x
+
+    return jax.tree.map(lazy, terms[0], rows, is_leaf=is_outer) if len(terms) == 1 else rows
+
+
 def _picked(load: Callable[[Any], Any], sources: Sequence[Any], number: Any, *where: Any) -> Any:
     """Applies `load` to a slice of `sources[number]`.
 
     `where` is the slice's first row and its size.
     """
-    one = jax.jit(lambda rows: load(jax.tree.map(lambda x: take(x, *where), rows)))
+
+    def part(x: Any) -> jax.Array:
+        return x.take(*where) if isinstance(x, _Lazy) else take(x, *where)
+
+    one = jax.jit(lambda rows: load(jax.tree.map(part, rows, is_leaf=lambda x: isinstance(x, _Lazy))))
     return lax.switch(number, [functools.partial(one, rows) for rows in sources])
 
 
@@ -94,9 +125,8 @@ def read(
     steps: list[Any] = []
     for i, (piece, piece_terms) in enumerate(zip(pieces, terms, strict=True)):
         lengths, front = _lengths(piece, size), max(size - piece.part, 0)
-        source = piece.split(piece_terms, padded=lengths[-1] == piece.part)
-        raised = functools.partial(_with_rows_in_front, front, piece.parts)
-        sources.append(jax.tree.map(_as_words, jax.tree.map(raised, source) if front else source))
+        source = _source(piece, piece_terms, lengths[-1] == piece.part, front)
+        sources.append(jax.tree.map(_as_words, source))
         starts = (piece.part + front) * np.arange(piece.parts)
         steps[:0] = [
             [np.full_like(at, i), starts + at, offsets[i] - front + at]
@@ -123,6 +153,25 @@ def read(
 
     entries = jnp.asarray(table).at[parts].get(mode="promise_in_bounds").reshape(-1, 3)
     return lax.scan(step, jax.tree.map(blank, jax.eval_shape(one, entries[0])), entries)[0]
+
+
+def mapped(fn: Callable[[Any], jax.Array], rows: Any) -> jax.Array:
+    """Returns `fn(rows)`, for a pytree with an entry for each row. Each gives a row of results."""
+    fn = jax.jit(fn)
+    like = fn.eval_shape(rows)
+    count, size = like.shape[0], max(1, SLICE_VALUES // like.shape[1])
+    if count <= size or tiles.device_kind() != "cpu":
+        return fn(rows)
+    size = -(-count // -(-count // size))
+
+    def step(i: jax.Array, results: jax.Array) -> jax.Array:
+        start = jnp.minimum(i * size, count - size)  # The last slice moves back to fit.
+        found = _as_words(fn(jax.tree.map(lambda x: take(x, start, size), rows)))
+        return lax.dynamic_update_slice_in_dim(results, found, start, 0, allow_negative_indices=False)
+
+    names = tuple(frozenset().union(*(jax.typeof(x).mat.varying for x in jax.tree.leaves(rows))))
+    blank = lax.pcast(_as_words(lax.empty(like.shape, like.dtype)), names, to="varying")
+    return _from_words(lax.fori_loop(0, -(-count // size), step, blank))
 
 
 def sweep(

@@ -8,30 +8,22 @@ import bisect
 import itertools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from gradopt_jax.backend.pieces import Shape
 
-LEAST, MOST = 2.0**-100, 2.0**100
-"""The range of a square here. Beyond it, a codec's own scale for each block takes over."""
+# In powers of two, how far from 1 a scale may be, so that a row's times a column's is a normal
+# float32. Beyond that, a codec's own scale for each block takes over.
+_ROWS_REACH, _COLUMNS_REACH = 88, 32
+# Values are squared at this power of two, so that only those 1e24 times too small vanish.
+_HEADROOM = 16
+_LARGEST_SQUARE = 2.0**126
 # A leaf may be seen as more and smaller matrices while they have at most so many lines a value.
 _CHEAP = 1 / 32
 _VECTORS_SHARE = 1 / 16
-_SAMPLED_ROWS = 32
-
-
-class Lines(NamedTuple):
-    """A number for each row, `[matrices, rows, 1]`, and each column, `[matrices, 1, columns]`."""
-
-    rows: jax.Array
-    columns: jax.Array
-
-    def spread(self, like: jax.Array) -> jax.Array:
-        """Returns each entry's row's number times its column's, in the shape of `like`."""
-        return (self.rows * self.columns).reshape(like.shape)
+_SAMPLED_ROWS = 16
 
 
 def matrices(shape: Shape) -> tuple[int, int, int]:
@@ -73,29 +65,38 @@ def flat(shapes: Sequence[Shape]) -> list[bool]:
     return [vector and size >= least for vector, size in zip(is_vector, sizes, strict=True)]
 
 
-def squares(x: jax.Array) -> Lines:
-    """Returns each row's sum of squares, and each column's once the rows are divided by their norm.
+def log_norms(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns log2 of each row's norm, and of each column's once the rows are divided by theirs.
 
-    `x` is a stack of matrices. Only a line of zeros gets zero.
+    `x` is a stack of matrices. A line of zeros gets −inf.
     """
-    rows = _squared(x, _damping(x)).sum(2, keepdims=True)
-    inverse = jax.lax.rsqrt(jnp.clip(rows, LEAST, MOST))
-    return Lines(rows, _squared(x, inverse).sum(1, keepdims=True))
+    sampled, typical = _sampled_columns(x)
+    # Large columns are taken down to the typical size. Otherwise a row's norm would be that of its
+    # one entry in a huge column, which is mere chance.
+    rows = typical + _log_norms(x, jnp.maximum(sampled, typical), 2)
+    rows = _within(rows, _ROWS_REACH)
+    columns = _log_norms(x, jnp.maximum(rows, -_ROWS_REACH), 1)
+    return rows, _within(columns, _COLUMNS_REACH)
 
 
-def _squared(x: jax.Array, factor: jax.Array) -> jax.Array:
-    """Returns `(x * factor) ** 2` within range. A NaN counts as small, and spoils no other line."""
-    square = jnp.square(x * factor)
-    return jnp.where(x == 0, 0, jnp.where(square > LEAST, jnp.minimum(square, MOST), LEAST))
+def _log_norms(x: jax.Array, log_units: jax.Array, axis: int) -> jax.Array:
+    """Returns log2 of the norms of `x / 2**log_units` along an axis."""
+    # The CPU fuses a sum of squares only in this plain form, so the guards come before and after.
+    scaled = x * jnp.exp2(_HEADROOM - log_units)
+    squares = jnp.sum(scaled * scaled, axis, keepdims=True)
+    # A NaN counts as huge here, so that it spoils no other line. The codec passes it on.
+    return jnp.log2(jnp.fmin(squares, _LARGEST_SQUARE)) / 2 - _HEADROOM
 
 
-def _damping(x: jax.Array) -> jax.Array:
-    """Returns a factor that takes each large column down to the typical size, judged by a few rows.
+def _within(logs: jax.Array, reach: int) -> jax.Array:
+    return jnp.where(logs == -jnp.inf, logs, jnp.clip(logs, -reach, reach))
 
-    Otherwise a row's norm would be that of its one entry in a huge column, which is mere chance.
-    """
-    sizes = jnp.abs(x[:, :: -(-x.shape[1] // _SAMPLED_ROWS)]).sum(1, keepdims=True)
-    is_known = (sizes > 0) & (sizes < jnp.inf)
-    logs = jnp.log(jnp.where(is_known, sizes, 1))
+
+def _sampled_columns(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns log2 of each column's size in a few rows, and the mean of those that are finite."""
+    sample = x[:, :: -(-x.shape[1] // _SAMPLED_ROWS)]
+    logs = jnp.log2(jnp.abs(sample).sum(1, keepdims=True))
+    is_known = jnp.isfinite(logs)
+    logs = jnp.where(is_known, jnp.clip(logs, -_ROWS_REACH, _ROWS_REACH), 0)
     typical = logs.sum(2, keepdims=True) / jnp.maximum(is_known.sum(2, x.dtype, keepdims=True), 1)
-    return jnp.where(is_known, jnp.exp(jnp.minimum(typical - logs, 0)), 1)
+    return jnp.where(is_known, logs, typical), typical

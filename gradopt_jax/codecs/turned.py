@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from gradopt_jax.backend import bits as bit_packing
-from gradopt_jax.backend import sums
+from gradopt_jax.backend import slices, sums
+from gradopt_jax.backend.rounding import rounded
 from gradopt_jax.codecs import floats, turn
 from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo, Shape
 from gradopt_jax.codecs.floats import Like
@@ -63,10 +64,16 @@ class Turned(BaseCodec):
 
     def decode_rows(self, payload: Payload, row: Like) -> jax.Array:
         length, (scale, seeds) = row.shape[0], _apart(payload["word"], row.dtype)
-        codes = bit_packing.unpack(payload["codes"], self.bits, length)
-        levels = self._levels(codes >> 1, row.dtype)
-        whole = turn.back(jnp.where(codes & 1 == 0, levels, -levels), seeds)
-        return floats.saturated(whole * (1 / turn.stretch(length)) * scale)
+
+        def unturned(rows: tuple[bit_packing.Packed, jax.Array]) -> jax.Array:
+            codes = bit_packing.unpack(rows[0], self.bits, length)
+            levels = self._levels(codes >> 1, jnp.float32)
+            whole = turn.back(jnp.where(codes & 1 == 0, levels, -levels), rows[1])
+            # A matrix product's result has to be stored, and 16 bits are ample for this one.
+            return rounded(whole, jnp.bfloat16)
+
+        values = slices.mapped(unturned, (payload["codes"], seeds)).astype(row.dtype)
+        return floats.saturated(values * (1 / turn.stretch(length)) * scale)
 
     def _levels(self, ranks: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
         lowest, *others = _LEVELS[self.bits]

@@ -121,7 +121,12 @@ def groups(
     def shape(i: int) -> Shape:
         return floats.widened(leaves[i].like).shape
 
+    def is_evened(i: int) -> bool:
+        return rows[i] is not None and leaves[i].codec.core.is_evened and not leaves[i].is_flat
+
     def marking(i: int) -> Marking:
+        if is_evened(i) and lines.matrices(shape(i))[2:] == shape(i)[-1:]:
+            return Marking()  # A row of zeros has the scale zero.
         return leaves[i].codec.core.marking(shape(i), rows[i], leaves[i].column_shards)
 
     def is_small(i: int) -> bool:
@@ -134,7 +139,7 @@ def groups(
             return i
         has_factor = leaf.codec.core.factor_like(leaf.like) is not None
         facts = leaf.like.dtype, leaf.copies, rows[i], has_factor, marking(i).is_thrifty
-        return identity(leaf.codec), facts
+        return identity(leaf.codec), is_evened(i), facts
 
     def group(members: list[int]) -> Group:
         leaf, row = leaves[members[0]], rows[members[0]]
@@ -152,7 +157,7 @@ def groups(
         kind = Kind(codec, identity(codec), route, dtype, Rows(pieces), thrifty)
         marked = tuple(i for i in members if marking(i).is_needed)
         marks = -(-sum(math.prod(shape(i)[:-1]) for i in marked) // 8)
-        evened = tuple(i for i in members if kind.core.is_evened and not leaves[i].is_flat)
+        evened = tuple(filter(is_evened, members))
         scales = sum(lines.count(shape(i)) for i in evened)
         size = row_bytes(kind.of_one_row) * kind.rows.total + marks + scales
         return Group(kind, tuple(members), size, marked, evened)

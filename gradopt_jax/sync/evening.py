@@ -5,7 +5,7 @@ it is added up in parts, so the bytes do not grow with the number of replicas.
 """
 
 import collections
-import functools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,19 +13,21 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradopt_jax.codecs import floats, lines
-from gradopt_jax.codecs.lines import Lines
+from gradopt_jax.backend import ordering
+from gradopt_jax.backend.outer import Outer
+from gradopt_jax.codecs import lines
 from gradopt_jax.compression import plan, stages
 from gradopt_jax.compression.plan import Group
 from gradopt_jax.compression.step import Inputs
 from gradopt_jax.sync.wire import Wire
 
-# So many squares share an exponent. Each is sent as its steps below that, of which 0 is for zero.
-_RUN, _STEPS, _STEPS_AN_OCTAVE = 64, 255, 4
+# So many scales share an exponent. Each is sent as its steps below that, of which 0 is for zero.
+_RUN, _STEPS, _STEPS_AN_OCTAVE = 64, 255, 8
 _EXPONENT_BIAS = 128
+_LOG_4 = math.log(4)
 
 
-def of_groups(wire: Wire, groups: Sequence[Group], inputs: Inputs) -> dict[int, Lines]:
+def of_groups(wire: Wire, groups: Sequence[Group], inputs: Inputs) -> dict[int, Outer]:
     """Returns the scales of the leaves that the plan evens out, by their index."""
     arrays = {
         i: stages.corrected(group.kind, inputs.units, inputs.terms[i], inputs.scalars_of(i))
@@ -35,15 +37,15 @@ def of_groups(wire: Wire, groups: Sequence[Group], inputs: Inputs) -> dict[int, 
     return agreed(wire, arrays)
 
 
-def applied(inputs: Inputs, scales: Mapping[int, Lines]) -> Inputs:
+def applied(inputs: Inputs, scales: Mapping[int, Outer]) -> Inputs:
     """Returns `inputs`, with those leaves to be encoded in units of their scales."""
     terms = list(inputs.terms)
     for i, each in scales.items():
-        terms[i] = terms[i]._replace(scales=each.spread(terms[i].gradient))
+        terms[i] = terms[i]._replace(scales=each)
     return inputs._replace(terms=terms)
 
 
-def agreed(wire: Wire, arrays: Mapping[int, jax.Array]) -> dict[int, Lines]:
+def agreed(wire: Wire, arrays: Mapping[int, jax.Array]) -> dict[int, Outer]:
     """Returns the scales of each of this replica's arrays, with the same bits on all replicas."""
     if not arrays:
         return {}
@@ -54,41 +56,42 @@ def agreed(wire: Wire, arrays: Mapping[int, jax.Array]) -> dict[int, Lines]:
     own = [_measured([arrays[i] for i in members]) for members in alike.values()]
     leaves, structure = jax.tree.flatten(own)
     flat = jnp.concatenate([x.ravel().astype(jnp.float32) for x in leaves])
-    norms = lax.split(jnp.sqrt(_added_up(wire, flat)), [x.size for x in leaves])
+    # Unless they are stored, XLA works the scales out again for each entry that it multiplies.
+    norms = lax.split(ordering.stored(jnp.exp2(_combined(wire, flat))), [x.size for x in leaves])
     shaped = [x.reshape(like.shape).astype(like.dtype) for x, like in zip(norms, leaves, strict=True)]
     found = {}
-    for members, (rows, columns) in zip(alike.values(), structure.unflatten(shaped), strict=True):
-        each = map(Lines, jnp.split(rows, len(members)), jnp.split(columns, len(members)))
-        found |= dict(zip(members, each, strict=True))
+    for members, lines_of_all in zip(alike.values(), structure.unflatten(shaped), strict=True):
+        rows, columns = (jnp.split(x, len(members)) for x in lines_of_all)
+        for i, *each in zip(members, rows, columns, strict=True):
+            found[i] = Outer(*each, arrays[i].shape)
     return found
 
 
 @jax.jit
-def _measured(arrays: list[jax.Array]) -> Lines:
+def _measured(arrays: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
     view = lines.matrices(arrays[0].shape)
-    return lines.squares(jnp.concatenate([x.reshape(view) for x in arrays]))
+    return lines.log_norms(jnp.concatenate([x.reshape(view) for x in arrays]))
 
 
-def _added_up(wire: Wire, squares: jax.Array) -> jax.Array:
-    """Returns about the sum of a vector over the replicas. It is zero only where all terms are."""
+def _combined(wire: Wire, logs: jax.Array) -> jax.Array:
+    """Returns log2 of the root of the replicas' sum of squares, given log2 of this one's terms."""
     count = wire.axis.size
-    parts = jnp.pad(squares, (0, -squares.size % (count * _RUN))).reshape(count, -1, _RUN)
-    own = _decoded(wire.all_to_all(_encoded(parts))).sum(0)
-    return _decoded(wire.all_gather(_encoded(own))).ravel()[: squares.size]
+    padded = jnp.pad(logs, (0, -logs.size % (count * _RUN)), constant_values=-jnp.inf)
+    arrived = _decoded(wire.all_to_all(_encoded(padded.reshape(count, -1, _RUN))))
+    own = jax.nn.logsumexp(_LOG_4 * arrived, 0) / _LOG_4
+    return _decoded(wire.all_gather(_encoded(own))).ravel()[: logs.size]
 
 
 @jax.jit
-def _encoded(squares: jax.Array) -> jax.Array:
-    """Returns bytes for each run along the last axis: its exponent, and each square's logarithm."""
-    logs = jnp.log2(jnp.clip(squares, lines.LEAST, lines.MOST))
-    top = jnp.ceil(logs.max(-1, keepdims=True))
+def _encoded(logs: jax.Array) -> jax.Array:
+    """Returns bytes for each run along the last axis: its exponent, and each scale's steps."""
+    top = jnp.maximum(jnp.ceil(logs.max(-1, keepdims=True)), -_EXPONENT_BIAS)
     steps = jnp.minimum(1 + jnp.round((top - logs) * _STEPS_AN_OCTAVE), _STEPS)
-    codes = [top + _EXPONENT_BIAS, jnp.where(squares == 0, 0, steps)]
+    codes = [top + _EXPONENT_BIAS, jnp.where(logs == -jnp.inf, 0, steps)]
     return jnp.concatenate(codes, -1).astype(jnp.uint8)
 
 
 @jax.jit
 def _decoded(codes: jax.Array) -> jax.Array:
     top, steps = jnp.split(codes.astype(jnp.float32), [1], -1)
-    logs = top - _EXPONENT_BIAS - (steps - 1) / _STEPS_AN_OCTAVE
-    return jnp.where(steps == 0, 0, jnp.exp2(logs))
+    return jnp.where(steps == 0, -jnp.inf, top - _EXPONENT_BIAS - (steps - 1) / _STEPS_AN_OCTAVE)

@@ -92,10 +92,10 @@ def _evened(
     wholes = {
         i: Terms(shards.joined(stacked[i].gradient, grids[i])) for x in bucket for i in x.evened
     }
+    joined = inputs._replace(terms=[wholes.get(i, x) for i, x in enumerate(inputs.terms)])
     stacked, terms = list(stacked), list(inputs.terms)
-    joined = inputs._replace(terms=[wholes.get(i, x) for i, x in enumerate(terms)])
     for i, scales in evening.of_groups(wire, bucket, joined).items():
-        stack = shards.stacked(scales.spread(wholes[i].gradient), grids[i])
+        stack = shards.stacked(scales.whole(), grids[i])
         stacked[i] = stacked[i]._replace(scales=stack)
         terms[i] = terms[i]._replace(scales=stack[wire.axis.index()])
     return stacked, inputs._replace(terms=terms)

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from gradopt_jax.backend import ordering
+from gradopt_jax.backend.outer import Outer
 from gradopt_jax.codecs import noise
-from gradopt_jax.codecs.lines import Lines
 from gradopt_jax.compression import plan, step
 from gradopt_jax.compression.plan import Bucket, Group
 from gradopt_jax.compression.step import Inputs
@@ -27,7 +27,7 @@ class Level(NamedTuple):
 
     Attributes:
         outputs: An entry for each leaf, which is None if the leaf took the other wire.
-        scales: Those of the evened leaves, by their index. `inputs` has them too, spread out.
+        scales: Those of the evened leaves, by their index. `inputs` has them too.
     """
 
     inputs: Inputs
@@ -35,7 +35,7 @@ class Level(NamedTuple):
     merged: list[Merged]
     squares: list[jax.Array]
     outputs: list[Any]
-    scales: dict[int, Lines]
+    scales: dict[int, Outer]
 
 
 Rider = Callable[[list[Level]], Any]
@@ -67,7 +67,7 @@ class Reduced(NamedTuple):
             stacks = gather({i: outputs[i] for group in groups for i in group.members})
         else:
 
-            def decoded(merged: list[Merged], scales: dict[int, Lines]) -> list[Any]:
+            def decoded(merged: list[Merged], scales: dict[int, Outer]) -> list[Any]:
                 return step.finish(groups, evening.applied(inputs, scales), merged)
 
             payloads = [Merged(None, x.result, used=x.used) for x in merged]
