@@ -160,6 +160,50 @@ class Digits:
         return optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.99))
 
 
+class ZipfHead:
+    """A softmax over 1,024 tokens, whose frequencies fall as 1 / rank, learns from a teacher.
+
+    The held-out loss is the divergence from the teacher. It leaves out the tokens' own entropy,
+    and so grows in proportion to any noise in the gradient.
+    """
+
+    REPLICAS, STEPS, TUNED = 4, 1000, {"b1": 0.9}
+    _FEATURES, _TOKENS = 64, 1024
+
+    def __init__(self) -> None:
+        shape = self._FEATURES, self._TOKENS
+        kernel = np.random.default_rng(0).standard_normal(shape, np.float32) * 2 / shape[0] ** 0.5
+        self.teacher = {"kernel": kernel, "bias": -np.log(np.arange(1, shape[1] + 1, dtype="f"))}
+        self._draw = jax.jit(self._examples)
+
+    def init(self, seed: int) -> Any:
+        return jax.tree.map(jnp.zeros_like, self.teacher)
+
+    @staticmethod
+    def _logits(params: Any, x: jax.Array) -> jax.Array:
+        return x @ params["kernel"] + params["bias"]
+
+    def loss(self, params: Any, batch: Any) -> jax.Array:
+        logits = self._logits(params, batch[0])
+        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[1]).mean()
+
+    def _examples(self, number: int) -> Any:
+        keys = jax.random.split(jax.random.key(number))
+        x = jax.random.normal(keys[0], (256, self._FEATURES))
+        return x, jax.random.categorical(keys[1], self._logits(self.teacher, x))
+
+    def batch(self, seed: int, step: int) -> Any:
+        return jax.device_get(self._draw(seed * self.STEPS + step))
+
+    def held_out_loss(self, params: Any) -> float:
+        x = np.random.default_rng(1).standard_normal((8192, self._FEATURES), np.float32)
+        truth = jax.nn.softmax(self._logits(self.teacher, x))
+        return float(optax.kl_divergence(jax.nn.log_softmax(self._logits(params, x)), truth).mean())
+
+    def optimizer(self) -> optax.GradientTransformation:
+        return optax.adamw(optax.cosine_decay_schedule(1e-2, self.STEPS), b2=0.99)
+
+
 class Distilgpt2:
     """Fine-tunes distilgpt2, on one sequence of 64 tokens a replica and step."""
 

@@ -11,13 +11,13 @@ the task's learning rate:
     alone(tx)                 `tx` on one replica that has the whole batch
     low_bit(bits)             adamw() alone, in chunked(..., state_bits=bits)
     narrow(bits, state_bits)  the same with bfloat16 parameters, in compensated(..., bits) too
-    sync(codec, lr=1, ...)    optax.chain(all_reduce("data", codec, ...), adamw(lr))
+    sync(codec, tx, ...)      optax.chain(all_reduce("data", codec, ...), tx); by default, tuned()
     local(steps, tx, ...)     diloco(tx, "data", sync_every=steps, ...)
     iso(rate, momentum, ...)  outer_nesterov(rate, momentum, shaping=isotropic(), ...)
     nesterov(rate, momentum)  an outer optimizer whose momentum is fixed
     lengthening(first, ...)   local(...), with an interval that grows evenly from `first` steps
-    synced(codec, lr=1, ...)  synced_value_and_grad(..., codec, ...) and adamw(lr)
-    fsdp(codec, lr=1, ...)    the same, with each matrix sharded over the replicas
+    synced(codec, tx, ...)    synced_value_and_grad(..., codec, ...) and the same `tx`
+    fsdp(codec, tx, ...)      the same, with each matrix sharded over the replicas
     rate(peak)                a learning rate with a warm-up and a cosine decay
 
 Finished runs are kept in `--log` and are not run again until the code or the task changes.
@@ -44,7 +44,8 @@ import gradopt_jax as gx
 
 METHOD = """\
 {task}: held-out loss after {steps} steps on {replicas} replicas, which are simulated. Bytes are all
-that one replica sent, from the statistics or gx.audit. Mean and range of seeds {seeds}.
+that one replica sent, from the statistics or gx.audit. Means of seeds {seeds}. "Over dense"
+pairs each run with the dense run of the same seed, and gives the standard error of their mean.
 JAX {version}, Python {python}.
 """
 _ONE_BIT = "Quantize(1, block_size=512)"
@@ -55,11 +56,8 @@ RECIPES = {
     "muon": ("dense Muon", "alone(muon(beta=0.9))"),
     "7x": ("every step, 4 bits", "synced(Quantize(4))"),
     "10x": ("every step, 3 bits", "synced(Quantize(3))"),
-    "14x": (
-        "every step, 2 bits",
-        "sync(Quantize(2), error_feedback=0.5, equalize=True, lr=1.5)",
-    ),
-    "27x": ("every step, 1 bit", f"sync({_ONE_BIT}, lr=1.5)"),
+    "14x": ("every step, 2 bits", "synced(Quantize(2))"),
+    "27x": ("every step, 1 bit", "synced(Quantize(1))"),
     "100x": ("every 8 steps, 2 bits", f"local(8, tuned(), {_RARE})"),
     "1000x": (
         "Muon, every 38 steps, 1 bit",
@@ -154,8 +152,8 @@ def build(method: str, task: tasks.Task) -> optax.GradientTransformation | Synce
     def alone(tx: optax.GradientTransformation) -> optax.GradientTransformation:
         return optax.chain(gx.all_reduce(None), tx)
 
-    def sync(*args: Any, lr: float = 1, **kwargs: Any) -> optax.GradientTransformation:
-        return optax.chain(gx.all_reduce("data", *args, **kwargs), adamw(lr))
+    def sync(codec: Any = None, tx: Any = None, **kwargs: Any) -> optax.GradientTransformation:
+        return optax.chain(gx.all_reduce("data", codec, **kwargs), tx or tuned())
 
     def local(steps: int, tx: Any, **kwargs: Any) -> optax.GradientTransformation:
         return gx.diloco(tx, "data", sync_every=steps, **kwargs)
@@ -178,8 +176,8 @@ def build(method: str, task: tasks.Task) -> optax.GradientTransformation | Synce
     def iso(*args: float, **kwargs: Any) -> optax.GradientTransformation:
         return gx.outer_nesterov(*args, shaping=gx.isotropic(), **kwargs)
 
-    def synced(codec: Any = None, lr: float = 1, **kwargs: Any) -> Synced:
-        return Synced(adamw(lr), kwargs | {"codec": codec}, sharded=False)
+    def synced(codec: Any = None, tx: Any = None, **kwargs: Any) -> Synced:
+        return Synced(tx or tuned(), kwargs | {"codec": codec}, sharded=False)
 
     def fsdp(*args: Any, **kwargs: Any) -> Synced:
         return synced(*args, **kwargs)._replace(sharded=True)
@@ -292,6 +290,14 @@ def result(method: str, task: tasks.Task, run: dict[str, Any], log: Path) -> dic
     return row
 
 
+def over_dense(rows: list[dict[str, Any]], dense: list[dict[str, Any]]) -> str:
+    """The mean of each seed's difference from its dense run, as a share of the dense loss."""
+    level = statistics.mean(row["loss"] for row in dense)
+    shares = [(x["loss"] - y["loss"]) / level for x, y in zip(rows, dense, strict=True)]
+    error = statistics.stdev(shares) / len(shares) ** 0.5 if len(shares) > 1 else math.nan
+    return f"{statistics.mean(shares):+.2%} ± {error:.2%}"
+
+
 def draw(points: dict[str, tuple[float, float]], path: Path) -> None:
     """`points` has, by label, how many times fewer bytes a method sent, and its loss."""
     from matplotlib.figure import Figure
@@ -326,6 +332,7 @@ def main() -> None:
     parser.add_argument("--task", type=Path, help="a Python file with a task; see tasks.py")
     parser.add_argument("--digits", action="store_true", help="train a convolutional net instead")
     parser.add_argument("--recurrent", action="store_true", help="train a GRU instead")
+    parser.add_argument("--zipf", action="store_true", help="train a head over Zipf tokens instead")
     parser.add_argument("--large", action="store_true", help="train a larger transformer instead")
     parser.add_argument("--distilgpt2", action="store_true", help="fine-tune distilgpt2 instead")
     parser.add_argument("--replicas", type=int, help="split the same batch over this many")
@@ -339,6 +346,8 @@ def main() -> None:
     name = (args.task or args.text or Path("pydoc")).name + " large" * args.large
     if args.digits:
         task, name = tasks.Digits(), "digits"
+    if args.zipf:
+        task, name = tasks.ZipfHead(), "a head over Zipf tokens"
     if args.recurrent:
         task, name = tasks.Recurrent(args.text), f"a GRU on {name}"
     if args.distilgpt2:
@@ -349,7 +358,7 @@ def main() -> None:
     versions = {"version": jax.__version__, "python": platform.python_version()}
     print(METHOD.format(task=name, seeds=args.seeds, **versions, **sizes))
 
-    print(f"{'loss':>7}{'spread':>8}{'over dense':>12}{'accuracy':>10}{'fewer bytes':>13}  method")
+    print(f"{'loss':>7}{'spread':>8}{'over dense':>20}{'accuracy':>10}{'fewer bytes':>13}  method")
     size = sum(x.nbytes for x in jax.tree.leaves(task.init(0)))
     all_reduced = 2 * size * (1 - 1 / task.REPLICAS) * task.STEPS
     dense, points, code = None, {}, version(args.task, args.text)
@@ -361,10 +370,10 @@ def main() -> None:
         loss, accuracy, sent = (
             statistics.mean(row[key] for row in rows) for key in ("loss", "accuracy", "bytes")
         )
-        dense = dense or loss
+        dense = dense or rows
         # A method that runs alone stands for one that all-reduces densely.
         fewer, spread = all_reduced / (sent or all_reduced), np.ptp([row["loss"] for row in rows])
-        figures = f"{loss:>7.3f}{spread:>8.3f}{loss / dense - 1:>+12.1%}{accuracy:>10.1%}"
+        figures = f"{loss:>7.3f}{spread:>8.3f}{over_dense(rows, dense):>20}{accuracy:>10.1%}"
         print(f"{figures}{fewer:>12.1f}x  {given}", flush=True)
         points[textwrap.shorten(label, 70)] = fewer, loss
     if args.plot:

@@ -17,11 +17,23 @@ from jax import lax
 from gradopt_jax.backend import tiles
 
 Packed = tuple[jax.Array, ...]
+MANTISSA = 23
 
 
 def width_for(count: int) -> int:
     """Returns the bits that tell `count` values apart."""
     return max(1, (int(count) - 1).bit_length())
+
+
+def nearest_codes(level: jax.Array, bits: int) -> jax.Array:
+    """Rounds floats from 0 to 2**bits − 1 to the nearest uint32."""
+    top = 2 ** int(bits) - 1
+    if bits <= MANTISSA and level.dtype == jnp.float32:
+        # Adding 2**23 rounds to a whole number, which then stands in the low bits of the
+        # float32. That is faster than a cast.
+        return lax.bitcast_convert_type(level + 2.0**MANTISSA, jnp.uint32) & top
+    # Above 24 bits, float32 rounds the top level up to one that does not exist.
+    return jnp.minimum(jnp.round(level).astype(jnp.uint32), np.uint32(top))
 
 
 def _fields(bits: int) -> Iterator[tuple[int, int, np.uint32]]:

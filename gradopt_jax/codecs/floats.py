@@ -9,6 +9,8 @@ from jax import lax
 
 from gradopt_jax.backend.rounding import rounded
 
+TAG_BITS = 16
+
 
 class Like(Protocol):
     """An array, or a description of one."""
@@ -158,6 +160,20 @@ def unhalved(x: jax.Array) -> jax.Array:
 def times(x: jax.Array, factor: jax.Array) -> jax.Array:
     """Multiplies `x`, which may be `halved`, and returns it in the same form."""
     return halved(unhalved(x) * factor, x.dtype == jnp.uint16)
+
+
+def tagged(x: jax.Array, tags: jax.Array) -> jax.Array:
+    """Rounds floats to make room for tags in their lowest bits, and returns both as integers."""
+    info = jnp.finfo(x.dtype)
+    short = lax.reduce_precision(x, info.nexp, info.nmant - TAG_BITS)
+    word = lax.bitcast_convert_type(short, f"uint{info.bits}") >> TAG_BITS << TAG_BITS
+    return word | tags.astype(word.dtype)
+
+
+def untagged(word: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Undoes `tagged`."""
+    x = lax.bitcast_convert_type(word >> TAG_BITS << TAG_BITS, f"float{8 * word.dtype.itemsize}")
+    return x, (word % 2**TAG_BITS).astype(jnp.uint32)
 
 
 def like_a_row(rows: jax.Array) -> jax.ShapeDtypeStruct:

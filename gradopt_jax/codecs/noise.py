@@ -53,6 +53,15 @@ def stream(seeds: jax.Array, count: int) -> jax.Array:
     return mix(seeds + _STRIDE * lax.broadcasted_iota(jnp.uint32, shape, len(shape) - 1))
 
 
+def ramp(seeds: jax.Array, count: int) -> jax.Array:
+    """Draws a row of uint32 values for each of a column of seeds, with no hash for each value.
+
+    They start at random and rise by a random step, so any two have independent top bits.
+    """
+    start, step = fold_in(seeds, 0), fold_in(seeds, 1)
+    return start + step * lax.broadcasted_iota(jnp.uint32, (len(seeds), count), 1)
+
+
 def uniform(seed: jax.Array, count: int) -> jax.Array:
     """Draws random float32 values in [0, 1), in the shape that `words` gives."""
     return to_unit(words(seed, count))

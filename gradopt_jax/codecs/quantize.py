@@ -5,23 +5,22 @@ import math
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 
 from gradopt_jax.backend import bits as bit_packing
 from gradopt_jax.backend import sums
 from gradopt_jax.checks.arguments import check_integer
 from gradopt_jax.codecs import equalizer, floats, noise
 from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo, Shape
+from gradopt_jax.codecs.dithered import Dithered
 from gradopt_jax.codecs.floats import Like, inverse_or_zero
 from gradopt_jax.codecs.turned import Turned
 
 # For 1 and 2 bits: how many deviations from the mean the outer levels lie, in the evenly spaced
 # grid with the least squared error on normal data.
 _REACH = {1: 0.8, 2: 1.5}
-_MANTISSA = 23
-# From here up, rounding at random errs little enough, costs less than a turn, and keeps zeros.
-_LEAST_UNTURNED = 4
+# From 4 bits up, dither errs little enough, costs less than a turn, and keeps zeros exact. Above
+# 16, float32 has too few digits for it, and no outlier drowns its neighbours.
+_DITHERED = range(4, 17)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -69,7 +68,7 @@ class Quantize(BaseCodec):
 
     @property
     def has_kernels(self) -> bool:
-        return self.bits <= _MANTISSA
+        return self.bits <= bit_packing.MANTISSA
 
     @property
     def _top(self) -> float:
@@ -94,9 +93,10 @@ class Quantize(BaseCodec):
         return self if self.bits < 2 else _Equalized(**dataclasses.asdict(self))
 
     def unbiased(self) -> BaseCodec | None:
-        if self.bits < _LEAST_UNTURNED:
-            return Turned(int(self.bits), int(self.block_size))
-        return _Evened(self.bits, block_size=self.block_size, stochastic=True)
+        if self.bits >= _DITHERED.stop:
+            return dataclasses.replace(self, stochastic=True)
+        kind = Dithered if self.bits in _DITHERED else Turned
+        return kind(int(self.bits), int(self.block_size))
 
     def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
         return self.round_trip(x, info)[0]
@@ -150,12 +150,7 @@ class Quantize(BaseCodec):
         if self.stochastic:
             chance = noise.to_unit(noise.stream(info.seeds, level.shape[1]))
             level = jnp.where(chance < level - jnp.floor(level), jnp.ceil(level), jnp.floor(level))
-        if self.bits <= _MANTISSA and level.dtype == jnp.float32:
-            # Adding 2**23 rounds to a whole number, which then stands in the low bits of the
-            # float32. That is faster than a cast.
-            return lax.bitcast_convert_type(level + 2.0**_MANTISSA, jnp.uint32) & int(self._top)
-        # Above 24 bits, float32 rounds the top level up to one that does not exist.
-        return jnp.minimum(jnp.round(level).astype(jnp.uint32), np.uint32(self._top))
+        return bit_packing.nearest_codes(level, self.bits)
 
     def _fit(
         self, x: jax.Array, low: jax.Array, high: jax.Array, info: RowInfo
@@ -180,12 +175,6 @@ class Quantize(BaseCodec):
         # Signed integers convert faster.
         levels = (codes.astype(jnp.int32) if self.bits < 32 else codes).astype(zero.dtype)
         return (levels - zero) * (1 / self._steps_in_scale) * scale
-
-
-class _Evened(Quantize):
-    """What `Quantize` is from 4 bits up, in a reduction with no residual."""
-
-    is_evened = True
 
 
 class _Equalized(equalizer.Equalizer, Quantize):

@@ -9,7 +9,6 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from gradopt_jax.backend import bits as bit_packing
 from gradopt_jax.backend import slices, sums
@@ -22,16 +21,14 @@ from gradopt_jax.codecs.floats import Like
 # between its levels, and whole numbers in about the levels' proportions.
 _BOUNDS = {1: (), 2: (0.9816,), 3: (0.5006, 1.0500, 1.7480)}
 _LEVELS = {1: (1,), 2: (3, 10), 3: (7, 21, 37, 59)}
-_SEED_BITS = 16
-_SEED_MASK = 2**_SEED_BITS - 1
 
 
 @dataclasses.dataclass(frozen=True)
 class Turned(BaseCodec):
     """What `Quantize` is below 4 bits, in a reduction with no residual.
 
-    A code's lowest bit is its sign. Each block also sends one word, which is its scale as a float
-    with the turn's seed in place of the lowest bits.
+    A code's lowest bit is its sign. Each block also sends one word, which is its scale,
+    `floats.tagged` with the turn's seed.
     """
 
     bits: int
@@ -50,7 +47,7 @@ class Turned(BaseCodec):
         return self
 
     def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
-        length, seeds = x.shape[1], info.seeds & _SEED_MASK
+        length, seeds = x.shape[1], info.seeds % 2**floats.TAG_BITS
         # This is NaN for a row with a fault, which the scale then carries.
         size = sums.row_norms(x) * length**-0.5
         normal = turn.forward(x * floats.inverse_or_zero(size), seeds) * (1 / turn.stretch(length))
@@ -59,11 +56,11 @@ class Turned(BaseCodec):
             ranks += (magnitudes > bound).astype(jnp.uint32)
         codes = ranks << 1 | (normal < 0).astype(jnp.uint32)
         overlap = jnp.sum(magnitudes * self._levels(ranks, x.dtype), 1, keepdims=True)
-        scale = floats.saturated(size * (length * floats.inverse_or_zero(overlap)))
-        return {"codes": bit_packing.pack(codes, self.bits), "word": _joined(scale, seeds)}
+        scale = size * (length * floats.inverse_or_zero(overlap))
+        return {"codes": bit_packing.pack(codes, self.bits), "word": floats.tagged(scale, seeds)}
 
     def decode_rows(self, payload: Payload, row: Like) -> jax.Array:
-        length, (scale, seeds) = row.shape[0], _apart(payload["word"], row.dtype)
+        length, (scale, seeds) = row.shape[0], floats.untagged(payload["word"])
 
         def unturned(rows: tuple[bit_packing.Packed, jax.Array]) -> jax.Array:
             codes = bit_packing.unpack(rows[0], self.bits, length)
@@ -81,16 +78,3 @@ class Turned(BaseCodec):
         for rank, level in enumerate(others, 1):
             levels = jnp.where(ranks == rank, level, levels)
         return levels
-
-
-def _joined(scale: jax.Array, seeds: jax.Array) -> jax.Array:
-    """Rounds the scales to make room for the seeds, and returns both as unsigned integers."""
-    info = jnp.finfo(scale.dtype)
-    short = lax.reduce_precision(scale, info.nexp, info.nmant - _SEED_BITS)
-    word = lax.bitcast_convert_type(short, f"uint{info.bits}") >> _SEED_BITS << _SEED_BITS
-    return word | seeds.astype(word.dtype)
-
-
-def _apart(word: jax.Array, dtype: jax.typing.DTypeLike) -> tuple[jax.Array, jax.Array]:
-    scale = lax.bitcast_convert_type(word >> _SEED_BITS << _SEED_BITS, dtype)
-    return scale, (word & _SEED_MASK).astype(jnp.uint32)

@@ -22,7 +22,7 @@ from gradopt_jax.compression.step import Inputs
 from gradopt_jax.sync.wire import Wire
 
 # So many scales share an exponent. Each is sent as its steps below that, of which 0 is for zero.
-_RUN, _STEPS, _STEPS_AN_OCTAVE = 64, 255, 8
+_RUN, _STEPS, _STEPS_AN_OCTAVE = 32, 255, 8
 _EXPONENT_BIAS = 128
 _LOG_4 = math.log(4)
 

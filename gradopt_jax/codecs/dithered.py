@@ -1,0 +1,89 @@
+"""Unbiased rounding to 4 to 16 bits, with about half the error of rounding up or down at random.
+
+The sender adds a random fraction of a step and rounds down. The receiver knows that fraction and
+takes it off again, which is subtractive dither. Only the level at zero is left as it is, so that
+zeros stay exact.
+"""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+
+from gradopt_jax.backend import bits as bit_packing
+from gradopt_jax.backend import sums
+from gradopt_jax.codecs import floats, noise
+from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo, Shape
+from gradopt_jax.codecs.floats import Like
+
+# A block's tag has the seed, and above it, in fifteenths of the range, where zero lies.
+_SEED_BITS = 12
+_PLACES = 2 ** (floats.TAG_BITS - _SEED_BITS) - 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Dithered(BaseCodec):
+    """What `Quantize` is from 4 bits up, in a reduction with no residual.
+
+    Each block also sends one word, which is its step between levels, `floats.tagged`.
+    """
+
+    bits: int
+    block_size: int
+
+    route = Route.RECODE
+    is_evened = True
+
+    @property
+    def _top(self) -> int:
+        return 2**self.bits - 1
+
+    def row_shape(self, shape: Shape) -> Shape:
+        return (min(self.block_size, math.prod(shape)),)
+
+    def unbiased(self) -> BaseCodec:
+        return self
+
+    def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
+        place, step = self._grid(x)
+        word = floats.tagged(step, place << _SEED_BITS | info.seeds % 2**_SEED_BITS)
+        step, zero, dither = self._read(word, x.shape[1], x.dtype)
+        size = jnp.abs(x) * (1 / step)
+        # With no dither taken off at zero, a size s under 1 would arrive as s · (1 + s) / 2 on
+        # average. This is the inverse of that.
+        size = jnp.where(size < 1, (jnp.sqrt(1 + 8 * size) - 1) / 2, size)
+        steps = jnp.floor(size + dither)
+        level = jnp.clip(zero + jnp.where(x < 0, -steps, steps), 0, self._top)
+        codes = bit_packing.nearest_codes(level, self.bits)
+        return {"codes": bit_packing.pack(codes, self.bits), "word": word}
+
+    def decode_rows(self, payload: Payload, row: Like) -> jax.Array:
+        step, zero, dither = self._read(payload["word"], row.shape[0], row.dtype)
+        codes = bit_packing.unpack(payload["codes"], self.bits, row.shape[0])
+        steps = codes.astype(jnp.int32).astype(row.dtype) - zero
+        return floats.saturated((steps + jnp.clip(steps, -1, 1) * (0.5 - dither)) * step)
+
+    def _grid(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """Returns zero's place and the step, for levels that cover each row. A fault gives NaN."""
+        low, high = sums.row_range(x)
+        faults = sums.row_faults(x, jnp.maximum(high, -low))
+        tiny = jnp.finfo(x.dtype).smallest_normal
+        below, above = jnp.maximum(-low, 0), jnp.maximum(high, 0)
+        share = 1 / (1 + above / jnp.maximum(below, tiny))
+        place = jnp.clip(jnp.round(share * _PLACES), below > 0, _PLACES - (above > 0))
+        zero = self._zero(place)
+        step = jnp.maximum(below / jnp.maximum(zero, 1), above / jnp.maximum(self._top - zero, 1))
+        # The margin keeps the step long enough once `tagged` has rounded it.
+        step = jnp.maximum(step * (1 + 2.0**-8), tiny)
+        return place.astype(jnp.uint32), step + faults
+
+    def _zero(self, place: jax.Array) -> jax.Array:
+        """Returns the code of zero."""
+        return jnp.round(place * (self._top / _PLACES))
+
+    def _read(self, word: jax.Array, length: int, dtype: jax.typing.DTypeLike) -> list[jax.Array]:
+        """Returns each block's step and code of zero, and each value's dither in [0, 1)."""
+        step, tag = floats.untagged(word)
+        zero = self._zero((tag >> _SEED_BITS).astype(dtype))
+        return [step, zero, noise.to_unit(noise.ramp(tag, length)).astype(dtype)]
