@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from gradopt_jax.backend import bits as bit_packing
-from gradopt_jax.backend import sums
+from gradopt_jax.backend import ordering, sums
 from gradopt_jax.codecs import floats, noise
 from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo, Shape
 from gradopt_jax.codecs.floats import Like
@@ -86,4 +86,6 @@ class Dithered(BaseCodec):
         """Returns each block's step and code of zero, and each value's dither in [0, 1)."""
         step, tag = floats.untagged(word)
         zero = self._zero((tag >> _SEED_BITS).astype(dtype))
+        # XLA would work these out again for each value.
+        step, zero = ordering.stored((step, zero))
         return [step, zero, noise.to_unit(noise.ramp(tag, length)).astype(dtype)]

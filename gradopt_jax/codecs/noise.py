@@ -5,6 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from gradopt_jax.backend import ordering
+
 # 2**32 over the golden ratio: steps of this size visit all uint32 values, far apart.
 _STRIDE = np.uint32(0x9E3779B9)
 
@@ -58,7 +60,7 @@ def ramp(seeds: jax.Array, count: int) -> jax.Array:
 
     They start at random and rise by a random step, so any two have independent top bits.
     """
-    start, step = fold_in(seeds, 0), fold_in(seeds, 1)
+    start, step = ordering.stored((fold_in(seeds, 0), fold_in(seeds, 1)))
     return start + step * lax.broadcasted_iota(jnp.uint32, (len(seeds), count), 1)
 
 

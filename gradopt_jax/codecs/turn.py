@@ -13,9 +13,8 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 
-from gradopt_jax.backend import bits
+from gradopt_jax.backend import bits, kronecker
 from gradopt_jax.codecs import noise
 
 LENGTHS = 256, 512, 1024
@@ -47,28 +46,17 @@ def stretch(length: int) -> float:
 def forward(x: jax.Array, seeds: jax.Array) -> jax.Array:
     """Turns each row of `x`, as its entry in the column `seeds` says."""
     first, across, last = _matrices(x.shape[1])
-    x = _within_runs(_flipped(x, seeds, 0), first)
-    return _within_runs(_across_runs(_flipped(x, seeds, 1), across), last)
+    x = kronecker.times(_flipped(x, seeds, 0), np.eye(_RUNS), first)
+    return kronecker.times(_flipped(x, seeds, 1), across, last)
 
 
 def back(x: jax.Array, seeds: jax.Array) -> jax.Array:
     """Undoes `forward`, apart from the `stretch`."""
     first, across, last = _matrices(x.shape[1])
-    x = _flipped(_across_runs(_within_runs(x, last.T), across.T), seeds, 1)
-    return _flipped(_within_runs(x, first.T), seeds, 0)
+    x = _flipped(kronecker.times(x, across.T, last.T), seeds, 1)
+    return _flipped(kronecker.times(x, np.eye(_RUNS), first.T), seeds, 0)
 
 
 def _flipped(x: jax.Array, seeds: jax.Array, turn: int) -> jax.Array:
     words = noise.stream(noise.fold_in(seeds, turn), x.shape[1] // 32)
     return jnp.where(bits.unpack((words,), 1, x.shape[1]) == 0, x, -x)
-
-
-def _within_runs(x: jax.Array, matrix: np.ndarray) -> jax.Array:
-    runs = x.reshape(-1, len(matrix))
-    return jnp.dot(runs, matrix.astype(x.dtype), precision=lax.Precision.HIGHEST).reshape(x.shape)
-
-
-def _across_runs(x: jax.Array, matrix: np.ndarray) -> jax.Array:
-    runs, mixing = x.reshape(len(x), _RUNS, -1), matrix.astype(x.dtype)
-    mixed = jnp.einsum("rab,ac->rcb", runs, mixing, precision=lax.Precision.HIGHEST)
-    return mixed.reshape(x.shape)

@@ -50,12 +50,13 @@ class Turned(BaseCodec):
         length, seeds = x.shape[1], info.seeds % 2**floats.TAG_BITS
         # This is NaN for a row with a fault, which the scale then carries.
         size = sums.row_norms(x) * length**-0.5
-        normal = turn.forward(x * floats.inverse_or_zero(size), seeds) * (1 / turn.stretch(length))
+        turned = turn.forward(x * floats.inverse_or_zero(size), seeds)
+        normal = turned.astype(jnp.float32) * (1 / turn.stretch(length))
         magnitudes, ranks = jnp.abs(normal), jnp.zeros_like(normal, jnp.uint32)
         for bound in _BOUNDS[self.bits]:
             ranks += (magnitudes > bound).astype(jnp.uint32)
         codes = ranks << 1 | (normal < 0).astype(jnp.uint32)
-        overlap = jnp.sum(magnitudes * self._levels(ranks, x.dtype), 1, keepdims=True)
+        overlap = jnp.sum(magnitudes * self._levels(ranks), 1, keepdims=True)
         scale = size * (length * floats.inverse_or_zero(overlap))
         return {"codes": bit_packing.pack(codes, self.bits), "word": floats.tagged(scale, seeds)}
 
@@ -64,17 +65,17 @@ class Turned(BaseCodec):
 
         def unturned(rows: tuple[bit_packing.Packed, jax.Array]) -> jax.Array:
             codes = bit_packing.unpack(rows[0], self.bits, length)
-            levels = self._levels(codes >> 1, jnp.float32)
+            levels = self._levels(codes >> 1)
             whole = turn.back(jnp.where(codes & 1 == 0, levels, -levels), rows[1])
             # A matrix product's result has to be stored, and 16 bits are ample for this one.
-            return rounded(whole, jnp.bfloat16)
+            return rounded(whole.astype(jnp.float32), jnp.bfloat16)
 
         values = slices.mapped(unturned, (payload["codes"], seeds)).astype(row.dtype)
         return floats.saturated(values * (1 / turn.stretch(length)) * scale)
 
-    def _levels(self, ranks: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
+    def _levels(self, ranks: jax.Array) -> jax.Array:
         lowest, *others = _LEVELS[self.bits]
-        levels = jnp.full_like(ranks, lowest, dtype)
+        levels = jnp.full_like(ranks, lowest, jnp.float32)
         for rank, level in enumerate(others, 1):
             levels = jnp.where(ranks == rank, level, levels)
         return levels

@@ -63,13 +63,14 @@ def with_scales(kind: Kind, units: Units, terms: Terms, scalars: Scalars) -> tup
 
 
 def scaled(decoded: jax.Array, scales: Any) -> jax.Array:
-    """Multiplies `decoded` by the scales, if any. An overflow is clipped, but a fault is kept."""
-    return decoded if scales is None else floats.saturated(decoded * scales) + 0 * decoded
+    """Multiplies `decoded` by the scales, if any. An overflow is clipped, but a NaN is kept."""
+    return decoded if scales is None else floats.saturated(decoded * scales)
 
 
 def round_trip(kind: Kind, x: jax.Array, scales: Any, info: RowInfo) -> tuple[Payload, jax.Array]:
     """Returns the payload of rows, and what it leaves out."""
-    even = x if scales is None else scaled(x, floats.inverse_or_zero(scales))
+    # 0 · inf is NaN, so an inf among the values is not clipped away.
+    even = x if scales is None else scaled(x, floats.inverse_or_zero(scales)) + 0 * x
     payload, decoded = kind.core.round_trip(even, info)
     return payload, info.masked(x - scaled(decoded, scales))
 

@@ -1,0 +1,28 @@
+"""Multiplies rows by a Kronecker product of two matrices of small integers."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from gradopt_jax.backend import tiles
+
+
+def times(x: jax.Array, across: np.ndarray, within: np.ndarray) -> jax.Array:
+    """Returns `x @ kron(across, within)` in float32, or on an accelerator in bfloat16.
+
+    Rows of integers give the same result in whatever order a device adds.
+    """
+    form = _factored if tiles.device_kind() == "cpu" else _at_once
+    return form(x, across.astype(np.float32), within.astype(np.float32))
+
+
+def _at_once(x: jax.Array, across: np.ndarray, within: np.ndarray) -> jax.Array:
+    """An accelerator multiplies faster than it reads, so it takes one large product."""
+    return x.astype(jnp.bfloat16) @ jnp.kron(across, within).astype(jnp.bfloat16)
+
+
+def _factored(x: jax.Array, across: np.ndarray, within: np.ndarray) -> jax.Array:
+    runs = x.astype(jnp.float32).reshape(len(x), len(across), len(within))
+    if not np.array_equal(across, np.eye(len(across))):
+        runs = jnp.einsum("rab,ac->rcb", runs, across)
+    return (runs.reshape(-1, len(within)) @ within).reshape(x.shape)
