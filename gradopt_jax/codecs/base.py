@@ -97,11 +97,13 @@ class RowInfo:
         lengths: A column with each row's number of real values, or None if no row is padded.
         thrifty: Whether the payload should make room for `zero_rows.marks`, which `Quantize` and
             `Sign` do by sending their scales in 16 bits.
+        draws: A column that says whether a sparsifier gives some of its places away by lot, or None.
     """
 
     seeds: Any
     lengths: Any = None
     thrifty: bool = dataclasses.field(default=False, metadata={"static": True})
+    draws: Any = None
 
     def masked(self, x: jax.Array) -> jax.Array:
         """Zeroes the padding behind the last real value of each row of `x`."""

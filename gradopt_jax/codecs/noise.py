@@ -51,8 +51,13 @@ def stream(seeds: jax.Array, count: int) -> jax.Array:
     The inner hash of `words` does not depend on the seed. A GPU would share it between leaves of
     one shape, and then encode them in one kernel that waits for all their gradients.
     """
+    return mix(spaced(seeds, count))
+
+
+def spaced(seeds: jax.Array, count: int) -> jax.Array:
+    """Returns `count` uint32 values from each seed on. Any run of them covers the range evenly."""
     shape = (*seeds.shape[:-1], count)
-    return mix(seeds + _STRIDE * lax.broadcasted_iota(jnp.uint32, shape, len(shape) - 1))
+    return seeds + _STRIDE * lax.broadcasted_iota(jnp.uint32, shape, len(shape) - 1)
 
 
 def ramp(seeds: jax.Array, count: int) -> jax.Array:

@@ -14,6 +14,8 @@ from gradopt_jax.codecs.floats import Like
 
 # From this length on, a count for each block is cheaper than a mark for each row of the leaf.
 _COUNTED_BLOCK = 1024
+# The share of the places that "auto" feedback gives away by lot.
+_DRAWN = 1 / 4
 
 
 def kept(size: int, k: int | None, ratio: float | None) -> int:
@@ -78,7 +80,12 @@ class Largest(BaseCodec):
         ascend = self.values is None and x.dtype == jnp.float32
         ascend = ascend and selection.prefers_ascending(block, k)
         search = selection.largest_ascending if ascend else selection.largest
-        places, kept = search(x.reshape(rows, -1, block), k)
+        blocks = x.reshape(rows, -1, block)
+        if info.draws is None:
+            places, kept = search(blocks, k)
+        else:
+            places, _ = search(_with_winners(x, info, k / block).reshape(blocks.shape), k)
+            kept = jnp.take_along_axis(blocks, places, axis=-1, mode="clip")
         payload: Payload = {"ascending": None} if ascend else {}
         payload |= {
             "positions": bits.pack(places.reshape(rows, -1), bits.width_for(block)),
@@ -128,6 +135,16 @@ class Largest(BaseCodec):
         if self.values is not None:
             return None
         return _in_row(self._unpacked(payload, row)[0], self._block(row.shape[0])[0])
+
+
+def _with_winners(x: jax.Array, info: RowInfo, ratio: float) -> jax.Array:
+    """Returns `x`, with the largest float in the place of entries that are drawn by lot.
+
+    Under partial feedback a residual stops growing, so a small entry would never win a place.
+    """
+    is_drawn = noise.to_unit(noise.spaced(info.seeds, x.shape[1])) < _DRAWN * ratio
+    wins = is_drawn & info.draws & (x != 0)
+    return jnp.where(wins, jnp.maximum(jnp.abs(x), jnp.finfo(x.dtype).max), x)
 
 
 def _places(blocks: jax.Array) -> jax.Array:

@@ -4,6 +4,7 @@ With gradient g and residual e: `x = g + e`, `out = decode(encode(x))`, `e = β 
 x is never stored. Each stage that needs it adds the two terms again, inside its own kernel.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -116,6 +117,7 @@ def start(
     seed: jax.Array,
     summed_sketch: Any = None,
     owned_part: jax.Array | None = None,
+    draws: jax.Array | None = None,
 ) -> Started:
     """Encodes a group, and measures its input and the encoding error.
 
@@ -128,6 +130,7 @@ def start(
         summed_sketch: For `Route.FACTOR`, the sum of the replicas' `sketch`.
         owned_part: The index of the part that this replica adds up, if any. Those rows enter the
             sum exactly, and are measured there.
+        draws: As in `RowInfo`, for all rows.
     """
     codec: Any = kind.core
     load = functools.partial(corrected, kind, units, scalars=scalars)
@@ -157,9 +160,10 @@ def start(
         )
     else:
         encode = functools.partial(_encode, kind, units)
-        payload, size, error = kind.rows.read(
-            combine, encode, terms, row_info(kind, seed), scalars, but=owned_part
-        )
+        info = row_info(kind, seed)
+        if draws is not None and kind.is_leaky:
+            info = dataclasses.replace(info, draws=jnp.broadcast_to(draws, info.seeds.shape))
+        payload, size, error = kind.rows.read(combine, encode, terms, info, scalars, but=owned_part)
     if size is None:
         return Started(payload)
     error = _left_by_projection(size, codec.coordinates(payload)) if error is None else error

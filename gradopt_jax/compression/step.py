@@ -18,6 +18,9 @@ from gradopt_jax.compression.residuals import next_residuals
 from gradopt_jax.compression.values import Merged, Scalars, Started, Terms, Units
 from gradopt_jax.stats.norms import StepNorms
 
+# After so many steps a residual has stopped growing, and sparsifiers begin to draw lots.
+_PATIENCE = 8
+
 
 class Inputs(NamedTuple):
     """All that one replica brings to a step. The lists have an entry for each leaf.
@@ -25,6 +28,7 @@ class Inputs(NamedTuple):
     Attributes:
         recent_sizes: What `resets` has stored, if it is in use.
         keeps: By leaf, its `Scalars.keep`.
+        count: The number of steps so far.
     """
 
     leaves: Sequence[Leaf]
@@ -37,6 +41,7 @@ class Inputs(NamedTuple):
     scalars: Scalars = Scalars()
     recent_sizes: Any = None
     keeps: Mapping[int, jax.Array] = {}
+    count: Any = 0
 
     def scalars_of(self, i: int) -> Scalars:
         return self.scalars._replace(keep=self.keeps.get(i))
@@ -75,7 +80,8 @@ def inputs(
 
     leaf_terms = list(map(terms, leaves, gradients, residuals, factors))
     start = noise.fold_in(jnp.uint32(0), seed % 2**32 if isinstance(seed, int) else seed)
-    return Inputs(leaves, leaf_terms, residuals, factors, feedback, noise.fold_in(start, count))
+    own_seed = noise.fold_in(start, count)
+    return Inputs(leaves, leaf_terms, residuals, factors, feedback, own_seed, count=count)
 
 
 def start(
@@ -100,8 +106,10 @@ def start(
         return stages.sketch(*inputs.of(group), factors, inputs.seed_of(group))
 
     pairs = zip(groups, add_up(list(map(sketch, groups))), strict=True)
+    draws = inputs.count >= _PATIENCE if inputs.units.amplifies else None
     return [
-        stages.start(*inputs.of(x), inputs.seed_of(x), summed, owned_part) for x, summed in pairs
+        stages.start(*inputs.of(x), inputs.seed_of(x), summed, owned_part, draws)
+        for x, summed in pairs
     ]
 
 

@@ -10,6 +10,7 @@ from jax import lax
 
 from gradopt_jax.backend import derivatives
 from gradopt_jax.checks.arguments import check_count
+from gradopt_jax.codecs.base import BaseCodec
 from gradopt_jax.codecs.trees import CodecOrRule
 from gradopt_jax.compression import feedback
 from gradopt_jax.contract import order
@@ -94,8 +95,12 @@ def all_reduce(
     check_count(owner, "warmup_steps", warmup_steps)
     check_local_replicas(owner, local_replicas)
     settings = Settings.checked(owner, codec, error_feedback, min_size, seed, residual_dtype)
-    chosen = settings.rule
-    rule = (lambda path, like: chosen(path, like).equalized()) if equalize else chosen
+    given = settings.rule
+
+    def rule(path: str, like: jax.ShapeDtypeStruct) -> BaseCodec:
+        chosen = given(path, like)
+        return chosen.equalized() if equalize else chosen.unbiased() or chosen
+
     settings = dataclasses.replace(settings, rule=rule, mean=op == "mean")
     stopwatch = Stopwatch() if timed else None
 

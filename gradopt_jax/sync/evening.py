@@ -29,12 +29,12 @@ _LOG_4 = math.log(4)
 
 def of_groups(wire: Wire, groups: Sequence[Group], inputs: Inputs) -> dict[int, Outer]:
     """Returns the scales of the leaves that the plan evens out, by their index."""
-    arrays = {
-        i: stages.corrected(group.kind, inputs.units, inputs.terms[i], inputs.scalars_of(i))
-        for group in groups
-        for i in group.evened
-    }
-    return agreed(wire, arrays)
+
+    def corrected(group: Group, i: int) -> jax.Array:
+        x = stages.corrected(group.kind, inputs.units, inputs.terms[i], inputs.scalars_of(i))
+        return x.reshape(inputs.terms[i].gradient.shape)  # A residual has a replica axis.
+
+    return _agreed(wire, {i: corrected(group, i) for group in groups for i in group.evened})
 
 
 def applied(inputs: Inputs, scales: Mapping[int, Outer]) -> Inputs:
@@ -45,7 +45,7 @@ def applied(inputs: Inputs, scales: Mapping[int, Outer]) -> Inputs:
     return inputs._replace(terms=terms)
 
 
-def agreed(wire: Wire, arrays: Mapping[int, jax.Array]) -> dict[int, Outer]:
+def _agreed(wire: Wire, arrays: Mapping[int, jax.Array]) -> dict[int, Outer]:
     """Returns the scales of each of this replica's arrays, with the same bits on all replicas."""
     if not arrays:
         return {}
