@@ -175,7 +175,9 @@ def main() -> None:
     hooks = HOOKS if importlib.util.find_spec("torch") else []
     if not hooks:
         print('For the DDP rows, install the extra "peers".', flush=True)
-    names = [n for n in (*hooks, "pmean", *ONE_LINE, *CODECS) if n.startswith(tuple(args.names or [""]))]
+    names = [
+        n for n in (*hooks, "pmean", *ONE_LINE, *CODECS) if n.startswith(tuple(args.names or [""]))
+    ]
     for rate in args.links:
         command = [sys.executable, __file__, *names, "--inside", rate]
         subprocess.run(link.shaped(None if rate == "unshaped" else rate, command), check=True)

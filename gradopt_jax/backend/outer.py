@@ -38,7 +38,9 @@ class Outer:
         matrices = numbers // self.rows.shape[1] if len(self.rows) > 1 else 0
         # Unless these are stored, the CPU divides by the width to find each value.
         covering = ordering.stored(self.rows.reshape(-1, 1)[numbers] * self.columns[matrices, 0])
-        return lax.dynamic_slice_in_dim(covering.ravel(), offset, size, allow_negative_indices=False)
+        return lax.dynamic_slice_in_dim(
+            covering.ravel(), offset, size, allow_negative_indices=False
+        )
 
 
 def is_outer(x: Any) -> bool:

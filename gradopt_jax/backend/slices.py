@@ -75,7 +75,9 @@ def _picked(load: Callable[[Any], Any], sources: Sequence[Any], number: Any, *wh
     def part(x: Any) -> jax.Array:
         return x.take(*where) if isinstance(x, _Lazy) else take(x, *where)
 
-    one = jax.jit(lambda rows: load(jax.tree.map(part, rows, is_leaf=lambda x: isinstance(x, _Lazy))))
+    one = jax.jit(
+        lambda rows: load(jax.tree.map(part, rows, is_leaf=lambda x: isinstance(x, _Lazy)))
+    )
     return lax.switch(number, [functools.partial(one, rows) for rows in sources])
 
 
@@ -167,7 +169,9 @@ def mapped(fn: Callable[[Any], jax.Array], rows: Any) -> jax.Array:
     def step(i: jax.Array, results: jax.Array) -> jax.Array:
         start = jnp.minimum(i * size, count - size)  # The last slice moves back to fit.
         found = _as_words(fn(jax.tree.map(lambda x: take(x, start, size), rows)))
-        return lax.dynamic_update_slice_in_dim(results, found, start, 0, allow_negative_indices=False)
+        return lax.dynamic_update_slice_in_dim(
+            results, found, start, 0, allow_negative_indices=False
+        )
 
     names = tuple(frozenset().union(*(jax.typeof(x).mat.varying for x in jax.tree.leaves(rows))))
     blank = lax.pcast(_as_words(lax.empty(like.shape, like.dtype)), names, to="varying")

@@ -24,7 +24,7 @@ _PLACES = 2 ** (floats.TAG_BITS - _SEED_BITS) - 1
 
 @dataclasses.dataclass(frozen=True)
 class Dithered(BaseCodec):
-    """What `Quantize` is from 4 bits up, in a reduction with no residual.
+    """What `Quantize` is from 4 bits up, in the gradient functions and in `all_reduce`.
 
     Each block also sends one word, which is its step between levels, `floats.tagged`.
     """

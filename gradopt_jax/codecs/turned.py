@@ -25,7 +25,7 @@ _LEVELS = {1: (1,), 2: (3, 10), 3: (7, 21, 37, 59)}
 
 @dataclasses.dataclass(frozen=True)
 class Turned(BaseCodec):
-    """What `Quantize` is below 4 bits, in a reduction with no residual.
+    """What `Quantize` is below 4 bits, in the gradient functions and in `all_reduce`.
 
     A code's lowest bit is its sign. Each block also sends one word, which is its scale,
     `floats.tagged` with the turn's seed.
@@ -36,6 +36,12 @@ class Turned(BaseCodec):
 
     route = Route.RECODE
     is_evened = True
+
+    @property
+    def auto_feedback(self) -> float:
+        # The rounding shrinks nothing, so no share of the gradient is lost. All of the error would
+        # only add to Adam's second moment.
+        return 0.6
 
     def row_shape(self, shape: Shape) -> Shape:
         return (next((x for x in turn.LENGTHS if x >= self.block_size), turn.LENGTHS[-1]),)

@@ -100,7 +100,12 @@ def _salt(
 
 
 def _planned(
-    exchange: Exchange, task: Task, rewrite: Rewrite, pieces: int, meter: Meter | None, salt: jax.Array
+    exchange: Exchange,
+    task: Task,
+    rewrite: Rewrite,
+    pieces: int,
+    meter: Meter | None,
+    salt: jax.Array,
 ) -> fsdp.Traffic:
     """Decides what travels where, and warns of what cannot gain."""
     owner, places, gradients = (

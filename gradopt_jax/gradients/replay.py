@@ -12,7 +12,16 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import jaxprs
-from gradopt_jax.gradients import births, graph, own_collectives, parts, rules, salts, shares, unbound
+from gradopt_jax.gradients import (
+    births,
+    graph,
+    own_collectives,
+    parts,
+    rules,
+    salts,
+    shares,
+    unbound,
+)
 from gradopt_jax.gradients.fsdp import Traffic
 from gradopt_jax.gradients.graph import Body, Node, Step, Value
 from gradopt_jax.gradients.parts import Parts
@@ -141,7 +150,9 @@ class Replay:
         """Runs one of the model's own collectives through a codec, on an array or on parts."""
 
         def run(x: jax.Array) -> jax.Array:
-            return own_collectives.run(traffic.exchange, step, self._replaced[step], x, traffic.salt)
+            return own_collectives.run(
+                traffic.exchange, step, self._replaced[step], x, traffic.salt
+            )
 
         if not isinstance(x, Parts):
             return run(x)

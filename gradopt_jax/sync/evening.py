@@ -58,7 +58,9 @@ def _agreed(wire: Wire, arrays: Mapping[int, jax.Array]) -> dict[int, Outer]:
     flat = jnp.concatenate([x.ravel().astype(jnp.float32) for x in leaves])
     # Unless they are stored, XLA works the scales out again for each entry that it multiplies.
     norms = lax.split(ordering.stored(jnp.exp2(_combined(wire, flat))), [x.size for x in leaves])
-    shaped = [x.reshape(like.shape).astype(like.dtype) for x, like in zip(norms, leaves, strict=True)]
+    shaped = [
+        x.reshape(like.shape).astype(like.dtype) for x, like in zip(norms, leaves, strict=True)
+    ]
     found = {}
     for members, lines_of_all in zip(alike.values(), structure.unflatten(shaped), strict=True):
         rows, columns = (jnp.split(x, len(members)) for x in lines_of_all)

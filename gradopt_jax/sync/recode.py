@@ -69,7 +69,10 @@ def _add_up(
     peers, part = (me + jnp.arange(1, units.replicas)) % units.replicas, kind.rows.part
     if units.rounds_own:
         # All payloads are in units of the same scales, so their sum needs none.
-        peers, terms = jnp.arange(units.replicas), [Terms(jnp.zeros_like(x.gradient)) for x in terms]
+        peers, terms = (
+            jnp.arange(units.replicas),
+            [Terms(jnp.zeros_like(x.gradient)) for x in terms],
+        )
     info = stages.row_info(kind, noise.fold_in(seed, 1))
     info = jax.tree.map(lambda x: slices.take(x, me * part, part), info)
     others: Any
