@@ -35,9 +35,9 @@ class Outer:
         """Returns `size` values of the flattened array. Those past its end are arbitrary."""
         first, offset = jnp.divmod(start, self.width)
         numbers = jnp.minimum(first + jnp.arange(size // self.width + 2), self.rows.size - 1)
-        matrices = numbers // self.rows.shape[1] if len(self.rows) > 1 else 0
+        columns = self.columns[numbers // self.rows.shape[1] if len(self.rows) > 1 else slice(1), 0]
         # Unless these are stored, the CPU divides by the width to find each value.
-        covering = ordering.stored(self.rows.reshape(-1, 1)[numbers] * self.columns[matrices, 0])
+        covering = ordering.stored(self.rows.reshape(-1, 1)[numbers] * columns)
         return lax.dynamic_slice_in_dim(
             covering.ravel(), offset, size, allow_negative_indices=False
         )

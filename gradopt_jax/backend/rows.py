@@ -4,8 +4,9 @@
 plain `jax.numpy` first. The CPU reads in slices, and a TPU runs the same functions as kernels.
 
 Both take three kinds of data. `terms` has a pytree for each array, whose leaves have that array's
-shape, such as a gradient and its residual. An `Outer` may stand for one. `sides` is a pytree whose leaves have an entry for each
-row, such as seeds or a payload. `scalars` is a pytree of numbers that all rows share.
+shape, such as a gradient and its residual. An `Outer` may stand for one. `sides` is a pytree whose
+leaves have an entry for each row, such as seeds or a payload. `scalars` is a pytree of numbers that
+all rows share.
 """
 
 import dataclasses

@@ -97,7 +97,7 @@ class RowInfo:
         lengths: A column with each row's number of real values, or None if no row is padded.
         thrifty: Whether the payload should make room for `zero_rows.marks`, which `Quantize` and
             `Sign` do by sending their scales in 16 bits.
-        draws: A column that says whether a sparsifier gives some of its places away by lot, or None.
+        draws: None, or a column that says whether a sparsifier gives some places away by lot.
     """
 
     seeds: Any
@@ -274,7 +274,7 @@ class BaseCodec(abc.ABC):
         return self
 
     def unbiased(self) -> "BaseCodec | None":
-        """Returns the codec to use with no error feedback, or None if this one is too coarse."""
+        """Returns the form of this codec whose mean is its input, or None if it has none."""
         return None
 
     def factor_like(self, like: Like) -> jax.ShapeDtypeStruct | None:

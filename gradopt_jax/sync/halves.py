@@ -3,6 +3,7 @@
 They keep no state. The lists have an entry for each leaf.
 """
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -70,18 +71,21 @@ def scatter(
     for bucket in plan.buckets(_for_shards(settings, inputs, count)):
         stacked, inputs = _evened(wire, bucket, inputs, stacked, grids)
 
-        def encoded(terms: Sequence[Terms], seed: jax.Array, bucket: Bucket = bucket) -> Any:
-            own = inputs._replace(terms=terms, seed=seed)
-            started = step.start(bucket, own)
-            return [Collected(x.payload, x.faults) for x in started], step.marks(bucket, own)
-
         seed = noise.fold_in(seeded(bucket, inputs._replace(terms=stacked)).seed, wire.axis.index())
         seeds = noise.words(seed, wire.axis.size)
-        arrived, marks = wire.all_to_all(jax.vmap(encoded)(stacked, seeds))
+        encoded = jax.vmap(functools.partial(_encoded, bucket, inputs))(stacked, seeds)
+        arrived, marks = wire.all_to_all(encoded)
         results = [Merged(None, x) for x in jax.tree.map(lambda x: x.swapaxes(0, 1), arrived)]
         merged += step.with_marks(bucket, inputs, results, zero_rows.union(marks))
         ordered += bucket
     return step.finish(ordered, inputs, merged)
+
+
+def _encoded(bucket: Bucket, inputs: Inputs, terms: Sequence[Terms], seed: jax.Array) -> Any:
+    """Returns the payloads and the marks of one shard of each leaf."""
+    own = inputs._replace(terms=terms, seed=seed)
+    started = step.start(bucket, own)
+    return [Collected(x.payload, x.faults) for x in started], step.marks(bucket, own)
 
 
 def _evened(

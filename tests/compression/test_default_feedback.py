@@ -136,3 +136,12 @@ def test_flax_dynamic_scale_trains_as_its_docs_show():
     (dense, _), (losses, finite) = train(None), train(gx.Quantize(4))
     assert 5 < (~finite[0]).sum() < 40
     assert losses[0, -1] < min(2 * dense[0, -1], losses[0, 0] / 50)
+
+
+@each("codec", [gx.TopK(ratio=0.1), gx.BlockTopK(3, 32)])
+def test_a_sparsifier_also_sends_entries_that_are_always_small(codec):
+    is_small = normal(SHAPE, 1) > 0
+    gradients = np.where(is_small, np.float32(0.05), 1) * normal(SHAPE, 2, (400, 1))
+    is_sent = run(gx.compress(codec), gradients)[0] != 0
+    assert not is_sent[0, is_small].any() and is_sent.any(0).mean() > 0.999
+    assert is_sent[:, is_small].mean() == pytest.approx(0.025, rel=0.15)
