@@ -35,7 +35,8 @@ HARD = np.stack(
 
 
 @pytest.mark.parametrize(
-    ("bits", "error", "bias"), [(1, 0.58, 0.02), (2, 0.14, 0.008), (3, 0.037, 0.004), (4, 0.016, 0.002)]
+    ("bits", "error", "bias"),
+    [(1, 0.58, 0.02), (2, 0.14, 0.008), (3, 0.037, 0.004), (4, 0.016, 0.002)],
 )
 def test_normal_values_err_little_and_hard_blocks_have_no_bias(bits, error, bias):
     x = normal((len(HARD), 4000, 256))
@@ -51,7 +52,9 @@ def test_any_magnitude_keeps_its_error_and_a_fault_is_passed_on(bits):
     x = normal((6, 512)) * sizes
     x[4, 7], x[5, 300] = np.nan, -np.inf
     found = round_trip(bits, x, block_size=512)
-    assert np.all(np.mean(((found - x)[:3] / sizes[:3]) ** 2, 1) < 3 * 4.0**-bits + 3 * 4.0 ** (1 - bits))
+    assert np.all(
+        np.mean(((found - x)[:3] / sizes[:3]) ** 2, 1) < 3 * 4.0**-bits + 3 * 4.0 ** (1 - bits)
+    )
     assert not found[3].any() and np.isnan(found[4:]).any(1).all()
 
 

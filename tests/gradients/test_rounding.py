@@ -50,7 +50,9 @@ def summing(bits, way="one level"):
         tx = gx.all_reduce("data", codec, op="sum")
         return jax.jit(lambda params, parts: tx.update(parts, tx.init(params), params)[0])
     by_columns = {k: P(*[None] * (x.ndim - 1), "data") for k, x in SIZES.items()}
-    settings = {"two levels": {"local_replicas": 2}, "FSDP": {"param_specs": by_columns}}.get(way, {})
+    settings = {"two levels": {"local_replicas": 2}, "FSDP": {"param_specs": by_columns}}.get(
+        way, {}
+    )
     grad_fn = gx.synced_value_and_grad(linear, "data", codec, **settings)
     return jax.jit(lambda params, parts: grad_fn(params, parts)[1])
 
