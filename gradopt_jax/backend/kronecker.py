@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradopt_jax.backend import tiles
+from gradopt_jax.backend import ordering, tiles
 
 
 def times(x: jax.Array, across: np.ndarray, within: np.ndarray) -> jax.Array:
-    """Returns `x @ kron(across, within)` in float32, or on an accelerator in bfloat16.
+    """Returns `x @ kron(across, within)` to the precision of bfloat16.
 
     Rows of integers give the same result in whatever order a device adds.
     """
@@ -22,7 +22,10 @@ def _at_once(x: jax.Array, across: np.ndarray, within: np.ndarray) -> jax.Array:
 
 
 def _factored(x: jax.Array, across: np.ndarray, within: np.ndarray) -> jax.Array:
-    runs = x.astype(jnp.float32).reshape(len(x), len(across), len(within))
+    runs = x.reshape(len(x), len(across), len(within))
     if not np.array_equal(across, np.eye(len(across))):
-        runs = jnp.einsum("rab,ac->rcb", runs, across)
-    return (runs.reshape(-1, len(within)) @ within).reshape(x.shape)
+        # A matrix product along the middle axis would transpose the rows twice.
+        runs = ordering.stored(runs)
+        runs = sum(runs[:, i : i + 1] * weights[:, None] for i, weights in enumerate(across))
+    factors = runs.reshape(-1, len(within)).astype(jnp.bfloat16), within.astype(jnp.bfloat16)
+    return jnp.matmul(*factors, preferred_element_type=jnp.float32).reshape(x.shape)

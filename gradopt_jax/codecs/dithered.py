@@ -46,6 +46,9 @@ class Dithered(BaseCodec):
         return self
 
     def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
+        return self.round_trip(x, info)[0]
+
+    def round_trip(self, x: jax.Array, info: RowInfo) -> tuple[Payload, jax.Array]:
         place, step = self._grid(x)
         word = floats.tagged(step, place << _SEED_BITS | info.seeds % 2**_SEED_BITS)
         step, zero, dither = self._read(word, x.shape[1], x.dtype)
@@ -56,13 +59,13 @@ class Dithered(BaseCodec):
         steps = jnp.floor(size + dither)
         level = jnp.clip(zero + jnp.where(x < 0, -steps, steps), 0, self._top)
         codes = bit_packing.nearest_codes(level, self.bits)
-        return {"codes": bit_packing.pack(codes, self.bits), "word": word}
+        packed = bit_packing.pack(codes, self.bits)
+        codes = bit_packing.read_back(codes, packed, self.bits)
+        return {"codes": packed, "word": word}, _values(codes, step, zero, dither)
 
     def decode_rows(self, payload: Payload, row: Like) -> jax.Array:
-        step, zero, dither = self._read(payload["word"], row.shape[0], row.dtype)
         codes = bit_packing.unpack(payload["codes"], self.bits, row.shape[0])
-        steps = codes.astype(jnp.int32).astype(row.dtype) - zero
-        return floats.saturated((steps + jnp.clip(steps, -1, 1) * (0.5 - dither)) * step)
+        return _values(codes, *self._read(payload["word"], row.shape[0], row.dtype))
 
     def _grid(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns zero's place and the step, for levels that cover each row. A fault gives NaN."""
@@ -89,3 +92,8 @@ class Dithered(BaseCodec):
         # XLA would work these out again for each value.
         step, zero = ordering.stored((step, zero))
         return [step, zero, noise.to_unit(noise.ramp(tag, length)).astype(dtype)]
+
+
+def _values(codes: jax.Array, step: jax.Array, zero: jax.Array, dither: jax.Array) -> jax.Array:
+    steps = codes.astype(jnp.int32).astype(step.dtype) - zero
+    return floats.saturated((steps + jnp.clip(steps, -1, 1) * (0.5 - dither)) * step)

@@ -65,24 +65,32 @@ def flat(shapes: Sequence[Shape]) -> list[bool]:
     return [vector and size >= least for vector, size in zip(is_vector, sizes, strict=True)]
 
 
-def log_norms(x: jax.Array) -> tuple[jax.Array, jax.Array]:
+def log_norms(
+    x: jax.Array, residual: jax.Array | None = None, share: jax.typing.ArrayLike = 1
+) -> tuple[jax.Array, jax.Array]:
     """Returns log2 of each row's norm, and of each column's once the rows are divided by theirs.
 
-    `x` is a stack of matrices. A line of zeros gets −inf.
+    It measures `x + share * residual`, which is a stack of matrices. A line of zeros gets −inf.
     """
-    sampled, typical = _sampled_columns(x)
+
+    def in_units(log_units: jax.Array) -> jax.Array:
+        factor = jnp.exp2(_HEADROOM - log_units)
+        # If the terms were added first, the CPU would store their sum for the two passes.
+        return x * factor if residual is None else x * factor + residual * (share * factor)
+
+    sample = _few_rows(x) if residual is None else _few_rows(x) + share * _few_rows(residual)
+    sampled, typical = _column_sizes(sample)
     # Large columns are taken down to the typical size. Otherwise a row's norm would be that of its
     # one entry in a huge column, which is mere chance.
-    rows = typical + _log_norms(x, jnp.maximum(sampled, typical), 2)
+    rows = typical + _log_norms(in_units(jnp.maximum(sampled, typical)), 2)
     rows = _within(rows, _ROWS_REACH)
-    columns = _log_norms(x, jnp.maximum(rows, -_ROWS_REACH), 1)
+    columns = _log_norms(in_units(jnp.maximum(rows, -_ROWS_REACH)), 1)
     return rows, _within(columns, _COLUMNS_REACH)
 
 
-def _log_norms(x: jax.Array, log_units: jax.Array, axis: int) -> jax.Array:
-    """Returns log2 of the norms of `x / 2**log_units` along an axis."""
+def _log_norms(scaled: jax.Array, axis: int) -> jax.Array:
+    """Returns log2 of the norms along an axis, less the headroom."""
     # The CPU fuses a sum of squares only in this plain form, so the guards come before and after.
-    scaled = x * jnp.exp2(_HEADROOM - log_units)
     squares = jnp.sum(scaled * scaled, axis, keepdims=True)
     # A NaN counts as huge here, so that it spoils no other line. The codec passes it on.
     return jnp.log2(jnp.fmin(squares, _LARGEST_SQUARE)) / 2 - _HEADROOM
@@ -92,11 +100,15 @@ def _within(logs: jax.Array, reach: int) -> jax.Array:
     return jnp.where(logs == -jnp.inf, logs, jnp.clip(logs, -reach, reach))
 
 
-def _sampled_columns(x: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Returns log2 of each column's size in a few rows, and the mean of those that are finite."""
-    sample = x[:, :: -(-x.shape[1] // _SAMPLED_ROWS)]
+def _few_rows(x: jax.Array) -> jax.Array:
+    return x[:, :: -(-x.shape[1] // _SAMPLED_ROWS)]
+
+
+def _column_sizes(sample: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Returns log2 of each column's size, and the mean of those that are finite."""
     logs = jnp.log2(jnp.abs(sample).sum(1, keepdims=True))
     is_known = jnp.isfinite(logs)
     logs = jnp.where(is_known, jnp.clip(logs, -_ROWS_REACH, _ROWS_REACH), 0)
-    typical = logs.sum(2, keepdims=True) / jnp.maximum(is_known.sum(2, x.dtype, keepdims=True), 1)
+    known = is_known.sum(2, sample.dtype, keepdims=True)
+    typical = logs.sum(2, keepdims=True) / jnp.maximum(known, 1)
     return jnp.where(is_known, logs, typical), typical

@@ -1,8 +1,8 @@
 """A random rotation of each row, after which its values are close to normal, whatever they were.
 
-A row is seen as a matrix of 16 runs. Each run has its signs flipped at random and is mixed. The
-signs are flipped again, and the matrix is then mixed along both axes. One round of signs would
-leave a sparse row far from normal.
+A row is cut into runs of 64 values. Each run has its signs flipped at random and is mixed. The
+signs are flipped again, and the row is then mixed within the runs and across them. One round of
+signs would leave a sparse row far from normal.
 
 All the mixing matrices hold small integers, and so lengthen a row. A row of integers comes back
 exactly in whatever order a device adds, so all replicas get the same bits.
@@ -18,7 +18,7 @@ from gradopt_jax.backend import bits, kronecker
 from gradopt_jax.codecs import noise
 
 LENGTHS = 256, 512, 1024
-_RUNS = 16
+_RUN = 64
 
 
 def _hadamard(size: int) -> np.ndarray:
@@ -32,10 +32,10 @@ def _quaternion(a: int, b: int, c: int, d: int) -> np.ndarray:
 
 def _matrices(length: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Returns the orthogonal matrices for the runs, across the runs, and for the runs again."""
-    run = length // _RUNS
     # With entries of one size, a sparse row would land on a few values, which rounding would bias.
     uneven = np.kron(_quaternion(4, 5, 6, 7), _quaternion(3, 4, 5, 6))
-    return _hadamard(run), _hadamard(_RUNS), np.kron(uneven, _hadamard(run // len(uneven)))
+    last = np.kron(uneven, _hadamard(_RUN // len(uneven)))
+    return _hadamard(_RUN), _hadamard(length // _RUN), last
 
 
 def stretch(length: int) -> float:
@@ -46,7 +46,7 @@ def stretch(length: int) -> float:
 def forward(x: jax.Array, seeds: jax.Array) -> jax.Array:
     """Turns each row of `x`, as its entry in the column `seeds` says."""
     first, across, last = _matrices(x.shape[1])
-    x = kronecker.times(_flipped(x, seeds, 0), np.eye(_RUNS), first)
+    x = kronecker.times(_flipped(x, seeds, 0), np.eye(len(across)), first)
     return kronecker.times(_flipped(x, seeds, 1), across, last)
 
 
@@ -54,7 +54,7 @@ def back(x: jax.Array, seeds: jax.Array) -> jax.Array:
     """Undoes `forward`, apart from the `stretch`."""
     first, across, last = _matrices(x.shape[1])
     x = _flipped(kronecker.times(x, across.T, last.T), seeds, 1)
-    return _flipped(kronecker.times(x, np.eye(_RUNS), first.T), seeds, 0)
+    return _flipped(kronecker.times(x, np.eye(len(across)), first.T), seeds, 0)
 
 
 def _flipped(x: jax.Array, seeds: jax.Array, turn: int) -> jax.Array:

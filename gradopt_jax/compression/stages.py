@@ -6,6 +6,7 @@ x is never stored. Each stage that needs it adds the two terms again, inside its
 
 import dataclasses
 import functools
+import math
 from typing import Any
 
 import jax
@@ -46,12 +47,16 @@ def corrected_leaf(codec: BaseCodec, units: Units, terms: Terms, scalars: Scalar
         gradient = jnp.where(scalars.weight == 0, 0, gradient) + 0 * scalars.weight
         x = scalars.weight * gradient
     if terms.residual is not None:
-        carried = terms.residual.astype(x.dtype) * (1 / units.share)
-        carried = carried if scalars.keep is None else jnp.where(scalars.keep < 1, 0, carried)
-        x = x + (carried if scalars.decay is None else scalars.decay * carried)
+        x = x + terms.residual.astype(x.dtype) * carried(units, scalars)
         # If the sum overflows, the residual is dropped, or it would spoil every later step.
         x = jnp.where(jnp.abs(x) < jnp.inf, x, gradient)
     return x
+
+
+def carried(units: Units, scalars: Scalars) -> jax.typing.ArrayLike:
+    """Returns the factor with which a residual is added to the gradient."""
+    factors = [x for x in (scalars.keep, scalars.decay) if x is not None]
+    return math.prod(factors, start=1 / units.share)
 
 
 def row_info(kind: Kind, seed: jax.Array) -> RowInfo:

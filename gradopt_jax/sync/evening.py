@@ -7,7 +7,7 @@ it is added up in parts, so the bytes do not grow with the number of replicas.
 import collections
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +19,7 @@ from gradopt_jax.codecs import lines
 from gradopt_jax.compression import plan, stages
 from gradopt_jax.compression.plan import Group
 from gradopt_jax.compression.step import Inputs
+from gradopt_jax.compression.values import Terms
 from gradopt_jax.sync.wire import Wire
 
 # So many scales share an exponent. Each is sent as its steps below that, of which 0 is for zero.
@@ -27,14 +28,23 @@ _EXPONENT_BIAS = 128
 _LOG_4 = math.log(4)
 
 
+class _Sum(NamedTuple):
+    """A leaf as it is encoded, which is `gradient + share * residual`."""
+
+    gradient: jax.Array
+    residual: jax.Array | None
+    share: jax.typing.ArrayLike
+
+
 def of_groups(wire: Wire, groups: Sequence[Group], inputs: Inputs) -> dict[int, Outer]:
     """Returns the scales of the leaves that the plan evens out, by their index."""
 
-    def corrected(group: Group, i: int) -> jax.Array:
-        x = stages.corrected(group.kind, inputs.units, inputs.terms[i], inputs.scalars_of(i))
-        return x.reshape(inputs.terms[i].gradient.shape)  # A residual has a replica axis.
+    def leaf(group: Group, i: int) -> _Sum:
+        terms, scalars = inputs.terms[i], inputs.scalars_of(i)
+        gradient = stages.corrected(group.kind, inputs.units, Terms(terms.gradient), scalars)
+        return _Sum(gradient, terms.residual, stages.carried(inputs.units, scalars))
 
-    return _agreed(wire, {i: corrected(group, i) for group in groups for i in group.evened})
+    return _agreed(wire, {i: leaf(group, i) for group in groups for i in group.evened})
 
 
 def applied(inputs: Inputs, scales: Mapping[int, Outer]) -> Inputs:
@@ -45,14 +55,14 @@ def applied(inputs: Inputs, scales: Mapping[int, Outer]) -> Inputs:
     return inputs._replace(terms=terms)
 
 
-def _agreed(wire: Wire, arrays: Mapping[int, jax.Array]) -> dict[int, Outer]:
+def _agreed(wire: Wire, arrays: Mapping[int, _Sum]) -> dict[int, Outer]:
     """Returns the scales of each of this replica's arrays, with the same bits on all replicas."""
     if not arrays:
         return {}
     # Small arrays of one shape are measured together, which compiles faster.
     alike: dict[Any, list[int]] = collections.defaultdict(list)
-    for i, x in arrays.items():
-        alike[(x.shape, x.dtype) if x.size < plan.SMALL else i].append(i)
+    for i, (x, residual, _) in arrays.items():
+        alike[(x.shape, x.dtype, residual is None) if x.size < plan.SMALL else i].append(i)
     own = [_measured([arrays[i] for i in members]) for members in alike.values()]
     leaves, structure = jax.tree.flatten(own)
     flat = jnp.concatenate([x.ravel().astype(jnp.float32) for x in leaves])
@@ -65,14 +75,23 @@ def _agreed(wire: Wire, arrays: Mapping[int, jax.Array]) -> dict[int, Outer]:
     for members, lines_of_all in zip(alike.values(), structure.unflatten(shaped), strict=True):
         rows, columns = (jnp.split(x, len(members)) for x in lines_of_all)
         for i, *each in zip(members, rows, columns, strict=True):
-            found[i] = Outer(*each, arrays[i].shape)
+            found[i] = Outer(*each, arrays[i].gradient.shape)
     return found
 
 
 @jax.jit
-def _measured(arrays: list[jax.Array]) -> tuple[jax.Array, jax.Array]:
-    view = lines.matrices(arrays[0].shape)
-    return lines.log_norms(jnp.concatenate([x.reshape(view) for x in arrays]))
+def _measured(arrays: list[_Sum]) -> tuple[jax.Array, jax.Array]:
+    first = arrays[0].gradient
+    view = lines.matrices(first.shape)
+
+    def stack(each: Sequence[jax.Array]) -> jax.Array:
+        return jnp.concatenate([x.reshape(view).astype(first.dtype) for x in each])
+
+    gradients, residuals, shares = zip(*arrays, strict=True)
+    if residuals[0] is None:
+        return lines.log_norms(stack(gradients))
+    share = jnp.repeat(jnp.asarray(shares, first.dtype), view[0])[:, None, None]
+    return lines.log_norms(stack(gradients), stack(residuals), share)
 
 
 def _combined(wire: Wire, logs: jax.Array) -> jax.Array:
