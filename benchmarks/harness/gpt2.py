@@ -129,11 +129,6 @@ def _synced(bits: int, **settings: Any) -> Any:
     return gx.synced_value_and_grad(loss, "data", gx.Quantize(bits), **settings)
 
 
-def _reduced(codec: gx.Codec, **settings: Any) -> Method:
-    tx = optax.chain(gx.all_reduce("data", codec, **settings), _clipped(ADAMW))
-    return Method(gx.value_and_grad(loss, "data"), tx)
-
-
 def _rare(inner: optax.GradientTransformation, every: int, **settings: Any) -> Method:
     tx = gx.diloco(_clipped(inner), "data", sync_every=every, **settings)
     return Method(gx.value_and_grad(loss, "data", stacked_params=True), tx, sync_every=every)
@@ -144,8 +139,8 @@ METHODS = {
     "XLA's data parallelism": Method(jax.value_and_grad(loss)),
     "one line, 4 bits": Method(_synced(4)),
     "10x recipe": Method(_synced(3)),
-    "14x recipe": _reduced(gx.Quantize(2), error_feedback=0.5, equalize=True),
-    "27x recipe": _reduced(gx.Quantize(1, block_size=512)),
+    "14x recipe": _synced(2),
+    "27x recipe": _synced(1),
     "100x recipe": _rare(
         ADAMW,
         8,

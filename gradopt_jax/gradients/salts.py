@@ -10,8 +10,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.codecs import floats, noise
+from gradopt_jax.mesh import shards
 from gradopt_jax.sync import reduce
 
 MOST_DATA = 2**18
@@ -28,7 +30,10 @@ def of_inputs(whole: Sequence[Any], sharded: Sequence[Any] = ()) -> jax.Array:
     """
     sampled, summed = ([_reals(x) for x in each if _has_values(x)] for each in (whole, sharded))
     salt = reduce.fingerprint(sampled) if sampled else jnp.uint32(0)
-    return sum(map(_sum_of_bits, summed), salt)
+    if not summed:
+        return salt
+    # XLA may split a batch whose type says that it is whole, and would gather it for a typed sum.
+    return salt + shards.untyped(lambda arrays: sum(map(_sum_of_bits, arrays)), P())(summed)
 
 
 def with_loss(salt: jax.Array, loss: Any) -> jax.Array:

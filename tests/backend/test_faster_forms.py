@@ -78,7 +78,7 @@ def test_a_piece_that_is_lower_than_a_slice_spoils_no_other(monkeypatch):
     ("codec", "n", "dtype", "settings"),
     [
         (gx.Quantize(4), 4, np.float32, {"equalize": True}),
-        (gx.Quantize(3, stochastic=True), 2, jnp.bfloat16, {}),
+        (gx.Quantize(3, stochastic=True), 2, jnp.bfloat16, {"equalize": True}),
         (gx.Sign(), 2, np.float32, {"op": "sum"}),
     ],
     ids=str,
@@ -101,7 +101,7 @@ def test_a_kernel_cuts_a_matrix_with_ragged_rows_by_its_columns(monkeypatch):
 
     def run():
         x = grads.mT if tiles.INTERPRET else grads
-        replicas = Replicas(gx.all_reduce("data", gx.Quantize(4)), x[0], 2)
+        replicas = Replicas(gx.all_reduce("data", gx.Sign()), x[0], 2)
         return replicas.update(x), replicas.pending()
 
     found, expected = both_ways(monkeypatch, run, (tiles, "INTERPRET", True))

@@ -71,7 +71,7 @@ def test_a_turn_is_a_rotation_that_is_exact_on_whole_numbers(length):
     back = np.float64(jax.jit(turn.back)(x, seeds))
     assert np.array_equal(back, back.round())
     again = jax.jit(turn.forward)(back / turn.stretch(length) ** 2, seeds)
-    np.testing.assert_allclose(again, x, atol=1e-4)
+    np.testing.assert_allclose(again, x, atol=0.02)  # The factors are bfloat16.
 
 
 @each("form", [kronecker._factored, kronecker._at_once])

@@ -97,13 +97,13 @@ def test_the_bytes_count_all_scales(bits, fewer):
 def test_the_noise_is_new_even_if_the_gradient_and_the_loss_are_not(changing):
     gradient = jax.device_put(normal((4, 32, 64)) ** 3, P("data"))
 
-    def loss(w, x, unused):
-        return ((w - jax.lax.stop_gradient(w)) * x).sum()
+    def loss(w, x, hidden):
+        return ((w - jax.lax.stop_gradient(w)) * x).sum() + 0 * hidden.sum()
 
     def error(i):
-        w, unused = (i * 1e-6, 0) if changing == "parameters" else (0.0, i)
+        w, hidden = (i * 1e-6, 0) if changing == "parameters" else (0.0, i)
         grad_fn = gx.synced_value_and_grad(loss, "data", gx.Quantize(2))
-        return grad_fn(jnp.full((32, 64), w), gradient, jnp.full(4, unused))[1] - gradient.sum(0)
+        return grad_fn(jnp.full((32, 64), w), gradient, jnp.full(4, hidden))[1] - gradient.sum(0)
 
     errors = np.asarray(jax.jit(lambda: jax.lax.map(error, jnp.arange(200)))())
     assert 0.9 < np.linalg.norm(errors.sum(0)) / np.linalg.norm(errors) < 1.1

@@ -149,8 +149,8 @@ def test_a_nan_on_one_replica_reaches_the_gradient(codec, spec):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"codec": gx.Sign()}, "too coarse.*all_reduce"),
-        ({"codec": gx.Clipped(gx.Quantize(2), 1.0)}, "too coarse"),
+        ({"codec": gx.Sign()}, "biased without error feedback.*all_reduce"),
+        ({"weights": gx.Clipped(gx.Quantize(2), 1.0)}, "too coarse"),
         ({"weights": gx.TopK(3)}, "weights is TopK"),
         ({"codec": lambda path, leaf: gx.PowerSGD(1)}, 'codec for "w"'),
         ({"weight": gx.Quantize(8)}, "is `weights`"),

@@ -173,17 +173,15 @@ def test_a_large_leaf_that_goes_dense_is_named_once():
     assert '"conv", of shape (64, 64, 3, 3)' in message and "`split`" in message
 
 
-def test_equalizing_saves_the_small_rows_and_columns():
+@each("equalize", [False, True])
+def test_small_rows_and_columns_keep_their_precision(equalize):
     sizes = np.float32(10.0 ** -(np.arange(64) % 2))
-    errors = []
-    for equalize in (False, True):
-        tx = gx.all_reduce("data", gx.Quantize(4), error_feedback=False, equalize=equalize)
-        run = Replicas(tx, normal((64, 64)), 2)
-        for step in range(40):
-            grads = normal((64, 64), step, (2,)) * np.outer(sizes, sizes)
-            error = (run.update(grads) - grads.mean(0)) / np.outer(sizes, sizes)
-        errors.append(error.std())
-    assert errors[1] < 0.15 < 0.5 < errors[0]
+    tx = gx.all_reduce("data", gx.Quantize(4), error_feedback=False, equalize=equalize)
+    run = Replicas(tx, normal((64, 64)), 2)
+    for step in range(40):
+        grads = normal((64, 64), step, (2,)) * np.outer(sizes, sizes)
+        error = (run.update(grads) - grads.mean(0)) / np.outer(sizes, sizes)
+    assert error.std() < 0.15  # Without scales it is over 0.5.
 
 
 def test_apply_if_finite_after_it_skips_the_step_everywhere():

@@ -64,9 +64,9 @@ def test_collectives_follow_the_total_size_not_the_number_of_leaves(monkeypatch)
         shapes = {f"w{i}": [(32, 32), (1500,), (5,)][i % 3] for i in range(leaves)}
         return sum(each.times for each in measure(gx.Quantize(4), shapes, 4)[0].collectives)
 
-    assert count(80) == count(4) == 3
+    assert count(80) == count(4) == 5  # Two for the scales, two for the codes, and one sum.
     monkeypatch.setattr(plan, "BUCKET_VALUES", (2048, 2048))
-    assert count(4) == 5
+    assert count(4) == 7
 
 
 def test_the_wire_splits_its_buffers_by_size(monkeypatch):

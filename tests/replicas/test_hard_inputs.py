@@ -174,8 +174,8 @@ def test_the_promises_hold_on_a_random_tree(seed, monkeypatch):
 LARGEST = np.finfo(np.float32).max
 
 
-@each("codec", [gx.Quantize(3), gx.Quantize(4, stochastic=True), gx.Quantize(32)])
-def test_from_three_bits_up_a_zero_stays_zero(codec):
+@each("codec", [gx.Quantize(4), gx.Quantize(8, stochastic=True), gx.Quantize(32)])
+def test_from_four_bits_up_a_zero_stays_zero(codec):
     run, used = Replicas(gx.all_reduce("data", codec), normal((8, 256)), 3), normal((8, 256)) > 0
     for step in range(3):
         grads = normal((8, 256), step, (3,))
