@@ -43,6 +43,7 @@ def methods() -> dict[str, scanned.Method]:
         "one line, exact": one_line(None),
         "one line, bfloat16": one_line(gx.Cast(jnp.bfloat16)),
         "one line, 4 bits": one_line(gx.Quantize(4)),
+        "one line, 2 bits": one_line(gx.Quantize(2)),
         "one line, 4 bits, one level": one_line(gx.Quantize(4), local_replicas=1),
         "all_reduce, 4 bits": scanned.Method(
             scanned.REPLICATED, gx.value_and_grad(scanned.loss, "data"), reducer

@@ -25,16 +25,22 @@ _DITHERED = range(4, 17)
 
 @dataclasses.dataclass(frozen=True)
 class Quantize(BaseCodec):
-    """Keeps `bits` bits a value, and for each block the step between levels and where zero lies.
+    """Keeps `bits` bits a value, and a scale for each block.
 
-    From 3 bits up the levels cover the block's range, so rounding to the nearest errs by at most
-    half a step, and a zero stays exactly zero. At 1 and 2 bits that error could exceed the input,
-    so the levels are fitted by least squares.
+    In the gradient functions and in `all_reduce` it is unbiased from 1 bit up, and an entry's noise
+    follows the size of its own row and column. Below 4 bits, each block is turned at random before
+    it is rounded, so a single zero does not stay zero, though a row of zeros does.
+
+    In `encode`, `compress`, `diloco` and as `weights`, it rounds to evenly spaced levels. From 3
+    bits up these cover the block's range, so a value errs by at most half a step, and a zero stays
+    zero. At 1 and 2 bits they are fitted by least squares.
 
     Args:
         bits: How many bits a value takes, from 1 to 32.
-        block_size: How many neighbouring values share their levels.
-        stochastic: Round up or down at random, so that the mean is the input (from 3 bits up).
+        block_size: How many neighbouring values share a scale. A block that is turned has 256, 512
+            or 1,024 values, whichever is next.
+        stochastic: Pick among the evenly spaced levels at random, so that the mean is the input
+            (from 3 bits up).
 
     Examples:
         Three bits give eight levels, which here are 0 to 7:

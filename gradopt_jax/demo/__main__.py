@@ -13,7 +13,7 @@ from gradopt_jax.demo import checkpoint, corpus, launcher, link, results
 from gradopt_jax.demo.errors import DemoError
 from gradopt_jax.demo.training import NAMES
 
-_BY_DEFAULT = "int4", "diloco"
+_BY_DEFAULT = "int2", "diloco"
 
 
 def _positive(text: str) -> int:

@@ -15,6 +15,7 @@ CODECS: dict[str, gx.Codec] = {
     "bf16": gx.Cast(jnp.bfloat16),
     "int8": gx.Quantize(8),
     "int4": gx.Quantize(4),
+    "int2": gx.Quantize(2),
     "sign": gx.Sign(),
     "topk": gx.BlockTopK(1, 16),
     "powersgd": gx.PowerSGD(8),

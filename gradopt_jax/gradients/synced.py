@@ -52,8 +52,8 @@ def synced_value_and_grad(
     Args:
         fn: The loss function, as for `jax.value_and_grad`.
         axis_name: The replica axis, or a tuple of axes. With None, nothing is sent.
-        codec: `Cast`, `Quantize` from 3 bits up, a codec of your own, a rule `(path, leaf) ->
-            codec`, or None to send everything exactly. For a coarser codec, use `all_reduce`.
+        codec: `Quantize`, `Cast`, a codec of your own, a rule `(path, leaf) -> codec`, or None to
+            send everything exactly. For a codec that needs error feedback, use `all_reduce`.
         argnums: The position of the argument to differentiate, or a tuple of positions.
         has_aux: `fn` returns `(loss, aux)`.
         holomorphic: `fn` is holomorphic, as for `jax.value_and_grad`.

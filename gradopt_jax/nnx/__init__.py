@@ -56,8 +56,8 @@ def synced_value_and_grad(
     Args:
         fn: The loss function, as for `nnx.value_and_grad`.
         axis_name: The replica axis, or a tuple of axes. With None, nothing is sent.
-        codec: `Cast`, `Quantize` from 3 bits up, a codec of your own, a rule `(path, leaf) ->
-            codec`, or None to send everything exactly.
+        codec: `Quantize`, `Cast`, a codec of your own, a rule `(path, leaf) -> codec`, or None to
+            send everything exactly.
         argnums: The position of the argument to differentiate, an `nnx.DiffState`, or a tuple of
             either.
         has_aux: `fn` returns `(loss, aux)`.

@@ -68,9 +68,9 @@ def all_reduce(
         seed: For random codecs. It must be the same on all replicas.
         param_specs: The parameters' PartitionSpecs, if they are sharded over Auto mesh axes. Each
             shard is compressed where it lies. With Explicit axes, the types say it.
-        equalize: Divide each matrix by the running size of its rows and columns before it is
-            encoded. It sends nothing more, and helps Adam at 2 to 4 bits. It acts on the leaves
-            whose codec is `Quantize` with at least 2 bits.
+        equalize: Have `Quantize` even out each matrix by the running size of its rows and columns,
+            which the state keeps, and round it as `compress` does. By default the replicas
+            measure those sizes on each step, which takes two small collectives.
         residual_dtype: `jnp.bfloat16` halves the residual, which is then rounded without bias. By
             default it is at least float32.
         local_replicas: How many neighbouring replicas share a fast link. They add up their

@@ -50,7 +50,7 @@ def test_three_methods_run_by_default_and_a_flag_runs_all():
     def names(*args):
         return command_line._job(command_line._parser().parse_args(args)).names
 
-    assert names() == ["dense", "int4", "diloco"]
+    assert names() == ["dense", "int2", "diloco"]
     assert names("--all") == ["dense", *training.NAMES] and len(training.NAMES) > 4
 
 
