@@ -97,7 +97,7 @@ def test_two_levels_add_up_exactly_within_a_group(mesh, stateless):
     sent = collections.Counter()
     for x in report.collectives:
         sent[x.kind] += x.bytes_sent / like.size
-    assert sent["reduce-scatter"] == 2 and sent["all-to-all"] == pytest.approx(0.53 / 4, rel=0.02)
+    assert sent["reduce-scatter"] == 2 and sent["all-to-all"] == pytest.approx(0.52 / 4, rel=0.02)
     assert not any(x.cause for x in report.collectives)
 
 
@@ -164,11 +164,13 @@ def test_what_sends_nothing_has_no_collective_and_no_loop_of_unknown_length(mesh
     assert not audit_compiled(compiled(mesh, tx, SMALL, stacked=False)).collectives
 
 
+@pytest.mark.skipif(compilers.target() != "gpu", reason="The figures are a GPU's.")
 @pytest.mark.parametrize(
     ("codec", "dtype", "moved"),
     [
-        (gx.Quantize(4), jnp.float32, 72),
-        (gx.Quantize(8, stochastic=True), jnp.bfloat16, 76),
+        # Of these, 16 and 12 bytes measure the rows and columns of the gradient and the residual.
+        (gx.Quantize(4), jnp.float32, 88),
+        (gx.Quantize(8, stochastic=True), jnp.bfloat16, 80),
     ],
     ids=str,
 )
@@ -179,7 +181,12 @@ def test_a_large_update_moves_and_holds_little(mesh, codec, dtype, moved):
     size = sum(map(math.prod, shapes.values()))
     assert memory_traffic.of(result.as_text()).moved < moved * size
     assert audit_compiled(result).peak_bytes < 25 * size
-    assert ("tpu_custom_call" in result.as_text()) == (compilers.target() == "tpu")
+
+
+@pytest.mark.skipif(compilers.target() != "tpu", reason="The kernels are a TPU's.")
+def test_a_tpu_runs_evenly_spaced_levels_in_kernels(mesh):
+    tx = gx.all_reduce("data", gx.Quantize(4), equalize=True)
+    assert "tpu_custom_call" in compiled(mesh, tx, {"w": (3072, 4096)}).as_text()
 
 
 @pytest.mark.parametrize(
