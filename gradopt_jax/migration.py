@@ -1,6 +1,9 @@
 """`migrate_state`: opens a state that an earlier release saved. Only this knows the old layouts.
 
-Formats 1 and 2 differ from today's in six ways. The states of `all_reduce` and `compress` had no
+In format 3, low-bit state had floats called `bounds` for its spans, and an integer step. `diloco`
+had no `round_reach`, and agreed on the parameters of `compensated` in 16 bits.
+
+Formats 1 and 2 differ in six more ways. The states of `all_reduce` and `compress` had no
 `recent_sizes`. Low-bit state had other levels. `chunked` packed some averages of the parameters.
 `diloco` had other fields. A tracker had only its totals. And the types that pickles name were in a
 folder `distributed`.
@@ -25,6 +28,7 @@ from gradopt_jax.mesh import layout
 
 Names = tuple[str, ...]
 _SIZES, _OWN = "recent_sizes", "per_replica_state"
+_LOW_BIT_FIELDS = Packed._fields, ("bounds", "levels"), ("codes", "scales")
 _HOMES = {
     "AllReduceState": "replicas.reduction",
     "DecoupledMomentumState": "replicas.decoupled_momentum",
@@ -66,6 +70,7 @@ def migrate_state(saved: Any, like: optax.OptState) -> optax.OptState:
     found = {boxes.names(path): x for path, x in jax.tree.leaves_with_path(saved)}
     _convert_low_bit(found, like)
     _convert_diloco(found, like)
+    _extend_diloco(found, like)
     _convert_trackers(found, like)
     paths, structure = jax.tree.flatten_with_path(like)
     leaves = [
@@ -109,6 +114,7 @@ def _convert_low_bit(found: dict[Names, Any], like: Any) -> None:
             )
         if x is None:
             continue
+        _count_in_floats(found, names)
         is_old = isinstance(x, _FourthPowers)
         if is_packed:
             is_signed = low_bit.is_signed(wanted)
@@ -125,6 +131,13 @@ def _convert_low_bit(found: dict[Names, Any], like: Any) -> None:
             found[names] = values.astype(wanted.dtype)
 
 
+def _count_in_floats(found: dict[Names, Any], names: Names) -> None:
+    """Converts the step of the `chunked` that holds a low-bit array."""
+    places = [(*names[:i], "step") for i, name in enumerate(names) if name == "inner_state"]
+    for place in [x for x in places if _under(found, x)][-1:]:
+        found |= {(*place, *k): x.astype(np.float32) for k, x in _under(found, place).items()}
+
+
 class _FourthPowers(NamedTuple):
     """Low-bit state of formats 1 and 2, which called its fields `scales` and `codes`.
 
@@ -135,31 +148,34 @@ class _FourthPowers(NamedTuple):
     bounds: Any
     levels: Any
 
+    def as_packed(self) -> Packed:
+        return Packed(self.bounds.view(np.int32), self.levels)
+
 
 def _taken_record(found: dict[Names, Any], boxed: Names, bare: Names) -> Any:
     """Removes the low-bit array that was saved at a path from `found`, and returns it, or None."""
     for names, fields, end in itertools.product(
-        (boxed, bare, (*bare, "value")), (Packed._fields, ("codes", "scales")), ((), ("value",))
+        (boxed, bare, (*bare, "value")), _LOW_BIT_FIELDS, ((), ("value",))
     ):
         if all((*names, field, *end) in found for field in fields):
             first, second = (found.pop((*names, field, *end)) for field in fields)
             # The codes came first, so a pickle has them in today's first field.
-            return (
-                _FourthPowers(second, first) if first.dtype == np.uint8 else Packed(first, second)
-            )
+            if first.dtype == np.uint8:
+                return _FourthPowers(second, first)
+            return Packed(first.view(np.int32), second)
     return None
 
 
 def _unpacked(x: _FourthPowers, shape: tuple[int, ...]) -> jax.Array:
     bits, bounds = low_bit.bits_of(x), x.bounds.reshape(-1, 1)
     shares = low_bit.spread(x.levels.reshape(len(bounds), -1), bits) / (2**bits - 1)
-    values = jnp.where(bounds < 0, low_bit.values(Packed(*x)), shares**4 * bounds)
+    values = jnp.where(bounds < 0, low_bit.values(x.as_packed()), shares**4 * bounds)
     return packing.from_blocks(values, x.bounds.shape[:-1], shape)
 
 
 def _repacked(x: _FourthPowers, signed: bool) -> Packed:
     """Keeps signed values as they are, and moves each magnitude to the nearest new level."""
-    values = _unpacked(x, packing.padded_shape(Packed(*x)))
+    values = _unpacked(x, packing.padded_shape(x.as_packed()))
     return packing.packed(values, None, x.bounds.shape[:-1], low_bit.bits_of(x), signed)
 
 
@@ -175,6 +191,27 @@ def _convert_diloco(found: dict[Names, Any], like: Any) -> None:
             if ("in_flight", "0", "made_for") in new:
                 _finish_flights(state, new)
             found |= {(*root, *names): x for names, x in state.items()}
+
+
+def _extend_diloco(found: dict[Names, Any], like: Any) -> None:
+    """Gives each state of `diloco` in `found` the fields that came after format 3."""
+    wanted = {boxes.names(path): x for path, x in boxes.leaves_with_path(like)}
+    for root in [x[:-2] for x in wanted if x[-2:] == (_OWN, "round_reach")]:
+        saved, new = _under(found, root), _under(wanted, root)
+        if _under(saved, (_OWN, "round_reach")) or not _under(saved, (_OWN, "round_weights")):
+            continue
+        # How far the current round has moved is unknown, so no edit is looked for in it.
+        (weights,) = _under(saved, (_OWN, "round_weights")).values()
+        shape = (*weights.shape, new[_OWN, "round_reach"].shape[-1])
+        found[*root, _OWN, "round_reach"] = np.full(shape, np.inf, np.float32)
+        for key, zero in _under(new, ("narrow",)).items():
+            found[*root, "narrow", *key] = np.zeros(zero.shape, zero.dtype)
+        for key, x in _under(new, ("global_params",)).items():
+            if ("narrow", "/".join(key)) in new:
+                old = _taken_tree(found, (*root, "global_params", *key))
+                found |= {
+                    (*root, "global_params", *key, *k): y.astype(x.dtype) for k, y in old.items()
+                }
 
 
 def _convert_rounds(state: dict[Names, Any], new: dict[Names, Any]) -> None:

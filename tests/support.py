@@ -110,7 +110,7 @@ class Replicas:
         self.mesh = None if self.mapped else mesh_of(n, kind)
 
         def update(grads, state, weight):
-            return tx.update(grads, state, params, replica_weight=weight)
+            return tx.update(grads, state, params, replica_weight=weight, own_gradients=True)
 
         def local(grads, state, weight):
             return update(jax.tree.map(lambda x: x[0], grads), state, weight)

@@ -23,4 +23,4 @@ def _type(x: Any, names: tuple[Hashable, ...]) -> Any:
 _agreed.def_impl(lambda x, names: x)
 _agreed.def_abstract_eval(_type)
 mlir.register_lowering(_agreed, lambda _, x, names: [x])
-batching.primitive_batchers[_agreed] = lambda xs, axes, names: (agreed(xs[0], names), axes[0])
+batching.fancy_primitive_batchers[_agreed] = lambda _, xs, at, names: (agreed(xs[0], names), at[0])

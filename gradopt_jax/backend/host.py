@@ -1,5 +1,8 @@
 """Arrays in the host's pinned memory, which an accelerator reads and writes over its bus."""
 
+import math
+import os
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -8,6 +11,7 @@ from gradopt_jax.backend import tiles
 
 Tree = TypeVar("Tree")
 KIND = "pinned_host"
+_LIMIT = "XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB"
 _HOST, _DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
 
 
@@ -24,6 +28,22 @@ def check_available(owner: str) -> None:
         raise ValueError(
             f'{owner}: memory="host" needs pinned host memory, which JAX does not have for '
             f'{device.device_kind}. Use memory="device", with state_bits to make the state small.'
+        )
+
+
+def check_room(owner: str, init: Callable[[], Any]) -> None:
+    """Raises if the state that `init` makes needs more pinned memory than XLA gives a GPU's job."""
+    if not tiles.is_gpu():
+        return
+    arrays = [x for x in jax.make_jaxpr(init)().out_avals if x.memory_space == _HOST]
+    # A process holds an even share if the state is sharded, and otherwise more.
+    needed = sum(x.size * x.dtype.itemsize for x in arrays) / jax.process_count() / 2**30
+    limit = float(os.environ.get(_LIMIT, 64))
+    if needed > limit:
+        raise ValueError(
+            f'{owner}: memory="host" needs at least {needed:.0f} GB of pinned memory, but XLA '
+            f"takes at most {limit:.0f}. Before JAX starts, set the environment variable "
+            f"{_LIMIT}={math.ceil(2 * needed)}."
         )
 
 

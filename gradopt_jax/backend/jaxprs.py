@@ -18,6 +18,18 @@ Rule = Callable[[Equation, list[Any]], Sequence[Any]]
 CHECKPOINTS = "checkpoint", "remat2"
 CALLS = "jit", "closed_call"
 CUSTOM_DERIVATIVES = "custom_jvp_call", "custom_vjp_call"
+ANY_CALLS = *CALLS, *CHECKPOINTS, *CUSTOM_DERIVATIVES
+ELEMENTWISE = frozenset(
+    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
+    clamp clz complex conj convert_element_type cos cosh digamma div eq eq_to erf erf_inv erfc exp
+    exp2 expm1 floor ge gt igamma igammac imag integer_pow is_finite le le_to lgamma log log1p log2
+    logistic lt lt_to max min mul ne neg nextafter not one_minus_square or population_count pow
+    pvary real reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic
+    shift_right_logical sign sin sinh sqrt square sub tan tanh xor bitcast_convert_type""".split()  # noqa: SIM905
+)
+UNCHANGING = frozenset(
+    {"copy", "name", "reshard", "sharding_constraint", "stop_gradient", "worth_storing"}
+)
 _NO_MESH = AbstractMesh((), ())
 
 

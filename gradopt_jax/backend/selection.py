@@ -27,7 +27,8 @@ def largest(rows: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
     rows = ordering.stored(rows)
 
     def by_sorting() -> jax.Array:
-        return lax.top_k(jnp.abs(rows), k)[1]
+        # For k up to 16, a GPU's kernel passes over a NaN.
+        return lax.top_k(_sizes(rows)[0], k)[1]
 
     # float32 counts exactly up to 2**24.
     if k <= FEW and rows.shape[-1] <= 2**24:

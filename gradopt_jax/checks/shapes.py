@@ -13,7 +13,7 @@ from gradopt_jax.checks.arguments import check_integer, check_static_count
 Stacked = int | Callable[[str], int] | None
 """How many leading axes of a leaf number layers: for all leaves, or as a function of the path."""
 # Positions must fit in an int32, even after a leaf is padded to whole blocks.
-_MOST_VALUES = 2**31 - 2**26
+MOST_VALUES = 2**31 - 2**26
 
 
 def path_name(path: Sequence[Any]) -> str:
@@ -60,7 +60,7 @@ def check_sizes(owner: str, tree: Any) -> None:
     """Refuses a leaf, or a device's shard of one, whose positions do not fit in 32 bits."""
     for path, x in jax.tree.leaves_with_path(tree):
         size = math.prod(jnp.shape(x))
-        if size * (2 if jnp.iscomplexobj(x) else 1) > _MOST_VALUES:
+        if size * (2 if jnp.iscomplexobj(x) else 1) > MOST_VALUES:
             raise ValueError(
                 f'{owner}: "{path_name(path)}" has {size:,} values on one device, too many for '
                 "32-bit indices. Split it into several leaves, or for all_reduce and "

@@ -100,7 +100,7 @@ def compensated(
         sums, wide = list(leaves), structure.flatten_up_to(gradients)
         for i in narrow:
             sums[i] = derivatives.as_if(
-                _in_float32, _sum(leaves[i], corrections[i], bits), leaves[i]
+                _in_float32, joined(leaves[i], corrections[i], bits), leaves[i]
             )
             wide[i] = _in_float32(wide[i])
         changes, inner_state = inner.update(
@@ -113,8 +113,8 @@ def compensated(
         # All leaves take the same seed, so that `chunked` can join them.
         seed = noise.fold_in(jnp.uint32(1), step)
         for i in narrow:
-            target, corrections[i] = _split(sums[i] + updates[i], seed, leaves[i].dtype, bits)
-            jump = target.astype(jnp.float32) - jnp.asarray(leaves[i], jnp.float32)
+            target, corrections[i] = split(sums[i] + updates[i], seed, leaves[i].dtype, bits)
+            jump = floats.distance(_in_float32(target), _in_float32(leaves[i]))
             jump = derivatives.as_if(_in_float32, jump, updates[i])
             # In 16 bits a jump is exact unless it is larger than the value that it lands on.
             updates[i] = jump if is_exact else jump.astype(leaves[i].dtype)
@@ -159,7 +159,7 @@ def _layout(dtype: jax.typing.DTypeLike, bits: int) -> tuple[int, int, int]:
 
 
 @jax.jit(static_argnums=2)
-def _sum(x: jax.Array, correction: jax.Array | None, bits: int) -> jax.Array:
+def joined(x: jax.Array, correction: jax.Array | None, bits: int) -> jax.Array:
     """Returns a parameter with its correction, as float32."""
     if correction is None:
         return x.astype(jnp.float32)
@@ -176,10 +176,10 @@ def _sum(x: jax.Array, correction: jax.Array | None, bits: int) -> jax.Array:
 
 
 @jax.jit(static_argnums=(2, 3))
-def _split(
+def split(
     x: jax.Array, seed: jax.Array, dtype: jax.typing.DTypeLike, bits: int
 ) -> tuple[jax.Array, Any]:
-    """Undoes `_sum`: returns `x` as a parameter of `dtype` and a correction, or None with 0 bits.
+    """Undoes `joined`: returns `x` as a parameter of `dtype` and a correction, or None with 0 bits.
 
     What fits in neither is rounded at random, so that even the smallest step counts on average.
     """

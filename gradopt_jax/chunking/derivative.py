@@ -25,11 +25,16 @@ def differentiable(
     graph: Graph,
     arguments: Sequence[Any],
     targets: Sequence[Target],
-) -> list[Any]:
-    """Returns `evaluate(arguments)`, the graph's outputs, with rounding taken as the identity."""
-    packed = {i: x for i, x in enumerate(arguments) if isinstance(x, Packed)}
-    packed = derivatives.refused(_THROUGH_CODES, packed, packed)
-    arguments = [packed.get(i, x) for i, x in enumerate(arguments)]
+    step: jax.Array,
+) -> tuple[list[Any], jax.Array]:
+    """Returns `evaluate(arguments)`, the graph's outputs, with rounding taken as the identity.
+
+    Low-bit state is integers, which would drop a derivative in silence. So `step`, which is
+    returned too, gets a derivative if the values behind that state have one. The next update
+    refuses that.
+    """
+    if floats.is_float(step):
+        step = derivatives.refused(_THROUGH_CODES, step, step)
     known = graph.constants | dict(zip(graph.inputs, arguments, strict=True))
     graph.constants = {k: _stopped(x) for k, x in graph.constants.items()}
     results = evaluate(jax.tree.map(_stopped, arguments))
@@ -45,22 +50,19 @@ def differentiable(
             i: host.sent(outputs[i]) if is_remote else outputs[i] for i, is_remote in places.items()
         }
 
-    # New bounds get a derivative if the values behind them have one. The next step refuses that.
-    new = {i: x.bounds for i, x in enumerate(results) if i not in plain}
-    rounded = [targets[i].value for i in new]
+    rounded = [x.value for i, x in enumerate(targets) if i not in plain]
     sources = [*rounded, *(x for op in graph.steps_to(rounded, known) for x in op.inputs)]
     behind = [known[x] for x in dict.fromkeys(sources) if x in known]
-    new = derivatives.as_if(_following, new, new, behind)
+    step = derivatives.as_if(_following, step, step, behind) if rounded else step
     plain = derivatives.as_if(exact, plain, list(graph.traced.consts), arguments)
-    return [plain[i] if i in plain else x._replace(bounds=new[i]) for i, x in enumerate(results)]
+    return [plain.get(i, x) for i, x in enumerate(results)], step
 
 
-def _following(bounds: Any, behind: Any) -> Any:
-    """Returns `bounds`, in such a way that JAX cannot tell that their derivative is zero."""
+def _following(step: jax.Array, behind: Any) -> jax.Array:
+    """Returns `step`, in such a way that JAX cannot tell that its derivative is zero."""
     arrays = jax.tree.leaves(host.fetched(behind))
     zero = 0 * sum(jnp.sum(x).real for x in arrays if floats.is_numeric(x))
-    found = {i: (host.fetched(x) + zero).astype(x.dtype) for i, x in bounds.items()}
-    return {i: host.sent(x) if host.holds(bounds[i]) else x for i, x in found.items()}
+    return (step + zero).astype(step.dtype)
 
 
 def _stopped(x: Any) -> Any:

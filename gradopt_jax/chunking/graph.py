@@ -15,19 +15,6 @@ from jax import lax
 
 from gradopt_jax.backend import jaxprs
 
-_ELEMENTWISE = frozenset(
-    """abs acos acosh add add_any and asin asinh atan atan2 atanh bessel_i0e bessel_i1e cbrt ceil
-    clamp clz complex conj convert_element_type cos cosh digamma div eq eq_to erf erf_inv erfc exp
-    exp2 expm1 floor ge gt igamma igammac imag integer_pow is_finite le le_to lgamma log log1p log2
-    logistic lt lt_to max min mul ne neg nextafter not one_minus_square or population_count pow
-    pvary real reduce_precision rem round rsqrt select_n shift_left shift_right_arithmetic
-    shift_right_logical sign sin sinh sqrt square sub tan tanh xor bitcast_convert_type""".split()  # noqa: SIM905
-)
-_UNCHANGING = frozenset(
-    {"copy", "name", "reshard", "sharding_constraint", "stop_gradient", "worth_storing"}
-)
-_CALLS = *jaxprs.CALLS, *jaxprs.CHECKPOINTS, *jaxprs.CUSTOM_DERIVATIVES
-
 
 @jax.jit
 def worth_storing(x: jax.Array) -> jax.Array:
@@ -66,14 +53,14 @@ class Op:
 
     @property
     def is_elementwise(self) -> bool:
-        known = self.name in _ELEMENTWISE | _UNCHANGING | {"broadcast_in_dim", "places"}
+        known = self.name in jaxprs.ELEMENTWISE | jaxprs.UNCHANGING | {"broadcast_in_dim", "places"}
         shapes = {value.type.shape for value in self.inputs if value.large or value.type.size != 1}
         return known and shapes <= {self.outputs[0].type.shape}
 
     @property
     def on_any_shape(self) -> tuple[Any, ...]:
         """The name, and the parameters that `on_rows` depends on."""
-        if self.name in _UNCHANGING or self.name == "broadcast_in_dim":
+        if self.name in jaxprs.UNCHANGING or self.name == "broadcast_in_dim":
             return (self.name,)
         return self.name, *(x for x in self.params.items() if x[0] != "sharding")
 
@@ -87,7 +74,7 @@ class Op:
         """Computes the entries at `places`, from those of the large inputs and from scalars."""
         if self.name == "places":
             return places
-        if self.name in _UNCHANGING or self.name == "broadcast_in_dim":
+        if self.name in jaxprs.UNCHANGING or self.name == "broadcast_in_dim":
             return jnp.broadcast_to(inputs[0], places.shape)
         return jnp.broadcast_to(self.function(*inputs, flat=True)[0], places.shape)
 
@@ -170,7 +157,7 @@ class Graph:
         if name == "jit" and params["name"] in ("places", "worth_storing") and large:
             run = functools.partial(_bind, eqn)
             return self._add(params["name"], run, inputs, avals, None).outputs
-        if name in _CALLS and (large or name != "jit"):
+        if name in jaxprs.ANY_CALLS and (large or name != "jit"):
             return self._inline(jaxprs.callee(eqn), inputs)
         if name == "cond" and large and not eqn.effects:
             cases = [self._inline(branch, inputs[1:]) for branch in eqn.params["branches"]]

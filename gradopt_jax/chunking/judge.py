@@ -56,6 +56,16 @@ def check_rounding(analysis: Analysis, paths: Sequence[str], bits: int) -> None:
             )
 
 
+def check_forgetting(analysis: Analysis, paths: Sequence[str], bits: int) -> None:
+    """Raises for a slow average in 4 bits. `init` does not, so that a saved one can be opened."""
+    for number in sorted(analysis.slow)[:1] if bits == 4 else ():
+        raise ValueError(
+            f'chunked: "{paths[number]}" is a slow average, as in AdEMAMix, so at 4 bits its '
+            "rounding errors would add up. Use state_bits=8. To convert a running job, call "
+            "gradopt_jax.unpack_state and then pack_state."
+        )
+
+
 def check_none_rounded(paths: Sequence[str]) -> None:
     """Raises if there are `paths`: those of the low-bit arrays that hold the parameters."""
     for path in paths[:1]:

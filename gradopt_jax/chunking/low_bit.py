@@ -1,14 +1,15 @@
-"""Optimizer state in 8 or 4 bits a value. What bounds and levels mean is a stored format.
+"""Optimizer state in 8 or 4 bits a value. What spans and levels mean is a stored format.
 
-Each block of 128 values has one float32, its bound, which says how to read the block's levels.
+Each block of 128 values has one int32, its span, which says how to read the block's levels. It
+holds bit fields, so it is no float, which a checkpoint might round.
 
-- A positive bound marks *magnitudes*, such as a second moment. Its two halves are the largest and
+- A positive span marks *magnitudes*, such as a second moment. Its two halves are the largest and
   the least positive value, as bfloat16. Level 0 is zero, and the other levels lie evenly between
   the bit patterns of those two, which is nearly a logarithmic scale.
-- A negative bound marks *signed* values. It is minus the largest of them in size, and the levels
-  lie at signed squares. Its last two bits are a `Kind.power`, by which a first moment is stored
-  relative to the root of its second. That ratio is alike for large and small gradients, and it
-  stays as it was when the second moment is rounded, so no step jumps.
+- A negative span marks *signed* values. As a float32 it is minus the largest of them in size, and
+  the levels lie at signed squares. Its last two bits are a `Kind.power`, by which a first moment is
+  stored relative to the root of its second. That ratio is alike for large and small gradients, and
+  it stays as it was when the second moment is rounded, so no step jumps.
 
 Rounding is random and unbiased, or for a magnitude nearly unbiased in its root. So a change far
 smaller than a level still moves an average.
@@ -36,12 +37,12 @@ _NORMAL = 2.0**-126
 
 
 class Packed(NamedTuple):
-    """`bounds[..., block]` and `levels[..., block, byte]`. The first axes number the shards.
+    """`spans[..., block]` and `levels[..., block, byte]`. The first axes number the shards.
 
     The levels are int8 if the array takes its sign from the gradient, and otherwise uint8.
     """
 
-    bounds: Any
+    spans: Any
     levels: Any
 
 
@@ -95,6 +96,15 @@ def is_packed(node: Any) -> bool:
     return isinstance(node, Packed) and getattr(node.levels, "dtype", 0) in (np.int8, np.uint8)
 
 
+def check_current(owner: str, path: str, x: Packed) -> None:
+    """Raises for what an earlier release saved, which a pickle puts into today's fields."""
+    if x.spans.dtype != jnp.int32:
+        raise ValueError(
+            f'{owner}: the low-bit state "{path}" has spans of {x.spans.dtype}. If an earlier '
+            "release saved it, convert it with gradopt_jax.migrate_state(state, tx.init(params))."
+        )
+
+
 def is_signed(x: Packed) -> bool:
     return x.levels.dtype == jnp.int8
 
@@ -108,7 +118,7 @@ def layout(size: int, bits: int, kind: Kind, lead: tuple[int, ...] = ()) -> Pack
     """Returns the shapes for `size` values."""
     blocks = -(-size // BLOCK)
     levels = jax.ShapeDtypeStruct((*lead, blocks, BLOCK * bits // 8), kind.dtype)
-    return Packed(jax.ShapeDtypeStruct((*lead, blocks), jnp.float32), levels)
+    return Packed(jax.ShapeDtypeStruct((*lead, blocks), jnp.int32), levels)
 
 
 def blocks(x: jax.Array) -> jax.Array:
@@ -121,7 +131,7 @@ def prepared(arrays: Sequence[jax.Array], kinds: Sequence[Kind]) -> list[jax.Arr
 
     An entry is cleared in all the arrays if it is not finite in an unsigned one, such as Adam's
     second moment, or in any of them if all are signed. It then starts afresh, and leaves its
-    block's bounds alone.
+    block's span alone.
     """
     arrays = [x.astype(jnp.float32) for x in arrays]
     squares = [x for x, kind in zip(arrays, kinds, strict=True) if not kind.signed]
@@ -171,7 +181,7 @@ def measure(
 def quantize(
     arrays: Sequence[jax.Array], kinds: Sequence[Kind], bits: int, places: Any, ends: Any = None
 ) -> list[Packed]:
-    """Rounds `prepared` blocks to a byte for each value, and a column of bounds.
+    """Rounds `prepared` blocks to a byte for each value, and a column of spans.
 
     Args:
         arrays: What `prepared` returned, with a block in each row.
@@ -225,7 +235,7 @@ def _signed_levels(
     level = jnp.minimum(jnp.where(is_raised, level + 1, level), top)
     # Adding 2**23 leaves the level in the low bits of the float32, which is faster than a cast.
     level = _word(jnp.where(x < 0, -level, level) + (top + 2.0**23))
-    return Packed(_number(_word(-peak) & ~3 | kind.power), level)
+    return Packed(_word(-peak) & ~3 | kind.power, level)
 
 
 def _gap(high: jax.Array, low: jax.Array, bits: int) -> jax.Array:
@@ -249,8 +259,8 @@ def _magnitude_levels(
     # The ends are rounded after the levels are chosen, and at random too, so that they move with
     # the slowest average and push no value off its level.
     dither = (dither * 2**16).astype(jnp.int32)
-    bounds = _number(high + dither & ~0xFFFF | low + dither >> 16)
-    return Packed(bounds, jnp.where(x < _NORMAL, 0, level))
+    spans = high + dither & ~0xFFFF | low + dither >> 16
+    return Packed(spans, jnp.where(x < _NORMAL, 0, level))
 
 
 def pack(x: Packed, bits: int) -> Packed:
@@ -264,11 +274,11 @@ def pack(x: Packed, bits: int) -> Packed:
 
 
 def unpack(packed: Packed, bits: int, divisor: jax.Array | None = None) -> jax.Array:
-    """Returns the blocks as float32, from stored bytes, a column of bounds and the divisor."""
-    level, word = spread(packed.levels, bits), _word(packed.bounds)
+    """Returns the blocks as float32, from stored bytes, a column of spans and the divisor."""
+    level, word = spread(packed.levels, bits), packed.spans
     top = 2 ** (bits - 1) - 1
     share = (level - top).astype(jnp.float32)
-    signed = share * jnp.abs(share) * (packed.bounds * (-1 / top**2))
+    signed = share * jnp.abs(share) * (_number(word) * (-1 / top**2))
     if is_signed(packed):
         return signed if divisor is None else signed * _unit(divisor, word & 3)
     low = (word & 0xFFFF) << 16
@@ -289,5 +299,5 @@ def spread(stored: jax.Array, bits: int) -> jax.Array:
 
 def values(x: Packed, divisor: Packed | None = None) -> jax.Array:
     """Decodes a `Packed` as it is stored, with the blocks of all shards in one axis."""
-    rows = Packed(x.bounds.reshape(-1, 1), x.levels.reshape(-1, x.levels.shape[-1]))
+    rows = Packed(x.spans.reshape(-1, 1), x.levels.reshape(-1, x.levels.shape[-1]))
     return unpack(rows, bits_of(x), divisor and values(divisor))

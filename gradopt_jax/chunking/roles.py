@@ -14,6 +14,8 @@ _STEPS = {"sign", "lt", "le", "gt", "ge", "eq", "ne", "is_finite"}
 _WEIGHTS = {"add": (1, 1), "sub": (1, -1), "neg": (-1,), "convert_element_type": (1,)}
 # One pass for a state, one for a state that is computed from it, and one to use that.
 _PASSES = 3
+# An average that keeps more than this of itself holds the rounding errors of too many steps.
+_SLOW = 0.995
 
 
 class Role(NamedTuple):
@@ -49,6 +51,7 @@ class Analysis(NamedTuple):
             logarithm, as centered RMSProp does.
         amplifying: The array's next value has its old one times the gradient, as in Adadelta.
         summing: The array is signed, and adds to its old value without decay, as in MADGRAD.
+        slow: The array is signed, and is or may be an average over many hundreds of steps.
         signs: The optimizer takes the sign of a sum with such an array, as Lion does.
         quotients: The pairs of arrays of which the optimizer divides the first by the second.
     """
@@ -57,6 +60,7 @@ class Analysis(NamedTuple):
     cancelling: frozenset[int]
     amplifying: frozenset[int]
     summing: frozenset[int]
+    slow: frozenset[int]
     signs: frozenset[int]
     quotients: frozenset[tuple[int, int]]
 
@@ -92,9 +96,20 @@ def analyse(graph: Graph, gradients: int, packed: Sequence[bool]) -> Analysis:
     roles = [Role(x.signed, x.degree) for x in found]
     signs = (known.get(op.inputs[0], _Facts()).states for op in graph.ops if op.name == "sign")
     quotients = frozenset(pair for op in graph.ops for pair in _quotients(op, known))
-    return Analysis(
-        roles, frozenset(cancelling), amplifying, summing, frozenset().union(*signs), quotients
-    )
+    signed = frozenset().union(*signs)
+    slow = _slow(found, kept, sum(x.large for x in graph.inputs[:gradients]))
+    return Analysis(roles, frozenset(cancelling), amplifying, summing, slow, signed, quotients)
+
+
+def _slow(found: Sequence[_Facts], kept: Sequence[float], parameters: int) -> frozenset[int]:
+    """Returns the numbers of the signed averages that forget slowly.
+
+    A scheduled decay cannot be read, and counts as 0 in `kept`. It is taken for slow if a
+    parameter has a second average, which is only of use on a longer scale than the first.
+    """
+    averages = [i for i, x in enumerate(found) if x.signed and x.states == {i}]
+    has_second = len(averages) > parameters
+    return frozenset(i for i in averages if kept[i] > _SLOW or (has_second and not kept[i]))
 
 
 def _quotients(op: Op, known: dict[Value, _Facts]) -> Iterator[tuple[int, int]]:

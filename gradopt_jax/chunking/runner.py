@@ -20,6 +20,8 @@ from gradopt_jax.mesh import shards
 
 
 class ChunkedState(NamedTuple):
+    """With low-bit state, `step` is a float, so that it can mark a derivative for the next step."""
+
     step: jax.Array
     inner_state: optax.OptState
 

@@ -24,7 +24,7 @@ _FRESH_CHUNK = 2**22
 
 def init(runner: Runner, params: optax.Params) -> ChunkedState:
     shards.check_declared("chunked", params, shards.specs_of("chunked", params, runner.param_specs))
-    step = jnp.zeros((), jnp.int32)
+    step = jnp.zeros((), jnp.float32 if runner.bits else jnp.int32)
     if runner.bits and is_placeholder(params):
         raise map_params_refusal("low-bit state")
     if (runner.bits or runner.on_host) and not is_placeholder(params):

@@ -29,7 +29,9 @@ def update(
     params: optax.Params,
     extra: dict[str, Any],
 ) -> tuple[optax.Updates, ChunkedState]:
-    step, model = optax.safe_increment(state.step), gradients if params is None else params
+    # A float32 counts only so far, and a count that stood still would repeat the rounding's noise.
+    count = state.step % 2**24 + 1 if runner.bits else optax.safe_increment(state.step)
+    step, model = count.astype(jnp.int32), gradients if params is None else params
     if not (runner.chunk_size or runner.bits or runner.on_host):
         inner_state = host.fetched(state.inner_state)
         updates, inner_state = runner.inner.update(gradients, inner_state, params, **extra)
@@ -84,12 +86,12 @@ def update(
         late = ordering.after(awaited, step) if runner.bits else step
         return evaluate(graph, arguments, targets, Slicing(runner.chunk_size, runner.bits, late))
 
-    results = derivative.differentiable(run, graph, arguments, targets)
+    results, count = derivative.differentiable(run, graph, arguments, targets, count)
     results[:n] = map(_typed_like, results[:n], arguments)
     new = runner.homed(results[n : n + len(entries)], jax.tree.leaves(likes))
     results[n : n + len(entries)] = map(boxes.in_container_of, entries, new)
     updates, inner_state = jax.tree.structure(graph.results).unflatten(results)
-    return updates, ChunkedState(step, inner_state)
+    return updates, ChunkedState(count, inner_state)
 
 
 def _kinds(
@@ -124,6 +126,7 @@ def _kinds(
         judge.check_none_plain([names[i] for i in plain if isinstance(fresh[i], Packed)])
     analysis = roles.analyse(graph, n, packed)
     judge.check_rounding(analysis, names, runner.bits or 0)
+    judge.check_forgetting(analysis, names, runner.bits or 0)
     if any(packed) and has_params:
         rows = zip(names, packed, positions.in_state(graph, n), strict=False)
         judge.check_none_rounded([name for name, *both in rows if all(both)])
@@ -139,6 +142,7 @@ def _kinds(
 def _described(runner: Runner, path: str, like: jax.ShapeDtypeStruct, spec: P, stored: Any) -> Any:
     """Returns what `inner` is traced with for one stored leaf, if that has the right shape."""
     if low_bit.is_packed(stored):
+        low_bit.check_current("chunked", path, stored)
         size = math.prod(shards.local_shape(like.shape, spec))
         found = stored.levels.shape
         wanted = low_bit.layout(size, runner.bits or 32, Kind(), shards.grid(spec)).levels.shape

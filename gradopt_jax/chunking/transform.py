@@ -117,6 +117,8 @@ def chunked(
                 'chunked: with memory="host" it cannot sit inside optax.MultiSteps, which computes '
                 "on the whole state. Use gradopt_jax.accumulate(steps, chunked(...))."
             )
+        if runner.on_host:
+            host.check_room("chunked", lambda: start.init(runner, params))
         return start.init(runner, params)
 
     def update(

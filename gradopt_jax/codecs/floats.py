@@ -162,6 +162,17 @@ def times(x: jax.Array, factor: jax.Array) -> jax.Array:
     return halved(unhalved(x) * factor, x.dtype == jnp.uint16)
 
 
+def mask_limit(dtype: jax.typing.DTypeLike) -> float:
+    """Returns the size from which an entry counts as infinite, as a mask's least float does."""
+    return min(float(jnp.finfo(dtype).max), float(jnp.finfo(jnp.float32).max)) / 4
+
+
+@jax.jit(inline=True)
+def distance(to: jax.Array, start: jax.Array) -> jax.Array:
+    """Returns `to - start`, which is 0 and not NaN for a mask's infinite entry that stays."""
+    return jnp.where(jnp.isinf(start) & (to == start), 0, to - start)
+
+
 def tagged(x: jax.Array, tags: jax.Array) -> jax.Array:
     """Rounds floats to make room for tags in their lowest bits, and returns both as integers."""
     info = jnp.finfo(x.dtype)

@@ -13,19 +13,22 @@ from typing import Any, NamedTuple
 import jax
 import optax
 
-_ANY = optax.identity()
-CHAIN, NAMED_CHAIN, MASKED, PARTITION, IF_FINITE = (
-    x.update.__code__
-    for x in (
-        optax.chain(_ANY),
-        optax.named_chain(("", _ANY)),
-        optax.masked(_ANY, True),
-        optax.partition({"": _ANY}, ""),
-        optax.apply_if_finite(_ANY, 1),
-    )
-)
+
+def _code(find: Callable[[optax.GradientTransformation], Any]) -> CodeType | None:
+    """Returns the code of the function that `find` gets from Optax, or None if that has changed."""
+    try:
+        return find(optax.identity()).__code__
+    except (AttributeError, TypeError):
+        return None
+
+
+CHAIN = _code(lambda link: optax.chain(link).update)
+NAMED_CHAIN = _code(lambda link: optax.named_chain(("", link)).update)
+MASKED = _code(lambda link: optax.masked(link, True).update)
+PARTITION = _code(lambda link: optax.partition({"": link}, "").update)
+IF_FINITE = _code(lambda link: optax.apply_if_finite(link, 1).update)
 CHAINS = CHAIN, NAMED_CHAIN
-MULTI_STEPS = optax.MultiSteps.init.__code__, optax.MultiSteps.update.__code__
+MULTI_STEPS = _code(lambda _: optax.MultiSteps.init), _code(lambda _: optax.MultiSteps.update)
 Link = tuple[Callable[..., Any], optax.OptState]
 """The `update` of a transformation in a chain, and its state."""
 
@@ -41,7 +44,7 @@ class Caller(NamedTuple):
     after: list[Link]
 
 
-def frames(*kinds: CodeType) -> Iterator[FrameType]:
+def frames(*kinds: CodeType | None) -> Iterator[FrameType]:
     """Yields the calls of these functions that the current call is in, innermost first."""
     frame = inspect.currentframe()
     while frame and frame.f_code is not traced.__code__:
@@ -50,7 +53,7 @@ def frames(*kinds: CodeType) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def callers(*kinds: CodeType) -> Iterator[Caller]:
+def callers(*kinds: CodeType | None) -> Iterator[Caller]:
     """Yields the `frames` of combinators' updates, with their arguments."""
     for frame in frames(*kinds):
         names, _, extra, values = inspect.getargvalues(frame)

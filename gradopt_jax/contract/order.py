@@ -1,6 +1,7 @@
 """Refuses a chain whose order would give a wrong result, and names the order that works."""
 
-from collections.abc import Callable, Container, Iterator
+import itertools
+from collections.abc import Callable, Container, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -8,39 +9,41 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from gradopt_jax.backend import jaxprs
+from gradopt_jax.backend import boxes, jaxprs
 from gradopt_jax.codecs import floats
 from gradopt_jax.contract import neighbours
 from gradopt_jax.contract.neighbours import Caller, Link, callers, frames
-from gradopt_jax.mesh import axes
+from gradopt_jax.mesh import axes, layout
 from gradopt_jax.mesh.axes import Axis, AxisName
 from gradopt_jax.stats import search
 
 
 def check_replicas_apart(owner: str, axis: Axis) -> None:
-    """Raises if an earlier link reduces the stacked gradients, or takes them into its state."""
+    """Raises unless the earlier links are known to treat each replica's gradient by itself."""
     if axis.bound or axis.size == 1:
         return
-    for chain, jaxpr in _traced_links(lambda chain: chain.before):
-        sizes = [np.size(x) for x in jax.tree.leaves(chain.updates)]
-        pruned, _ = _needs(jaxpr, range(len(sizes)))
-        pairs = zip(jaxpr.invars, jaxpr.outvars, strict=False)
-        grows = any(old.aval.ndim < new.aval.ndim for old, new in pairs)
-        if grows or any(
-            _mixes_replicas(eqn, sizes) for eqn in jaxprs.equations(pruned, but="shard_map")
-        ):
+    for chain in (x for x in callers(*neighbours.CHAINS) if x.before):
+        jaxpr = neighbours.traced(chain, chain.before)
+        if jaxpr is None or _remembers_stacks(chain, jaxpr) or not _keeps_apart(chain, jaxpr):
             raise ValueError(
                 f"{owner}: a transformation before it, such as a clip, takes the replicas' stacked "
-                "gradients for one. Move that behind it, as in optax.chain(all_reduce(...), clip, "
-                "optimizer), or into its inner optimizer if it has one. To treat each replica "
-                f"alone, write gradopt_jax.per_replica(clip, {axes.quoted(axis.name)})."
+                "gradients for one, or may do so. Move that behind it, as in "
+                "optax.chain(all_reduce(...), clip, optimizer), or into its inner optimizer if it "
+                "has one. To treat each replica alone, write "
+                f"gradopt_jax.per_replica(clip, {axes.quoted(axis.name)})."
             )
 
 
-def check_sync(owner: str, axis_name: AxisName, gradients: optax.Updates) -> None:
-    """Raises unless a sync gets each replica's own gradient, for all leaves and on all replicas."""
+def check_sync(
+    owner: str, axis_name: AxisName, gradients: optax.Updates, keeps_stacks: bool = False
+) -> None:
+    """Raises unless a sync gets each replica's own gradient, for all leaves and on all replicas.
+
+    With `keeps_stacks`, its updates are stacked as its gradients are.
+    """
     if axis_name is None:
         return
     check_replicas_apart(owner, axis := axes.find(axis_name, owner))
@@ -49,11 +52,12 @@ def check_sync(owner: str, axis_name: AxisName, gradients: optax.Updates) -> Non
             f"{owner}: it sits inside optax.MultiSteps, which cannot hold stacked gradients. Use "
             f"gradopt_jax.accumulate(steps, optimizer, axis_name={axes.quoted(axis_name)})."
         )
-    if axis.bound and axis.size > 1 and any(frames(neighbours.IF_FINITE)):
+    if (axis.size > 1 if axis.bound else not keeps_stacks) and any(frames(neighbours.IF_FINITE)):
+        waits = "so one replica could skip it alone, and the others would wait for ever"
+        cause = waits if axis.bound else "whose skipped step would have stacked updates"
         raise ValueError(
-            f"{owner}: it sits inside optax.apply_if_finite, so one replica could skip it alone, "
-            "and the others would wait for ever. Put only the optimizer in there: "
-            "optax.chain(all_reduce(...), optax.apply_if_finite(optimizer, ...))."
+            f"{owner}: it sits inside optax.apply_if_finite, {cause}. Put only the optimizer in "
+            "there: optax.chain(all_reduce(...), optax.apply_if_finite(optimizer, ...))."
         )
     nodes = jax.tree.leaves(gradients, lambda x: isinstance(x, optax.MaskedNode))
     if not any(isinstance(x, optax.MaskedNode) for x in nodes):
@@ -88,17 +92,24 @@ def check_last(owner: str, is_exact: Callable[[Any], bool], fix: str) -> None:
 
 
 def check_still_on_zeros(owner: str) -> None:
-    """Raises if a later link moves the parameters on a zero gradient, by its memory or a decay."""
+    """Raises unless the later links `rests_on_zeros`."""
+    if not rests_on_zeros():
+        raise ValueError(
+            f"{owner}: the optimizer after it would also move on the zeros between its steps. "
+            "Put the optimizer inside: gradopt_jax.accumulate(steps, optimizer)."
+        )
+
+
+def rests_on_zeros() -> bool:
+    """Returns False if a later link moves the parameters on a zero gradient, by memory or decay."""
     for chain, jaxpr in _traced_links(lambda chain: chain.after):
         first_param = len(jaxpr.invars) - len(jax.tree.leaves(chain.params))
         updates = set(range(len(jax.tree.leaves(chain.updates))))
         read = _needs(jaxpr, updates)[1] - updates
         memory = {i for i in read if floats.is_float(jaxpr.invars[i].aval)}
         if max(read, default=-1) >= first_param or updates & _needs(jaxpr, memory)[1]:
-            raise ValueError(
-                f"{owner}: the optimizer after it would also move on the zeros between its steps. "
-                "Put the optimizer inside: gradopt_jax.accumulate(steps, optimizer)."
-            )
+            return False
+    return True
 
 
 def check_descends(owner: str, inner: optax.GradientTransformation, fix: str) -> None:
@@ -134,10 +145,42 @@ def _needs(jaxpr: Any, outputs: Container[int]) -> tuple[Any, set[int]]:
     return pruned, {i for i, is_used in enumerate(used) if is_used}
 
 
-def _mixes_replicas(eqn: Any, sizes: Container[int]) -> bool:
-    """Returns whether `eqn` reduces the first axis of an array as large as a stacked gradient."""
-    if eqn.primitive.name == "dot_general":
-        summed = eqn.params["dimension_numbers"][0][0]
-    else:
-        summed = eqn.params["axes"] if eqn.primitive.name in ("reduce_sum", "reduce_max") else ()
-    return 0 in summed and eqn.invars[0].aval.size in sizes and floats.is_float(eqn.invars[0].aval)
+def _remembers_stacks(chain: Caller, jaxpr: Any) -> bool:
+    """Returns whether the earlier links take stacked gradients into state that is made for one."""
+    paths = [x for x, _ in boxes.leaves_with_path((chain.updates, [x for _, x in chain.before]))]
+    # A scalar that was set in each replica's state, as by `optax.tree.set`, grows rightly.
+    rows = zip(paths, jaxpr.invars, jaxpr.outvars, strict=False)
+    return any(x.aval.ndim < y.aval.ndim and not layout.is_per_replica(at) for at, x, y in rows)
+
+
+def _keeps_apart(chain: Caller, jaxpr: Any) -> bool:
+    """Returns whether each operation that leads to the updates is known to suit a stack."""
+    count = len(jax.tree.leaves(chain.updates))
+    pruned, used = _needs(jaxpr, range(count))
+    return _suit_a_stack(pruned, [i < count for i in sorted(used)])
+
+
+def _suit_a_stack(jaxpr: Any, are_stacks: Sequence[bool]) -> bool:
+    """Judges the operations of `jaxpr`, given which of its inputs come from the gradients."""
+    stacks = set(itertools.compress(jaxpr.invars, are_stacks))
+    for eqn in jaxpr.eqns:
+        name = jaxprs.described(eqn)[0]
+        reads = [not isinstance(x, core.Literal) and x in stacks for x in eqn.invars]
+        if name in jaxprs.ANY_CALLS and not _is_mapped(eqn):
+            suits = _suit_a_stack(jaxprs.opened(jaxprs.callee(eqn)), reads)
+        elif any(reads):
+            suits = name in jaxprs.ELEMENTWISE | jaxprs.UNCHANGING or _is_mapped(eqn)
+        else:
+            # Noise that is drawn for each replica would partly cancel in their mean.
+            suits = name != "random_bits" or not eqn.params["shape"]
+        if not suits:
+            return False
+        stacks.update(eqn.outvars if any(reads) else ())
+    return True
+
+
+def _is_mapped(eqn: Any) -> bool:
+    """Returns whether an operation was written for one replica, and mapped over the stack."""
+    if eqn.primitive.name == "shard_map":
+        return True
+    return "vmap(" in str(eqn.source_info.name_stack) and 0 not in eqn.params.get("axes", ())

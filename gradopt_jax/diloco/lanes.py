@@ -15,6 +15,7 @@ from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import ordering
 from gradopt_jax.backend.pieces import Shape
+from gradopt_jax.checks.shapes import MOST_VALUES
 from gradopt_jax.codecs import floats
 from gradopt_jax.codecs.base import BaseCodec, Route, identity, nbytes
 from gradopt_jax.codecs.identity import Identity
@@ -36,6 +37,7 @@ class Lane:
         is_marked: `unit` is the leaves' last axis, whose runs of zeros the exchange has to mark.
             Otherwise it is the codec's block, so no block holds values of two leaves.
         is_sendable: The codec treats the array as it would treat the leaves.
+        number: Tells apart like lanes, where one would be too long for 32-bit offsets.
     """
 
     codec: BaseCodec = dataclasses.field(compare=False)
@@ -45,6 +47,7 @@ class Lane:
     unit: int = 1
     is_marked: bool = False
     is_sendable: bool = True
+    number: int = 0
 
     @classmethod
     def of(cls, leaf: Leaf, spec: P, min_size: int) -> "Lane":
@@ -83,8 +86,14 @@ class Packing:
         self.sharded, settings = sharded, sharded.settings
         leaves = settings.describe(sharded.structure.unflatten(sharded.locals))
         self.members: dict[Lane, list[int]] = collections.defaultdict(list)
+        filled: dict[Lane, int] = collections.Counter()
         for i, (leaf, spec) in enumerate(zip(leaves, sharded.specs, strict=True)):
-            self.members[Lane.of(leaf, spec, settings.min_size or 0)].append(i)
+            lane = Lane.of(leaf, spec, settings.min_size or 0)
+            size = lane.padded(floats.widened(leaf.like).size)
+            while filled[lane] and filled[lane] + size > MOST_VALUES:
+                lane = dataclasses.replace(lane, number=lane.number + 1)
+            self.members[lane].append(i)
+            filled[lane] += size
 
     def sizes(self, lane: Lane) -> list[int]:
         """Returns how much of `lane` each of its leaves takes."""

@@ -11,6 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import boxes, host
 from gradopt_jax.codecs import floats
+from gradopt_jax.diloco import corrections
 from gradopt_jax.mesh import axes, layout, shards
 from gradopt_jax.mesh.axes import Axis, AxisName
 from gradopt_jax.stats import search
@@ -106,7 +107,10 @@ def global_params(state: Any, copies: optax.Params = None) -> optax.Params:
     holder = search.only(state, "global_params", "global_params", "agreed parameters", "diloco")
     if copies is None:
         # Copies outlive a state that is donated to the next step.
-        return jax.tree.map(jnp.copy, host.fetched(holder.subtree(state, "global_params")))
+        last = jax.tree.map(jnp.copy, host.fetched(holder.subtree(state, "global_params")))
+        return corrections.mapped(
+            lambda zero, x: x.astype(zero.dtype), holder.entries("narrow"), last
+        )
     weights = holder.entries("per_replica_state")["round_weights"]
     shapes = {jnp.shape(x) for x in jax.tree.leaves(copies)}
     agreed = [jnp.shape(x) for x in holder.entries("global_params").values()]
@@ -126,12 +130,7 @@ def global_params(state: Any, copies: optax.Params = None) -> optax.Params:
 def _mean(weights: jax.Array, copies: optax.Params) -> Any:
     """Returns the copies' mean, by the weights of the round that has gone on longest."""
     weights = weights.reshape(len(weights), -1).max(1)
-    weights = jnp.where((weights > 0).any(), weights, 1)
-    leaves = filter(floats.is_numeric, jax.tree.leaves(copies))
-    sums = sum(
-        (floats.widen(x).sum(range(1, x.ndim)) if x.ndim > 1 else x for x in leaves), weights
-    )
-    weights = jnp.where(jnp.isfinite(sums), weights, 0)
+    weights = jnp.where(weights > 0, weights, 0)  # A NaN leaves a replica out.
 
     def mean(x: jax.Array) -> jax.Array:
         if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
@@ -141,11 +140,23 @@ def _mean(weights: jax.Array, copies: optax.Params) -> Any:
         column = functools.partial(jnp.expand_dims, axis=range(1, x.ndim))
         if not floats.is_numeric(x):
             return jnp.where(column(jnp.arange(len(x)) == 0), x, 0).sum(0).astype(x.dtype)
-        shares = column(weights / weights.sum())
+        shares = column(_shares(weights, x))
         # The second pass takes back the rounding, so that equal copies give their own value.
         rough = jnp.where(shares == 0, 0, shares * x).sum(0)
-        return (rough + jnp.where(shares == 0, 0, shares * (x - rough[None])).sum(0)).astype(
-            x.dtype
-        )
+        rough = jnp.where(jnp.isinf(rough), jnp.where(shares == 0, -jnp.inf, x.real).max(0), rough)
+        rest = jnp.where((shares == 0) | jnp.isinf(rough)[None], 0, shares * (x - rough[None]))
+        return (rough + rest.sum(0)).astype(x.dtype)
 
     return jax.tree.map(mean, copies)
+
+
+def _shares(weights: jax.Array, x: jax.Array) -> jax.Array:
+    """Returns each replica's share in the mean of one leaf.
+
+    A mask is infinite on all replicas, so only those with the fewest such entries or NaNs count.
+    """
+    faults = (~jnp.isfinite(x)).sum(range(1, x.ndim), jnp.int32)
+    counts = faults == faults.min()
+    weights = jnp.where(counts, weights, 0)
+    weights = jnp.where((weights > 0).any(), weights, counts)
+    return weights / weights.sum()

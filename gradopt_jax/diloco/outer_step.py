@@ -70,4 +70,5 @@ def _rounded_like(new: Any, old: Any, count: jax.Array) -> Any:
 def _rounded(x: jax.Array, dtype: jax.typing.DTypeLike, seed: jax.Array) -> jax.Array:
     safe, words = floats.clip_finite(x, float(jnp.finfo(dtype).max)), noise.places(x) + seed
     rounded = floats.rounded_at_random(safe, dtype, noise.mix(words))
+    rounded = jnp.where(jnp.isinf(x), x, rounded)  # A mask's entry stays infinite.
     return derivatives.as_if(lambda x: x, rounded, x).astype(dtype)

@@ -10,9 +10,10 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec as P
 
-from gradopt_jax.backend import ordering
+from gradopt_jax.backend import boxes, host, ordering
+from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.codecs import floats
-from gradopt_jax.diloco import channels, flights, fragments, guard, start
+from gradopt_jax.diloco import channels, corrections, edits, flights, fragments, guard, start
 from gradopt_jax.diloco.lanes import Packing
 from gradopt_jax.diloco.schedule import Moment, Schedule
 from gradopt_jax.diloco.state import FRESH, DilocoState, Local
@@ -63,22 +64,28 @@ class Rounds:
 
         def local(params: optax.Params) -> Local:
             counts = (jnp.zeros(len(self.fragments), jnp.float32) for _ in range(2))
-            return Local(method.inner.init(params), *counts)
+            reach = jnp.zeros((len(self.fragments), max(len(self.specs), 1)), jnp.float32)
+            return Local(method.inner.init(params), *counts, reach)
 
         def factors(fragment: fragments.Fragment) -> Any:
             return self._layout(self.axis, fragment.like(params)).init(axis_name).factors
 
         reduction = self._layout(self.axis, params).init(axis_name)
         delayed = self.channels if method.schedule.delay else []
+        own = layout.init_per_replica(local, axis_name, params)
+        corrected = corrections.of(own.inner_state)
+        named = ((path_name(path), x) for path, x in boxes.leaves_with_path(params))
+        narrow = {path: jnp.zeros((), x.dtype) for path, x in named if path in corrected}
         return DilocoState(
             step=jnp.full((), FRESH, jnp.int32),
-            global_params=params,
-            per_replica_state=layout.init_per_replica(local, axis_name, params),
+            global_params=corrections.mapped(lambda _, x: floats.upcast(x), narrow, params),
+            per_replica_state=own,
             outer_states=tuple(
                 method.outer.init(floats.upcast(x.of(params))) for x in self.fragments
             ),
             outer_reduction=reduction._replace(factors=tuple(map(factors, self.fragments))),
             in_flight=tuple(flights.empty(x, method.schedule, axis_name) for x in delayed),
+            narrow=narrow or None,
         )
 
     def fits(self, state: DilocoState) -> bool:
@@ -109,15 +116,20 @@ class Rounds:
         """
         now, local = self.method.schedule.at(state.step), state.per_replica_state
 
-        def on_replicas(
-            fn: Any, state: DilocoState, local: Local, updates: optax.Updates = None
-        ) -> Any:
+        def corrections_of(local: Local) -> dict[str, jax.Array]:
+            found = corrections.of(local.inner_state) if state.narrow else {}
+            found = {path: host.fetched(found[path]) for path in state.narrow or ()}
+            return layout.drop_replica_axis(found) if self.axis.bound else found
+
+        def on_replicas(fn: Any, state: DilocoState, local: Local, *more: Any) -> Any:
             state = state._replace(per_replica_state=local._replace(inner_state=None))
             run = functools.partial(self._on_replica, fn, weight is not None)
-            return layout.place(run, self.axis, (copies, updates), state, now, own_output=True)
+            own = copies, before, *more
+            return layout.place(run, self.axis, own, state, now, own_output=True)
 
+        before = corrections_of(local)
         if state.in_flight:
-            _, state = on_replicas(self._depart, state, local)
+            _, state = on_replicas(self._depart, state, local, None, {})
             if any(x.streams for x in self.channels):
                 # A GPU would otherwise exchange a slice beside the optimizer, and not the model.
                 in_flight, gradients = ordering.in_turn_on_gpu(state.in_flight, gradients)
@@ -126,8 +138,13 @@ class Rounds:
         own = gradients, copies, weight
         updates, local = own_steps.run(self.axis, self._inner_step, own, local, extra)
         last = self._land if state.in_flight else self._prompt
-        updates, state = on_replicas(last, state, local, updates)
+        (updates, after), state = on_replicas(last, state, local, updates, corrections_of(local))
         local = local if state.in_flight else _cleared(local, now.applies)
+        reach = state.per_replica_state.round_reach
+        after = layout.add_replica_axis(after) if self.axis.bound else after
+        local = local._replace(
+            inner_state=corrections.into(local.inner_state, after), round_reach=reach
+        )
         return updates, state._replace(step=now.following, per_replica_state=local)
 
     def _inner_step(self, own: Any, local: Local, extra: dict[str, Any]) -> tuple[Any, Local]:
@@ -142,26 +159,42 @@ class Rounds:
             more = jnp.where(weight >= 0, weight, jnp.nan)
             weights = local.round_weights + jnp.where(step.is_taken, more, 0)
         faults = jnp.maximum(local.round_faults, ~step.is_sound)
-        return step.updates, Local(step.state, weights, faults)
+        return step.updates, Local(step.state, weights, faults, local.round_reach)
 
     def _on_replica(
         self, fn: Callable[..., Any], weighted: bool, own: Any, state: DilocoState, now: Moment
-    ) -> tuple[optax.Updates, DilocoState]:
-        """Runs `updates, state = fn(each channel's Syncs, updates, state)`."""
-        copy, updates = self.bound.varying(layout.add_replica_axis(own))
-        shared = self.fragments, self.method.outer, self.bound, now, copy, weighted
-        updates, state = fn([Syncs(x, *shared) for x in self.channels], updates, state)
-        return layout.drop_replica_axis(updates), state
+    ) -> tuple[Any, DilocoState]:
+        """Runs `updates, state = fn(each channel's Syncs, updates, state)`.
+
+        `own` has the copy with its corrections, and the updates, if any, with the corrections
+        after them. The last two are returned as they are after `fn`.
+        """
+        copy, before, updates, after = self.bound.varying(layout.add_replica_axis(own))
+        wide = corrections.mapped(corrections.exact, before, copy)
+        shared = self.fragments, self.method.outer, self.bound, now, wide, weighted
+        each = [Syncs(x, *shared) for x in self.channels]
+        if updates is None:  # A departure comes before the step, and so may an empty model's.
+            return (None, {}), fn(each, None, state)[1]
+        updates, state = fn(each, corrections.widened(updates, copy, wide, after), state)
+        local, count = state.per_replica_state, state.outer_reduction.step
+        restarted = [False] * len(now.applies) if state.in_flight else now.applies
+        reach = edits.advanced(local.round_reach, updates, restarted)
+        state = state._replace(per_replica_state=local._replace(round_reach=reach))
+        results = corrections.narrowed(updates, copy, wide, after, count)
+        return layout.drop_replica_axis(results), state
+
+    def _started(self, state: DilocoState, copy: Any, are_due: Sequence[jax.Array]) -> DilocoState:
+        return start.started(self.bound, state, copy, self.specs, self.fragments, are_due)
 
     def _prompt(self, each: Sequence[Syncs], updates: optax.Updates, state: DilocoState) -> Any:
-        state = start.started(self.bound, state, each[0].copy, self.specs)
+        state = self._started(state, each[0].copy, each[0].now.applies)
         agreed, updates = _agreed(state), jax.tree.map(guard.harmless, updates)
         for syncs in each:
             agreed, updates = syncs.prompt(agreed, updates, state.per_replica_state)
         return updates, _with_agreed(state, agreed, ())
 
     def _depart(self, each: Sequence[Syncs], _: None, state: DilocoState) -> Any:
-        state = start.started(self.bound, state, each[0].copy, self.specs)
+        state = self._started(state, each[0].copy, each[0].now.departs)
         agreed, in_flight = _agreed(state), list(state.in_flight)
         for k, syncs in enumerate(each):
             agreed, in_flight[k] = flights.depart(
@@ -200,5 +233,8 @@ def _with_agreed(state: DilocoState, agreed: Agreed, in_flight: Sequence[Any]) -
 
 def _cleared(local: Local, ended: Sequence[jax.Array]) -> Local:
     """Starts new rounds for the fragments whose rounds have `ended`."""
-    counts = jax.tree.map(lambda x: jnp.where(jnp.stack(ended), 0, x), local[1:])
-    return Local(local.inner_state, *counts)
+    flags = jnp.stack(ended)
+    weights, faults = (jnp.where(flags, 0, x) for x in (local.round_weights, local.round_faults))
+    return Local(
+        local.inner_state, weights, faults, jnp.where(flags[:, None], 0, local.round_reach)
+    )

@@ -1,4 +1,4 @@
-"""`diloco`'s first step, which takes the agreed parameters from the copies."""
+"""Takes `diloco`'s agreed parameters from the copies: on the first step, and after an edit."""
 
 import functools
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import agreement, ordering
 from gradopt_jax.codecs import floats, noise
-from gradopt_jax.diloco import fragments, like_leaves
+from gradopt_jax.diloco import edits, fragments, like_leaves
 from gradopt_jax.diloco.fragments import Fragment
 from gradopt_jax.diloco.state import FRESH, DilocoState
 from gradopt_jax.mesh import axes, layout
@@ -20,11 +20,19 @@ from gradopt_jax.stats.totals import DistributedTotals
 from gradopt_jax.sync.wire import ONCE, Wire
 
 
-def started(axis: Axis, state: DilocoState, copy: Any, specs: Sequence[P]) -> DilocoState:
-    """Returns `state`, whose agreed parameters become the copies' mean if it is `FRESH`.
+def started(
+    axis: Axis,
+    state: DilocoState,
+    copy: Any,
+    specs: Sequence[P],
+    parts: Sequence[Fragment],
+    are_due: Sequence[jax.Array],
+) -> DilocoState:
+    """Returns `state`, whose agreed parameters become the copies' mean where that is needed.
 
-    The replicas compare a hash, and send their copies only if those differ. That goes a few leaves
-    at a time, so that it holds little. `copy` has its replica axis.
+    If it is `FRESH`, the replicas compare a hash, and send their copies only if those differ. Later
+    they send those of the `parts` that `are_due` and have been edited. That goes a fragment at a
+    time, so that it holds little. `copy` has its replica axis.
     """
 
     def counted(totals: DistributedTotals, wire: Wire) -> DistributedTotals:
@@ -43,27 +51,48 @@ def started(axis: Axis, state: DilocoState, copy: Any, specs: Sequence[P]) -> Di
     def take(fragment: Fragment, agreed: Any) -> Any:
         return adopt(fragment, layout.drop_replica_axis(fragment.of(copy, 1)), agreed)
 
-    def average(fragment: Fragment, carry: Any) -> Any:
-        shares = jax.tree.map(functools.partial(_share, axis.size), fragment.of(copy, 1))
-        means = jax.tree.map((wire := Wire(axis)).all_reduce, shares)
-        means = jax.tree.map(lambda x, old: x.astype(old.dtype), means, fragment.of(copy, 1))
+    def judge(i: int, agreed: Any, carry: Any) -> Any:
+        reach = state.per_replica_state.round_reach[0, i]
+        verdict = edits.judged(wire := Wire(axis), parts[i], agreed, copy, reach)
+        return verdict, counted(carry[1], wire)
+
+    def average(fragment: Fragment, verdict: edits.Verdict, carry: Any) -> Any:
+        numbers, wire = fragment.structure.unflatten(range(len(specs))), Wire(axis)
+
+        def mean(own: jax.Array, old: jax.Array, i: int) -> jax.Array:
+            total = wire.all_reduce(_share(own, verdict.share, i))
+            return _chosen(total, old, verdict.is_taken, i)
+
+        means = fragment.map(mean, fragment.of(copy, 1), fragment.of(carry[0]), numbers)
         return adopt(fragment, means, carry[0]), counted(carry[1], wire)
 
     is_fresh, agreed, reduction = state.step == FRESH, state.global_params, state.outer_reduction
     carry = jnp.bool(False), reduction.distributed_totals
     differ, totals = ordering.only_if(is_fresh, compare, carry)
-    for fragment in fragments.plan(agreed, specs, len(state.outer_states), split_leaves=False):
+    for fragment in fragments.plan(agreed, specs, len(parts), split_leaves=False):
         agreed = ordering.only_if(is_fresh, functools.partial(take, fragment), agreed)
-        carry = agreed, totals
+    evenly = axis.varying(jnp.full(len(specs), 1 / axis.size, jnp.float32))
+    first = edits.Verdict(jnp.full(len(specs), differ), evenly)
+    for i, fragment in enumerate(parts):
+        verdict, totals = ordering.only_if(
+            are_due[i] & ~is_fresh, functools.partial(judge, i, agreed), (first, totals)
+        )
+        only_if = ordering.writes_parts_if if fragment.is_cut else ordering.only_if
         with jax.named_scope(ONCE):
-            agreed, totals = ordering.only_if(differ, functools.partial(average, fragment), carry)
+            averaged = functools.partial(average, fragment, verdict)
+            agreed, totals = only_if(verdict.is_taken.any(), averaged, (agreed, totals))
     reduction = reduction._replace(distributed_totals=totals)
     return state._replace(global_params=agreed, outer_reduction=reduction)
 
 
-@jax.jit(static_argnums=0, inline=True)
-def _share(replicas: int, x: jax.Array) -> jax.Array:
-    return floats.upcast(x[0]) / replicas
+@jax.jit(inline=True)
+def _share(x: jax.Array, shares: jax.Array, i: jax.Array) -> jax.Array:
+    return jnp.where(shares[i] > 0, shares[i] * floats.upcast(x[0]), 0)
+
+
+@jax.jit(inline=True)
+def _chosen(mean: jax.Array, old: jax.Array, is_taken: jax.Array, i: jax.Array) -> jax.Array:
+    return jnp.where(is_taken[i] & ~jnp.isnan(mean), mean.astype(old.dtype), old)
 
 
 def _digest(tree: Any, specs: Sequence[P]) -> jax.Array:

@@ -13,17 +13,19 @@ FRESH = -1
 
 
 class Local(NamedTuple):
-    """One replica's part. The last two fields have an entry for each fragment's current round.
+    """One replica's part. The last three fields have an entry for each fragment's current round.
 
     Attributes:
         round_weights: The sum of `replica_weight` over the steps taken, or with no weights, 1 once
             a step was taken. A NaN leaves the replica out of the sync.
         round_faults: 1 if something was not finite.
+        round_reach: For each leaf too, how far the updates can have moved any of its entries.
     """
 
     inner_state: optax.OptState
     round_weights: jax.Array
     round_faults: jax.Array
+    round_reach: Any = None
 
 
 class Flight(NamedTuple):
@@ -53,6 +55,8 @@ class DilocoState(NamedTuple):
         outer_states: The outer optimizer's state for each fragment.
         outer_reduction: The exchange's state, whose `factors` have an entry for each fragment.
         in_flight: With a delay, an entry for each channel.
+        narrow: By path, a zero in the dtype of each parameter that `compensated` corrects. The
+            replicas agree on those in float32.
     """
 
     step: jax.Array
@@ -61,3 +65,4 @@ class DilocoState(NamedTuple):
     outer_states: tuple[optax.OptState, ...]
     outer_reduction: AllReduceState
     in_flight: tuple[Flight, ...] = ()
+    narrow: dict[str, jax.Array] | None = None

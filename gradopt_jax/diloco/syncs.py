@@ -16,7 +16,7 @@ import optax
 
 from gradopt_jax.backend import agreement, ordering
 from gradopt_jax.codecs import floats
-from gradopt_jax.diloco import exchange
+from gradopt_jax.diloco import exchange, guard
 from gradopt_jax.diloco.channels import Channel
 from gradopt_jax.diloco.exchange import Arrived
 from gradopt_jax.diloco.fragments import Fragment
@@ -66,7 +66,7 @@ class Syncs:
             return self.packed(i, self.moved(i, agreed, updates), self.channel.dtypes)
 
         def aim(i: int, _: Any, new: Any, updates: optax.Updates) -> tuple[Any, Any]:
-            jumps = jax.tree.map(jnp.subtract, new, self.fragments[i].of(self.copy, 1))
+            jumps = jax.tree.map(_jump, new, self.fragments[i].of(self.copy, 1))
             return new, self.fragments[i].into(updates, self.axis.varying(jumps), 1)
 
         weigh = functools.partial(self.progress, self.now.applies, local)
@@ -126,8 +126,7 @@ class Syncs:
         """Takes the outer step on `arrived(i)` if fragment `i` is due, and calls `finish`."""
         for i in self.channel.members:
             applied = functools.partial(self._applied, i, arrived, finish)
-            is_cut = any(cut and cut.axis is not None for cut in self.fragments[i].cuts)
-            only_if = ordering.writes_parts_if if is_cut else ordering.only_if
+            only_if = ordering.writes_parts_if if self.fragments[i].is_cut else ordering.only_if
             agreed, own = only_if(self.now.applies[i], applied, (agreed, own))
         return agreed, own
 
@@ -209,8 +208,16 @@ class Syncs:
 
 @jax.jit(inline=True)
 def difference(first: jax.Array, *others: jax.Array) -> jax.Array:
-    """Returns `first` less the others, in at least 32 bits."""
-    return functools.reduce(jnp.subtract, others, floats.upcast(first))
+    """Returns `first` less the others, in at least 32 bits, or 0 where `first` is a mask's."""
+    wide = floats.upcast(first)
+    is_mask = jnp.abs(wide) >= floats.mask_limit(wide.dtype)
+    return jnp.where(is_mask, 0, functools.reduce(jnp.subtract, others, wide))
+
+
+@jax.jit(inline=True)
+def _jump(new: jax.Array, own: jax.Array) -> jax.Array:
+    """Returns the update that takes a copy to the agreed values. No update can mend a NaN."""
+    return guard.harmless(new - own)
 
 
 def _with(items: Sequence[Any], i: int, item: Any) -> tuple[Any, ...]:

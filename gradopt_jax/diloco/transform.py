@@ -17,7 +17,7 @@ from gradopt_jax.codecs.trees import CodecOrRule
 from gradopt_jax.compression import feedback
 from gradopt_jax.contract import order
 from gradopt_jax.contract.wrapper import transformation
-from gradopt_jax.diloco import local_copies
+from gradopt_jax.diloco import corrections, local_copies
 from gradopt_jax.diloco.nesterov import outer_nesterov
 from gradopt_jax.diloco.rounds import Method, Rounds
 from gradopt_jax.diloco.schedule import Schedule
@@ -53,6 +53,7 @@ def diloco(
     copies restart from its result (Douillard et al., 2023). Make the copies with
     `stack_replicas`, their gradients with `value_and_grad(..., stacked_params=True)`, and read
     the result with `global_params`. The first step takes the agreed parameters from the copies.
+    So does the next sync of a leaf that you have edited, as by loading weights.
 
     `update` needs the copies as `params`. It takes `replica_weight`, which adds up between syncs.
     Of an extra argument with an entry for each replica, such as `value=losses`, `inner` gets its
@@ -139,13 +140,15 @@ def diloco(
             return _on_host(state) if memory == "host" else state
 
         is_placed = memory == "host" or shards.names_in(specs)
+        if memory == "host":
+            host.check_room(owner, lambda: start(jax.tree.map(_own_buffer, params)))
         return (jax.jit(start) if is_placed else start)(jax.tree.map(_own_buffer, params))
 
     def update(
         gradients: optax.Updates, state: DilocoState, params: optax.Params = None, **extra: Any
     ) -> tuple[optax.Updates, DilocoState]:
         axis = axes.find_or_alone(axis_name, owner)
-        _check_copies(owner, axis, gradients, params, state.global_params)
+        _check_copies(owner, axis, gradients, params, state)
         layout.check_replica_count(state.per_replica_state, axis, owner)
         weight = inputs.replica_weight(owner, axis, extra.pop("replica_weight", None))
         specs = shards.specs_of(owner, params, param_specs, lead=int(not axis.bound))
@@ -160,7 +163,7 @@ def diloco(
         return rounds.step(gradients, params, weight, state, extra)
 
     def check_order(gradients: optax.Updates) -> None:
-        order.check_sync(owner, axis_name, gradients)
+        order.check_sync(owner, axis_name, gradients, keeps_stacks=True)
         order.check_last(owner, lambda _: True, "diloco(optax.chain(..., learning_rate), ...)")
 
     def init_from_any(params: optax.Params) -> DilocoState:
@@ -193,14 +196,20 @@ def _own_buffer(x: Any) -> jax.Array:
 
 
 def _check_copies(
-    owner: str, axis: Axis, gradients: optax.Updates, params: optax.Params, agreed: optax.Params
+    owner: str, axis: Axis, gradients: optax.Updates, params: optax.Params, state: DilocoState
 ) -> None:
-    """Refuses parameters that are not copies of `agreed`, and gradients that do not fit them."""
+    """Refuses parameters that are not copies of the agreed ones, and gradients that do not fit."""
+    if state.per_replica_state.round_reach is None:
+        raise ValueError(
+            f"{owner}: an earlier release saved this state. Convert it with "
+            "gradopt_jax.migrate_state(state, tx.init(params))."
+        )
+    agreed = corrections.mapped(lambda zero, _: zero, state.narrow or {}, state.global_params)
     if params is None and jax.tree.leaves(gradients):
         raise ValueError(f"{owner}: it needs the parameters. Call tx.update(grads, state, params).")
     shapes.entries_for(owner, params, agreed)
     lead, found = () if axis.bound else (axis.size,), shapes.shapes_by_path(params)
-    for path, shape in shapes.shapes_by_path(agreed).items():
+    for path, shape in shapes.shapes_by_path(state.global_params).items():
         if found[path] != (*lead, *shape):
             raise ValueError(
                 f'{owner}: the parameter "{path}" has shape {found[path]}, not {(*lead, *shape)}. '

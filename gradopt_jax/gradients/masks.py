@@ -7,10 +7,12 @@ well outside the weight's other values, and is put back on arrival.
 import jax
 import jax.numpy as jnp
 
+from gradopt_jax.codecs.floats import mask_limit
+
 
 def hidden(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns `x` with stand-ins, and the three numbers that `restored` needs."""
-    is_mask = jnp.abs(x) >= _limit(x.dtype)
+    is_mask = jnp.abs(x) >= mask_limit(x.dtype)
     reach = jnp.where(is_mask, 0, jnp.abs(x)).max()
     reach = jnp.where(reach == 0, 1, reach)
     note = jnp.stack([reach, x.min(), x.max()]).astype(jnp.float32)
@@ -20,10 +22,5 @@ def hidden(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 def restored(x: jax.Array, note: jax.Array) -> jax.Array:
     """Undoes `hidden`, where `x` has been rounded meanwhile by less than the others' reach."""
     reach, least, largest = note.astype(x.dtype)
-    x = jnp.where((least <= -_limit(x.dtype)) & (x < -2 * reach), least, x)
-    return jnp.where((largest >= _limit(x.dtype)) & (x > 2 * reach), largest, x)
-
-
-def _limit(dtype: jax.typing.DTypeLike) -> float:
-    """Returns the size from which an entry counts as infinite, as a mask's least float does."""
-    return min(float(jnp.finfo(dtype).max), float(jnp.finfo(jnp.float32).max)) / 4
+    x = jnp.where((least <= -mask_limit(x.dtype)) & (x < -2 * reach), least, x)
+    return jnp.where((largest >= mask_limit(x.dtype)) & (x > 2 * reach), largest, x)

@@ -79,23 +79,6 @@ class Plan:
     def has_batch_axis(self, value: Value) -> bool:
         return bool(self.marks.on(value) & self.candidates)
 
-    def divides_by_a_count(self, params: Sequence[Value]) -> bool:
-        """Returns whether the gradient is divided by a sum over the batch's data.
-
-        That of a token mean is.
-        """
-        from_params = self.program.downstream(params)
-        steps = {x for x in self.program.steps if from_params.isdisjoint(x.inputs)}
-        plain = {x for x in steps if rules.terms(x) or x.name == "max"}
-        counts = [
-            step.inputs[1]
-            for step in self.program.steps
-            if step.name == "div" and not step.inputs[1].shape
-            for each in upstream(step.inputs[1:], plain)
-            if any(map(self.has_batch_axis, each.inputs))
-        ]
-        return not self.program.downstream(counts).isdisjoint(self.gradients)
-
     def keep_small_sums_exact(self) -> list[Value]:
         """Takes out the gradients that grow from far smaller sums, and returns them.
 

@@ -83,8 +83,6 @@ def _in_parts(
     rewrite = Rewrite(program, axes.find(names, owner))
     diagnosis.uncompressed(owner, rewrite, dict(enumerate(paths)))
     diagnosis.kept_apart(owner, rewrite, dict(enumerate(paths)))
-    if rewrite.plan.divides_by_a_count(rewrite.inputs[: program.weights]):
-        inputs.note_weighted_parts()
     value, found = rewrite.run(diagnosis.checked(owner, rewrite, arrays, {}), scale=axis.size)
     pairs = zip(found, rewrite.gradients.values(), strict=True)
     return value, [parts.folded(x, gradient, axis, scale=axis.size) for x, gradient in pairs]

@@ -1,17 +1,15 @@
 """Trace-time checks of what a transformation across replicas is handed."""
 
-import threading
+from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
-from jax.extend import core
 
 from gradopt_jax.checks.shapes import check_shape, path_name, shapes_by_path
 from gradopt_jax.mesh import axes
 from gradopt_jax.mesh.axes import Axis
-
-_traces = threading.local()
 
 
 def check_gradients(owner: str, axis: Axis, gradients: optax.Updates, params: optax.Params) -> None:
@@ -68,24 +66,34 @@ def check_reducible(owner: str, gradients: optax.Updates) -> None:
             )
 
 
-def note_weighted_parts() -> None:
-    """Notes that the gradients of the step that is being traced already count their tokens."""
-    _traces.weighted = core.get_opaque_trace_state()
+def weight_of_gradients(owner: str, axis: Axis, extra: Mapping[str, Any]) -> jax.Array | None:
+    """Returns the `replica_weight` for gradients that may be parts, given `update`'s keywords.
+
+    The parts of one gradient count their tokens already, and nothing in an array tells them from
+    the replicas' own gradients. So `own_gradients` must say which they are.
+    """
+    given, are_own = extra.get("replica_weight"), extra.get("own_gradients")
+    weight = replica_weight(owner, axis, given)
+    if weight is None or axis.bound or jnp.size(jnp.asarray(given)) == 1:
+        return weight
+    if are_own is None:
+        raise ValueError(
+            f"{owner}: replica_weight has a number for each replica, which could count tokens "
+            "twice. If the gradients are from gradopt_jax.value_and_grad, whose parts count their "
+            "tokens already, also pass own_gradients=False. If each is the mean over its own "
+            "replica's batch, as from jax.vmap(jax.grad(...)), pass own_gradients=True."
+        )
+    return jnp.where(are_own, weight, weight.mean())
 
 
 def replica_weight(owner: str, axis: Axis, weight: jax.typing.ArrayLike | None) -> jax.Array | None:
-    """Returns the weight as float32: a scalar if the axis is bound, and else one a replica.
-
-    After `note_weighted_parts`, the replicas share the total equally, or tokens would count twice.
-    """
+    """Returns the weight as float32: a scalar if the axis is bound, and else one a replica."""
     if weight is None:
         return None
     weight = jnp.asarray(weight, jnp.float32)
     if axis.bound and weight.size == 1:
         return weight.reshape(())
     if not axis.bound and weight.shape in ((), (axis.size,)):
-        if getattr(_traces, "weighted", None) == core.get_opaque_trace_state():
-            weight = weight.mean()
         return jnp.broadcast_to(weight, (axis.size,)) if weight.ndim == 0 else weight
     wanted = "a scalar" if axis.bound else f"one number a replica, of shape {(axis.size,)}"
     raise ValueError(f"{owner}: replica_weight has shape {weight.shape}. Here it must be {wanted}.")

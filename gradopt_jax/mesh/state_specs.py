@@ -18,7 +18,7 @@ Names = tuple[str, ...]
 # Fields with an entry for each parameter that is not shaped like it. The last two are Adafactor's.
 _SUMMARIES = {"memory", "gradient_rows", "update_rows", "v_row", "v_col"}
 _COUNTS = {"compression_totals", "distributed_totals", "gradient_totals", "recent_sizes"}
-_COUNTS |= {"round_weights", "round_faults", "parameter_norms"}
+_COUNTS |= {"round_weights", "round_faults", "round_reach", "parameter_norms"}
 _COUNTS |= {"gradient_layers", "gradient_watch", "update_layers", "update_watch"}
 
 
@@ -44,6 +44,24 @@ def state_specs(
         (True, True)
     """
     axes.check_axis_name("state_specs", axis_name)
+    if any(map(_is_placed_on_host, jax.tree.leaves(state))):
+        raise ValueError(
+            "state_specs: this state is in the host's memory, but a PartitionSpec stands for the "
+            "device's, and would move it there. Use gradopt_jax.state_shardings(tx, params). For "
+            "shard_map, take the `.spec` of each of those."
+        )
+    return specs_in_any_memory(state, axis_name, param_specs)
+
+
+def _is_placed_on_host(x: Any) -> bool:
+    sharding = None if isinstance(x, jax.core.Tracer) else getattr(x, "sharding", None)
+    return getattr(sharding, "memory_kind", None) == host.KIND
+
+
+def specs_in_any_memory(
+    state: optax.OptState, axis_name: AxisName, param_specs: shards.ParamSpecs
+) -> Any:
+    """Does the work of `state_specs`, for a caller that keeps each array's memory."""
     given = {boxes.names(path): spec for path, spec in shards.given_specs(param_specs)}
 
     def spec(path: boxes.Path, x: Any) -> P:
@@ -83,7 +101,7 @@ def state_shardings(tx: optax.GradientTransformation, params: optax.Params) -> A
     """
     check_transformation("state_shardings", "tx", tx)
     compiled = jax.jit(tx.init, keep_unused=True).lower(params).compile()
-    specs = state_specs(compiled.out_info, None, param_specs=jax.tree.map(shards.placement, params))
+    specs = specs_in_any_memory(compiled.out_info, None, jax.tree.map(shards.placement, params))
 
     def sharding(path: boxes.Path, found: Any, spec: P) -> jax.sharding.Sharding:
         # Along Auto axes XLA replicates zeros, where `init` without `jit` follows the parameter.

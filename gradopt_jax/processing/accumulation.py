@@ -44,7 +44,8 @@ def accumulate(
     """Hands `inner` the mean gradient on every `accumulation_steps`th call, and else gives zeros.
 
     Between those calls `inner` does not run, so it sends nothing. The mean is weighted by
-    `replica_weight`. A NaN or an inf makes one mean non-finite, and the next starts clean.
+    `replica_weight`, as in `all_reduce`. A NaN or an inf makes one mean non-finite, and the next
+    starts clean.
 
     Args:
         accumulation_steps: How many calls make one step.
@@ -127,7 +128,9 @@ def accumulating(
         pending = _add(pending, gradients, weight)
 
         def step() -> tuple[optax.Updates, optax.OptState]:
-            summed = {} if weight is None else {"replica_weight": pending.weight}
+            summed: dict[str, Any] = {} if weight is None else {"replica_weight": pending.weight}
+            if jnp.ndim(weight):  # The weights of parts have been made equal by now.
+                summed["own_gradients"] = True
             mean = _mean(pending, gradients)
             return optimizer.update(mean, state.inner_state, params, **extra | summed)
 
@@ -178,7 +181,7 @@ def _open(
     axis, pending = axes.find(axis_name, owner), state.per_replica_state
     inputs.check_gradients(owner, axis, gradients, params)
     layout.check_replica_count(pending, axis, owner)
-    weight = inputs.replica_weight(owner, axis, extra.get("replica_weight"))
+    weight = inputs.weight_of_gradients(owner, axis, extra)
     return layout.drop_replica_axis(pending) if axis.bound else pending, weight, axis.bound
 
 

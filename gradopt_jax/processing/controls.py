@@ -8,10 +8,13 @@ import numpy as np
 import optax
 
 from gradopt_jax.checks.arguments import unknown
+from gradopt_jax.codecs import floats
+from gradopt_jax.mesh import layout
 from gradopt_jax.processing import settings, strategies
 from gradopt_jax.stats import getters, search
 
 _STRATEGY = "processor_strategy"
+_TRACKED = {"gradient_totals", "gradient_watch", "update_watch"}
 
 
 def _find(state: optax.OptState, owner: str) -> search.Holder:
@@ -21,6 +24,36 @@ def _find(state: optax.OptState, owner: str) -> search.Holder:
 def _is_buffer(names: search.Names) -> bool:
     """Returns whether a path within a processor's state leads to memory of past gradients."""
     return names[:1] == ("buffers",) and names[1] in strategies.REMEMBER_GRADIENTS
+
+
+def _check_followers(owner: str, holder: search.Holder) -> None:
+    """Raises if the optimizer behind a processor would move on an accumulation's zeros.
+
+    That shows in its state if it has a memory for each weight. A weight decay shows only to
+    `update`, which notes it in `switchable`.
+    """
+    buffers = holder.entries("buffers")
+    shapes = {
+        x.shape for path, x in buffers.items() if path.startswith("accumulation/pending/total")
+    }
+    remembers = any(
+        "levels" in names or (floats.is_numeric(x) and x.ndim and x.shape in shapes)
+        for names, x in holder.leaves
+        if _follows(names, holder.names) and not _TRACKED.intersection(names)
+    )
+    notes = [x for x in holder.entries("switchable").values() if not isinstance(x, jax.core.Tracer)]
+    if remembers or not all(layout.on_host(x).all() for x in notes):
+        raise ValueError(
+            f"{owner}: the optimizer after this processor would also move on the zeros between an "
+            "accumulation's steps. Put the optimizer inside: gradopt_jax.accumulate(steps, "
+            "optimizer). With optax.inject_hyperparams, its steps can change in a running job."
+        )
+
+
+def _follows(names: search.Names, own: search.Names) -> bool:
+    """Returns whether a path leads to a later link of a chain than `own` does."""
+    link, own_link = next(((a, b) for a, b in zip(names, own, strict=False) if a != b), ("", ""))
+    return link.isdigit() and own_link.isdigit() and int(link) > int(own_link)
 
 
 def get_strategy(state: optax.OptState) -> str:
@@ -84,6 +117,8 @@ def set_strategy(state: optax.OptState, name: str) -> optax.OptState:
             "set_strategy: this processor has no buffers for other strategies. Make it with "
             "processor(..., switchable=True)."
         )
+    if strategies.NAMES[number] == "accumulation":
+        _check_followers("set_strategy", holder)
     switched = jnp.any(holder.entries(_STRATEGY)[""] != number)
 
     def change(names: search.Names, x: jax.Array) -> jax.Array:
@@ -115,6 +150,13 @@ def set_parameters(state: optax.OptState, **parameters: jax.typing.ArrayLike) ->
     for name in parameters.keys() - known.keys():
         raise unknown("set_parameters", "parameter", name, known)
     settings.check("set_parameters", **parameters)
+    is_fixed = not holder.entries("switchable")
+    if (
+        is_fixed
+        and "accumulation_steps" in parameters
+        and "accumulation/calls" in holder.entries("buffers")
+    ):
+        _check_followers("set_parameters", holder)
     values: dict[search.Names, Any] = {("parameters", name): x for name, x in parameters.items()}
 
     def change(names: search.Names, x: jax.Array) -> jax.Array:

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import optax
 from jax import lax
 
+from gradopt_jax.backend.rounding import rounded
 from gradopt_jax.checks.arguments import unknown
+from gradopt_jax.contract import order
 from gradopt_jax.contract.wrapper import transformation
 from gradopt_jax.processing import accumulation, settings, strategies, tracking
 from gradopt_jax.processing.leafwise import Scalar
@@ -18,11 +20,18 @@ from gradopt_jax.processing.leafwise import Scalar
 class ProcessorState(NamedTuple):
     processor_strategy: jax.Array
     switchable: jax.Array | None
+    """It is False once the optimizer behind has been seen to rule out "accumulation"."""
     parameters: dict[str, jax.Array]
     arguments: dict[str, jax.Array]
     """The factory's last arguments. One that changes, as under a schedule, sets its parameter."""
     buffers: dict[str, optax.OptState]
     tracked: tracking.TrackGradientsState
+
+
+def _is_same(argument: jax.Array, stored: jax.Array) -> jax.Array:
+    """Returns whether an argument is as it was, though a checkpoint may have rounded the record."""
+    wide = argument.astype(jnp.float32)
+    return (argument == stored) | (rounded(wide, jnp.bfloat16).astype(jnp.float32) == stored)
 
 
 def _suggesting(factory: Any) -> Any:
@@ -122,7 +131,7 @@ def processor(
         gradients: optax.Updates, state: ProcessorState, weight: jax.Array | None
     ) -> tuple[Any, ProcessorState]:
         parameters = {
-            name: jnp.where(value == state.arguments[name], state.parameters[name], value)
+            name: jnp.where(_is_same(value, state.arguments[name]), state.parameters[name], value)
             for name, value in arguments().items()
         }
 
@@ -149,6 +158,10 @@ def processor(
         weight = extra.get("replica_weight")
         is_used = weight is not None and (accumulates or switchable and jnp.size(weight) > 1)
         weight = accumulation.total_weight("processor", weight) if is_used else None
+        if switchable:
+            state = state._replace(
+                switchable=jnp.full_like(state.switchable, order.rests_on_zeros())
+            )
         return step(gradients, state._replace(tracked=tracked), weight)
 
     def check_order(_: optax.Updates) -> None:

@@ -193,7 +193,7 @@ def _observe_gradients(
 @functools.partial(jax.jit, static_argnums=0)
 def _observe_updates(rows: Rows, watch: Watch, updates: Any, params: Any) -> tuple[Watch, Any]:
     sizes = _measured(rows, params)[0]
-    return watch.with_step(_measured(rows, updates)[0][None], rows), sizes
+    return watch.with_step(_measured(rows, updates)[0][None], rows, are_updates=True), sizes
 
 
 def _measured(rows: Rows, leaves: Sequence[Any], counts: bool = False) -> tuple[Any, Any]:

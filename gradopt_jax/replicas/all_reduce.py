@@ -46,7 +46,9 @@ def all_reduce(
 
     Put it first in a chain, and compute the gradients with `gradopt_jax.value_and_grad`. Under
     plain `jit`, `update` needs `params`. It also takes `replica_weight`, which weights each
-    replica's gradient, as a token mean needs where the axis is bound.
+    replica's gradient, as a token mean needs where the axis is bound. Under plain `jit`, a weight
+    for each replica needs `own_gradients`. Pass False for the parts from `value_and_grad`, which
+    count their tokens already, and True if each gradient is the mean over its replica's batch.
 
     All replicas get the same bits. A NaN or an inf on one replica makes that leaf non-finite on
     all, and leaves every residual as it was.
@@ -165,9 +167,7 @@ def all_reduce(
         gradients: optax.Updates,
         state: AllReduceState,
         params: optax.Params = None,
-        *,
-        replica_weight: jax.typing.ArrayLike | None = None,
-        **_: Any,
+        **extra: Any,
     ) -> tuple[optax.Updates, AllReduceState]:
         if axis_name is None:
             return gradients, state
@@ -175,7 +175,7 @@ def all_reduce(
         inputs.check_reducible(owner, gradients)
         inputs.check_gradients(owner, axis, gradients, params)
         layout.check_replica_count(state.per_replica_residual, axis, owner)
-        weight = inputs.replica_weight(owner, axis, replica_weight)
+        weight = inputs.weight_of_gradients(owner, axis, extra)
         local = hosts.local_replicas(owner, axis, local_replicas)
         return step(axis, local, gradients, state, weight)
 

@@ -1,5 +1,6 @@
 """`resize_state`: an optimizer state for another number of replicas."""
 
+import itertools
 from typing import Any
 
 import jax
@@ -13,18 +14,21 @@ from gradopt_jax.chunking import low_bit, packing
 from gradopt_jax.chunking.low_bit import Packed
 from gradopt_jax.mesh import layout
 from gradopt_jax.replicas.progress import Progress
+from gradopt_jax.stats import search
 from gradopt_jax.stats.totals import GradientTotals
 from gradopt_jax.stats.watch import Watch
+
+_PENDING = "pending", "per_replica_state"
 
 
 def resize_state(state: optax.OptState, num_replicas: int) -> optax.OptState:
     """Converts an optimizer state for a run that goes on with `num_replicas` replicas.
 
     The pending residual keeps its sum, shared evenly, and a delayed sync keeps its result. A
-    tracker keeps the counts, peaks and faults of all, under the old replicas' numbers. Other
-    per-replica state becomes the old replicas' mean, low-bit state too, or the first replica's for
-    integers and keys. The arrays come back as NumPy arrays, since the old devices may be gone. If
-    the state spans processes, call it in all.
+    tracker keeps the counts, peaks and faults of all, under the old replicas' numbers. A pending
+    `replica_weight` keeps its sum. Other per-replica state becomes the old replicas' mean, low-bit
+    state too, or the first replica's for integers and keys. The arrays come back as NumPy arrays,
+    since the old devices may be gone. If the state spans processes, call it in all.
 
     Args:
         state: Any pytree that holds optimizer states as `init` makes them under a mesh. Given
@@ -41,6 +45,13 @@ def resize_state(state: optax.OptState, num_replicas: int) -> optax.OptState:
         (3, 2000)
     """
     check_integer("resize_state", "num_replicas", num_replicas, 1)
+
+    weighted = _weighted_sums(state)
+
+    def keeps_its_sum(path: tuple[Any, ...]) -> bool:
+        names = boxes.names(path)
+        is_weighted = "round_weights" in names or any(names[: len(x)] == x for x in weighted)
+        return is_weighted or layout.is_per_replica(path, [layout.RESIDUAL])
 
     def resize(path: tuple[Any, ...], x: Any) -> Any:
         # A scalar was set for all replicas, as by `optax.tree.set`.
@@ -59,7 +70,7 @@ def resize_state(state: optax.OptState, num_replicas: int) -> optax.OptState:
             return x
         each = x[0]
         if jnp.issubdtype(x.dtype, jnp.inexact):
-            count = num_replicas if layout.is_per_replica(path, [layout.RESIDUAL]) else len(x)
+            count = num_replicas if keeps_its_sum(path) else len(x)
             each = x.sum(0, np.complex128 if jnp.iscomplexobj(x) else np.float64) / count
         return np.stack([np.asarray(each).astype(x.dtype)] * num_replicas)
 
@@ -84,6 +95,22 @@ def resize_state(state: optax.OptState, num_replicas: int) -> optax.OptState:
         )
 
     return jax.tree.map_with_path(resize_unit, state, is_leaf=_is_unit)
+
+
+def _weighted_sums(state: optax.OptState) -> list[search.Names]:
+    """Returns the paths of the sums in `accumulate`'s states that `replica_weight` went into.
+
+    Those count tokens, and a batch has as many on any number of replicas. Without weights, each
+    call counts 1 on each replica, whatever their number.
+    """
+    found = []
+    for holder, field in itertools.product(search.holders(state, "calls"), _PENDING):
+        calls, weight = holder.entries("calls").get(""), holder.entries(field).get("weight")
+        is_known = all(isinstance(x, jax.Array | np.ndarray) for x in (calls, weight))
+        if is_known and not isinstance(weight, jax.core.Tracer):
+            is_weighted = np.any(layout.on_host(weight) != layout.on_host(calls))
+            found += [(*holder.names, field)] * bool(is_weighted)
+    return found
 
 
 def _is_unit(node: Any) -> bool:
@@ -118,7 +145,7 @@ def _mean_progress(old: Progress) -> Progress:
 
 def _packed_mean(old: Packed, divisor: Packed | None) -> Packed:
     """Unpacks the replicas' low-bit state, averages the values, and packs the mean."""
-    (replicas, *grid, _), shape = old.bounds.shape, packing.padded_shape(old)
+    (replicas, *grid, _), shape = old.spans.shape, packing.padded_shape(old)
     own = packing.unpacked(old, divisor, shape), divisor and packing.unpacked(divisor, None, shape)
     mean, beside = jax.tree.map(lambda x: (x / replicas).sum(0), own)
     return packing.packed(mean, beside, tuple(grid), **packing.coding(old))

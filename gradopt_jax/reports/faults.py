@@ -128,9 +128,11 @@ def find_faults(state: Any) -> Faults:
     """Names the step, the layer and the replica of each NaN, spike and dead layer.
 
     A spike is a norm of at least 3 times its recent value, and far outside its usual spread. A
-    climb is a whole norm that has grown 20-fold over many steps. A dead layer had a gradient, and
-    has had none for the last 10 steps. A state covers all steps since `init` or `reset_stats`, so
-    a checkpoint will do. Call it outside `jit`, and in all processes.
+    climb is a whole norm that has grown 20-fold over many steps. A dead layer or replica had a
+    gradient, and has had none for the last 10 steps. In the first 20 steps a leaf may grow from
+    nothing, so there a spike must show in the whole gradient, or on one replica. A state covers all
+    steps since `init` or `reset_stats`, so a checkpoint will do. Call it outside `jit`, and in all
+    processes.
 
     Args:
         state: An optimizer state that includes `track_gradients`, `track_updates` or a `processor`.
@@ -163,6 +165,8 @@ def find_faults(state: Any) -> Faults:
         holder = None if history else getters.own_tracker(state, "find_faults")
         record = _Record(Tracked.of(holder, "gradient") if holder else _replayed(history))
         found = _with_updates([*record.logged(), *record.unlogged()], found)
+        silent_since = record.watch.faint_since[:, 0] if holder else _silent_since(history)
+        found += _silent_replicas(silent_since, record.watch.steps.min())
         found += _hidden(state, holder) if holder else []
     nonfinite, spikes = (set(record.suspects(is_nonfinite)) for is_nonfinite in (True, False))
     return Faults(
@@ -188,10 +192,29 @@ def _hidden(state: Any, tracker: search.Holder) -> list[Fault]:
 
 def _replayed(history: list[step_stats.StepStats]) -> Tracked:
     """Returns what a tracker would have made of these steps."""
-    rows, norms = history[0].rows, [layout.on_host(x.table.replica_norms) for x in history]
-    steps = np.concatenate([x.reshape(-1, *x.shape[-2:]) for x in norms])
+    rows, steps = history[0].rows, _norms(history)
     with jax.set_mesh(None):
         return Tracked(rows.leaves, rows.layers, _watched(rows, steps))
+
+
+def _norms(history: list[step_stats.StepStats]) -> np.ndarray:
+    """Returns the norms `[steps, replicas, rows]`."""
+    norms = [layout.on_host(x.table.replica_norms) for x in history]
+    return np.concatenate([x.reshape(-1, *x.shape[-2:]) for x in norms])
+
+
+def _silent_since(history: list[step_stats.StepStats]) -> np.ndarray:
+    """Returns for each replica what its own `Watch.faint_since` would say of the whole tree."""
+    is_live = _norms(history)[:, :, 0] != 0
+    last_live = len(is_live) - is_live[::-1].argmax(0)
+    return np.where(is_live.any(0) & ~is_live[-1], last_live + 1, 0)
+
+
+def _silent_replicas(since: np.ndarray, steps: int) -> list[Fault]:
+    """Returns the replicas whose whole gradient has gone to zero, while another's has not."""
+    is_silent = (since > 0) & (since <= steps - watch.QUIET_STEPS + 1)
+    replicas = np.flatnonzero(is_silent).tolist() if (since == 0).any() else []
+    return [Fault("dead", int(since[i]) - 1, replica=i) for i in replicas]
 
 
 @functools.partial(jax.jit, static_argnums=0)

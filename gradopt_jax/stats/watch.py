@@ -25,6 +25,8 @@ _RATE, _SPREAD_RATE, _FIRST_SPREAD = 0.1, 0.05, 0.5
 _LEAST_CLIMB, _SLOW_RATE = 20.0, 0.002
 # A norm under this share of the recent one counts as zero.
 _FAINT = 1e-5
+# In so many steps, or until it first stops rising, a norm may grow by more than this ratio unblamed.
+_FIRST_STEPS, _WAKING = 20, 1.3
 _LOG_LENGTH = 32
 
 
@@ -36,7 +38,8 @@ class Watch(NamedTuple):
         recent: A moving geometric mean of the norm, in which a spike weighs little.
         spread: The moving root mean square of the farthest replica's deviation, on a log scale.
         peak: The largest finite norm.
-        faint_since: The step from which the norm has been zero, while others were not.
+        faint_since: The step from which the norm has been zero, while others were not. For the
+            whole tree, simply the step from which it has been zero.
         rise: The largest ratio of the norm to `recent`, which came at `rise_step`.
         nonfinite_step: The first of the `nonfinite_steps`.
         disturbed: The latest step with a NaN or an inf, and the latest with a spike.
@@ -72,32 +75,39 @@ class Watch(NamedTuple):
         reals = "last", "recent", "spread", "peak", "rise", "loudest", "earlier", "log_rises"
         return cls(*(jnp.zeros(x, "f4" if name in reals else "i4") for name, x in shapes.items()))
 
-    def with_step(self, norms: jax.Array, rows: Rows) -> "Watch":
+    def with_step(self, norms: jax.Array, rows: Rows, are_updates: bool = False) -> "Watch":
         """Takes one step's norms, `[replicas, rows]`. One replica also stands for the mean."""
         now, is_bad = self.steps + 1, ~jnp.isfinite(norms)
         norms, is_finite = jnp.where(is_bad, 0, norms), ~is_bad.any(0)
-        top, usual = norms.max(0), _median(norms)
+        top, usual = norms.max(0), _median(norms, norms > 0)
         # The first two norms set the scale, so that a spike on the first step does not.
         is_settled = self.spread > 0
         is_faint = is_settled & (top <= _FAINT * self.recent)
         recent = jnp.where(self.recent > 0, self.recent, usual)
-        deviations = jnp.log(_ratio(norms, recent, 1))
         spread = jnp.where(is_settled, self.spread, _FIRST_SPREAD)
-        limit, rise = np.log(LEAST_RISE) + _SPREADS * spread, _ratio(top, recent, 0)
+        limit = np.log(LEAST_RISE) + _SPREADS * spread
+        # Behind weights that start at zero, a norm grows from nothing for a while. In a real spike
+        # the whole gradient rises too. The whole update may do so merely as more leaves move.
+        is_real = (not are_updates) & (_ratio(usual, recent, 0) > jnp.exp(limit))[0]
+        is_young = (now <= _FIRST_STEPS) | ~is_settled
+        wakes = is_young & ~is_real & (usual > _WAKING * recent)
+        recent = jnp.where(wakes, usual, recent)
+        deviations, rise = jnp.log(_ratio(norms, recent, 1)), _ratio(top, recent, 0)
         is_high = rise > jnp.exp(limit)
 
         learns = is_finite & (usual > 0) & ~is_faint
-        recent *= jnp.exp(_RATE * jnp.minimum(_median(deviations), limit))
+        recent *= jnp.exp(_RATE * jnp.minimum(_median(deviations, norms > 0), limit))
         recent = jnp.where(is_settled, recent, jnp.minimum(recent, usual))
         deviation, rate = jnp.clip(abs(deviations).max(0), 0.01, limit), 1 / (now + 2)
         moved = spread**2 + jnp.maximum(rate, _SPREAD_RATE) * (deviation**2 - spread**2)
-        spread = jnp.where(is_settled, jnp.sqrt(moved), spread * (self.recent > 0))
+        spread = jnp.where(is_settled, jnp.sqrt(moved), spread * (self.recent > 0) * ~wakes)
 
         # A replica is to blame if it has at least half of the rise to itself, on a log scale.
         culprit = jnp.where(top > usual * jnp.sqrt(jnp.maximum(rise, 1)), norms.argmax(0) + 1, 0)
         first_bad = jnp.where(2 * is_bad.sum(0) <= len(norms), is_bad.argmax(0) + 1, 0)
         is_record, is_first = rise > self.rise, ~is_finite & (self.nonfinite_steps == 0)
-        dies = is_faint & ~is_faint[0] & (self.faint_since == 0)
+        is_alone = ~is_faint[0] | (np.arange(len(is_faint)) == 0)
+        dies = is_faint & is_alone & (self.faint_since == 0)
         faint_since = jnp.where(dies, now, self.faint_since * is_faint)
         new = self._replace(
             steps=now,
@@ -187,9 +197,16 @@ class Watch(NamedTuple):
         return Watch._make(np.asarray(found[k], x.dtype) for k, x in self._asdict().items())
 
 
-def _median(x: jax.Array) -> jax.Array:
-    """Returns the lower median along the first axis, which one of two replicas cannot raise."""
-    return x[0] if len(x) == 1 else jnp.sort(x, 0)[(len(x) - 1) // 2]
+def _median(x: jax.Array, counts: jax.Array) -> jax.Array:
+    """Returns the lower median along the first axis, which one of two replicas cannot raise.
+
+    Only the entries that `counts` marks take part, or all if it marks none.
+    """
+    if len(x) == 1:
+        return x[0]
+    counts |= ~counts.any(0)
+    middle = (counts.sum(0, jnp.int32, keepdims=True) - 1) // 2
+    return jnp.take_along_axis(jnp.sort(jnp.where(counts, x, jnp.inf), 0), middle, 0)[0]
 
 
 def _ratio(x: jax.Array, recent: jax.Array, otherwise: float) -> jax.Array:

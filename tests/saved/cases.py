@@ -105,11 +105,13 @@ CASES = {
         True,
         (16, 32),
     ),
+    "diloco_compensated": (gx.diloco(gx.compensated(ADAM), "data", sync_every=2), True, (4, 8)),
     "average": (gx.chunked(averaging(ADAM), state_bits=8), False, (64, 65)),
     "leaky": (gx.compress(gx.TopK(ratio=0.25)), False, (4, 8)),
     "dense": (optax.chain(gx.all_reduce("data"), gx.track_gradients(), ADAM), True, (2, 3)),
 }
 PICKLED = "all_reduce", "per_replica", "decoupled_momentum", "diloco", "diloco_streamed"
+PICKLED_SINCE_3 = "chunked_8", "diloco_low_bit"
 
 
 def mesh(name):
@@ -121,7 +123,7 @@ def mesh(name):
 def start_and_step(name):
     tx, stacked, shape = CASES[name]
     params = {"w": wave(shape, 0), "v": wave((6, 8), 1), "b": wave((3,), 2)}
-    params = optax.tree.cast(params, jnp.bfloat16) if name == "compensated" else params
+    params = optax.tree.cast(params, jnp.bfloat16) if "compensated" in name else params
     update, lead = jax.jit(tx.update), (N,) * stacked
     current = gx.stack_replicas(params, "data") if name.startswith("diloco") else params
 
@@ -163,7 +165,8 @@ if __name__ == "__main__":
             for i in range(3):
                 _, state = jax.block_until_ready(step(state, i))
             files = {"flax": serialization.to_bytes(state)}
-            files |= {"pickle": pickle.dumps(jax.device_get(state))} if name in PICKLED else {}
+            if name in PICKLED + PICKLED_SINCE_3:
+                files["pickle"] = pickle.dumps(jax.device_get(state))
             arrays = {key: np.frombuffer(x, np.uint8) for key, x in files.items()}
             arrays |= by_path("next", step(state, 3)[0])
             np.savez_compressed(folder / f"{name}.npz", **arrays)
