@@ -1,6 +1,6 @@
 """`migrate_state`: opens a state that an earlier release saved. Only this knows the old layouts.
 
-In format 3, low-bit state had floats called `bounds` for its spans, and an integer step. `diloco`
+In format 3, low-bit state had floats called `bounds` for its headers, and an integer step. `diloco`
 had no `round_reach`, and agreed on the parameters of `compensated` in 16 bits.
 
 Formats 1 and 2 differ in six more ways. The states of `all_reduce` and `compress` had no
@@ -121,7 +121,9 @@ def _convert_low_bit(found: dict[Names, Any], like: Any) -> None:
             x = packing.run_anywhere(_repacked, (x,), signed=is_signed) if is_old else x
             found |= {(*names, field): part for field, part in x._asdict().items()}
         else:
-            packing.check_fit("migrate_state", "/".join(names), wanted.shape, x)
+            packing.check_fit(
+                "migrate_state", "/".join(names), wanted.shape, x.as_packed() if is_old else x
+            )
             unpack, arrays = (
                 (_unpacked, (x,))
                 if is_old

@@ -466,3 +466,53 @@ def test_a_wrong_shape_fails_with_the_path_and_both_shapes(row):
     tx, grads = row.make(), row.gradients(PARAMS | {"w": PARAMS["w"].T})
     with pytest.raises(ValueError, match=r'"w".*60, 72\).*72, 60\)'):
         jax.eval_shape(tx.update, grads, tx.init(PARAMS), row.params(PARAMS))
+
+
+def descent(row):
+    """Returns `run(params, between)`, which takes six steps down a bowl that leaves masks alone."""
+    tx = row.make()
+    is_optimizer = row.factory in (gx.diloco, gx.compensated)
+    rate = 1 if is_optimizer else -0.1
+
+    @jax.jit
+    def step(current, state):
+        def gradient(x):
+            x = jnp.where(jnp.abs(x) < 1e30, x, 0)
+            return jnp.stack([x] * N) if row.takes_stacked and not row.stacked_params else x
+
+        updates, state = tx.update(jax.tree.map(gradient, current), state, current)
+        updates = updates if row.stacked_params else row.finish(updates)
+        return optax.apply_updates(current, optax.tree.scale(rate, updates)), state
+
+    def run(params, between=lambda state: state):
+        current, state = row.params(params), tx.init(params)
+        for _ in range(6):
+            current, state = jax.block_until_ready(step(current, between(state)))
+        return np.float32(current["w"])
+
+    return run
+
+
+@pytest.mark.long
+@rows(ROWS)
+def test_a_frozen_infinite_entry_changes_nothing_else_and_a_state_survives_bfloat16(row):
+    def with_entries(*values):
+        return optax.tree.cast(
+            PARAMS | {"w": jnp.array(PARAMS["w"]).at[3, :2].set(np.float32(values))}, dtype
+        )
+
+    def through_bfloat16(state):
+        def cast(x):
+            is_float = jnp.issubdtype(x.dtype, jnp.floating)
+            return np.asarray(x).astype(jnp.bfloat16).astype(x.dtype) if is_float else x
+
+        return jax.tree.map(lambda x: jax.device_put(cast(x), x.sharding), state)
+
+    dtype, run = jnp.bfloat16 if row.factory is gx.compensated else jnp.float32, descent(row)
+    mask = -np.inf, float(jnp.finfo(jnp.bfloat16).min)
+    plain, masked = run(with_entries(0.0, 0.0)), run(with_entries(*mask))
+    assert np.all(masked[..., 3, :2] == mask)
+    moved = np.linalg.norm(plain - np.float32(with_entries(0.0, 0.0)["w"]))
+    assert np.linalg.norm((masked - plain)[np.abs(masked) < 1e30]) < 0.05 * moved
+    rounded = run(with_entries(0.0, 0.0), through_bfloat16)
+    assert np.linalg.norm(rounded - plain) < 0.1 * moved

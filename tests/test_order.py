@@ -8,6 +8,7 @@ import pytest
 from support import Replicas, assert_close, assert_same, each, mesh_of, normal
 
 import gradopt_jax as gx
+from gradopt_jax.contract import neighbours
 
 pytestmark = pytest.mark.versions
 N, SHAPES = 4, {"w": (16, 8), "b": (8,)}
@@ -37,7 +38,8 @@ def traced(tx, grads=STACKED, params=PARAMS, current=None, **extra):
 def outputs(tx, gradients, params=PARAMS, weights=None):
     state, update, found = tx.init(params), jax.jit(tx.update), []
     for grads, weight in zip(gradients, weights or [None] * len(gradients), strict=True):
-        updates, state = jax.block_until_ready(update(grads, state, params, replica_weight=weight))
+        extra = {"replica_weight": weight, "own_gradients": True}
+        updates, state = jax.block_until_ready(update(grads, state, params, **extra))
         found.append(updates)
     return jax.device_get(found)
 
@@ -54,6 +56,9 @@ def test_so_is_any_other_norm_or_memory_in_any_chain_with_or_without_jit():
         optax.chain(optax.clip_by_block_rms(1.0), optax.scale(2), REDUCE),
         optax.chain(optax.chain(optax.zero_nans(), optax.scale_by_trust_ratio()), REDUCE),
         optax.chain(ADAM, REDUCE),
+        optax.chain(optax.centralize(), REDUCE),
+        optax.chain(optax.add_noise(0.1, 0.5, key=0), REDUCE),
+        optax.chain(optax.stateless(lambda g, _: jax.tree.map(jnp.flip, g)), REDUCE),
         optax.named_chain(("clip", CLIP), ("sync", REDUCE)),
         optax.inject_hyperparams(lambda x: optax.chain(optax.clip_by_global_norm(x), REDUCE))(1.0),
     ]
@@ -91,6 +96,33 @@ def test_where_the_axis_is_bound_no_leaf_and_no_replica_is_left_out():
     for cause, tx in wrong.items():
         with pytest.raises(ValueError, match=cause):
             Replicas(tx, PARAMS, N, "vmap").update(STACKED)
+    with pytest.raises(ValueError, match="apply_if_finite, whose skipped step"):
+        traced(wrong["apply_if_finite"])
+
+
+def test_a_hyperparameter_that_was_set_for_all_replicas_is_no_memory():
+    clip = optax.inject_hyperparams(optax.clip_by_global_norm)(5.0)
+    tx = optax.chain(gx.per_replica(clip, "data"), REDUCE)
+    state = optax.tree.set(tx.init(PARAMS), max_norm=jnp.float32(0.5))
+    updates, _ = jax.jit(tx.update)(jax.tree.map(np.ones_like, STACKED), state, PARAMS)
+    assert_close(optax.tree.norm(updates), 0.5)
+
+
+def test_a_combinator_that_optax_no_longer_has_is_merely_not_recognised():
+    assert neighbours._code(lambda link: optax.no_such_name(link).update) is None
+    assert not list(neighbours.callers(None))
+
+
+@each("last", ["adam", "decay"])
+def test_a_processor_is_not_switched_to_accumulation_before_what_moves_on_zeros(last):
+    def stepped(*links):
+        tx = optax.chain(gx.processor("raw", switchable=True), *links)
+        return jax.jit(tx.update)(PARAMS, tx.init(PARAMS), PARAMS)[1]
+
+    state = stepped(ADAM if last == "adam" else optax.add_decayed_weights(0.1), SGD)
+    with pytest.raises(ValueError, match="set_strategy.*accumulate"):
+        gx.set_strategy(state, "accumulation")
+    assert gx.get_strategy(gx.set_strategy(stepped(SGD), "accumulation")) == "accumulation"
 
 
 def test_multi_steps_around_a_sync_names_accumulate():

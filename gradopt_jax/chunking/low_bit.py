@@ -1,12 +1,12 @@
-"""Optimizer state in 8 or 4 bits a value. What spans and levels mean is a stored format.
+"""Optimizer state in 8 or 4 bits a value. What headers and levels mean is a stored format.
 
-Each block of 128 values has one int32, its span, which says how to read the block's levels. It
+Each block of 128 values has one int32, its header, which says how to read the block's levels. It
 holds bit fields, so it is no float, which a checkpoint might round.
 
-- A positive span marks *magnitudes*, such as a second moment. Its two halves are the largest and
+- A positive header marks *magnitudes*, such as a second moment. Its two halves are the largest and
   the least positive value, as bfloat16. Level 0 is zero, and the other levels lie evenly between
   the bit patterns of those two, which is nearly a logarithmic scale.
-- A negative span marks *signed* values. As a float32 it is minus the largest of them in size, and
+- A negative header marks *signed* values. As a float32 it is minus the largest of them in size, and
   the levels lie at signed squares. Its last two bits are a `Kind.power`, by which a first moment is
   stored relative to the root of its second. That ratio is alike for large and small gradients, and
   it stays as it was when the second moment is rounded, so no step jumps.
@@ -37,12 +37,12 @@ _NORMAL = 2.0**-126
 
 
 class Packed(NamedTuple):
-    """`spans[..., block]` and `levels[..., block, byte]`. The first axes number the shards.
+    """`headers[..., block]` and `levels[..., block, byte]`. The first axes number the shards.
 
     The levels are int8 if the array takes its sign from the gradient, and otherwise uint8.
     """
 
-    spans: Any
+    headers: Any
     levels: Any
 
 
@@ -98,9 +98,9 @@ def is_packed(node: Any) -> bool:
 
 def check_current(owner: str, path: str, x: Packed) -> None:
     """Raises for what an earlier release saved, which a pickle puts into today's fields."""
-    if x.spans.dtype != jnp.int32:
+    if x.headers.dtype != jnp.int32:
         raise ValueError(
-            f'{owner}: the low-bit state "{path}" has spans of {x.spans.dtype}. If an earlier '
+            f'{owner}: the low-bit state "{path}" has headers of {x.headers.dtype}. If an earlier '
             "release saved it, convert it with gradopt_jax.migrate_state(state, tx.init(params))."
         )
 
@@ -131,7 +131,7 @@ def prepared(arrays: Sequence[jax.Array], kinds: Sequence[Kind]) -> list[jax.Arr
 
     An entry is cleared in all the arrays if it is not finite in an unsigned one, such as Adam's
     second moment, or in any of them if all are signed. It then starts afresh, and leaves its
-    block's span alone.
+    block's header alone.
     """
     arrays = [x.astype(jnp.float32) for x in arrays]
     squares = [x for x, kind in zip(arrays, kinds, strict=True) if not kind.signed]
@@ -181,7 +181,7 @@ def measure(
 def quantize(
     arrays: Sequence[jax.Array], kinds: Sequence[Kind], bits: int, places: Any, ends: Any = None
 ) -> list[Packed]:
-    """Rounds `prepared` blocks to a byte for each value, and a column of spans.
+    """Rounds `prepared` blocks to a byte for each value, and a column of headers.
 
     Args:
         arrays: What `prepared` returned, with a block in each row.
@@ -259,8 +259,8 @@ def _magnitude_levels(
     # The ends are rounded after the levels are chosen, and at random too, so that they move with
     # the slowest average and push no value off its level.
     dither = (dither * 2**16).astype(jnp.int32)
-    spans = high + dither & ~0xFFFF | low + dither >> 16
-    return Packed(spans, jnp.where(x < _NORMAL, 0, level))
+    headers = high + dither & ~0xFFFF | low + dither >> 16
+    return Packed(headers, jnp.where(x < _NORMAL, 0, level))
 
 
 def pack(x: Packed, bits: int) -> Packed:
@@ -274,8 +274,8 @@ def pack(x: Packed, bits: int) -> Packed:
 
 
 def unpack(packed: Packed, bits: int, divisor: jax.Array | None = None) -> jax.Array:
-    """Returns the blocks as float32, from stored bytes, a column of spans and the divisor."""
-    level, word = spread(packed.levels, bits), packed.spans
+    """Returns the blocks as float32, from stored bytes, a column of headers and the divisor."""
+    level, word = spread(packed.levels, bits), packed.headers
     top = 2 ** (bits - 1) - 1
     share = (level - top).astype(jnp.float32)
     signed = share * jnp.abs(share) * (_number(word) * (-1 / top**2))
@@ -299,5 +299,5 @@ def spread(stored: jax.Array, bits: int) -> jax.Array:
 
 def values(x: Packed, divisor: Packed | None = None) -> jax.Array:
     """Decodes a `Packed` as it is stored, with the blocks of all shards in one axis."""
-    rows = Packed(x.spans.reshape(-1, 1), x.levels.reshape(-1, x.levels.shape[-1]))
+    rows = Packed(x.headers.reshape(-1, 1), x.levels.reshape(-1, x.levels.shape[-1]))
     return unpack(rows, bits_of(x), divisor and values(divisor))

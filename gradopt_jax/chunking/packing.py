@@ -103,7 +103,7 @@ def unpack_state(state: optax.OptState, params: optax.Params) -> optax.OptState:
         low_bit.check_current("unpack_state", path_name(path), x)
         endings = [name for i in range(len(path) + 1) if (name := path_name(path[i:])) in owners]
         owner = owners[endings[0]] if endings else np.zeros(0)
-        lead = x.spans.shape[: max(x.spans.ndim - 1 - owner.ndim, 0)]
+        lead = x.headers.shape[: max(x.headers.ndim - 1 - owner.ndim, 0)]
         shape = (*lead, *owner.shape)
         check_fit("unpack_state", path_name(path), shape, x)
         values = run_anywhere(unpacked, (x, next(others)), shape=shape)
@@ -172,7 +172,7 @@ def _like(name: str, x: Any, like: Any, divisor: Any) -> Any:
     if is_packed(like):
         record = boxes.as_record(Packed, like)
         check_fit("pack_state", name, x.shape, record)
-        grid = record.spans.shape[:-1]
+        grid = record.headers.shape[:-1]
         parts = run_anywhere(packed, (x, divisor), grid=grid, **coding(record))
         return boxes.in_container_of(
             like, jax.tree.map(lambda a, b: placed(a, b, x, grid), parts, record)
@@ -185,7 +185,7 @@ def _like(name: str, x: Any, like: Any, divisor: Any) -> Any:
 
 
 def check_fit(owner: str, name: str, shape: tuple[int, ...], x: Packed) -> None:
-    *grid, blocks = x.spans.shape
+    *grid, blocks = x.headers.shape
     if len(grid) != len(shape) or -(-math.prod(shape) // math.prod(grid) // BLOCK) != blocks:
         raise ValueError(
             f'{owner}: the low-bit state "{name}" is not that of an array of shape {shape}. Both '
@@ -212,13 +212,13 @@ def packed(x: jax.Array, divisor: Any, grid: tuple[int, ...], bits: int, signed:
     values = low_bit.prepared(jax.tree.leaves(jax.tree.map(rows, (x, divisor))), kinds)
     found = low_bit.pack(low_bit.quantize(values[:1], kinds[:1], bits, None)[0], bits)
     return Packed(
-        found.spans.reshape(*grid, -1), found.levels.reshape(*grid, -1, BLOCK * bits // 8)
+        found.headers.reshape(*grid, -1), found.levels.reshape(*grid, -1, BLOCK * bits // 8)
     )
 
 
 def unpacked(x: Packed, divisor: Packed | None, shape: tuple[int, ...]) -> jax.Array:
     """Undoes `packed`."""
-    return from_blocks(low_bit.values(x, divisor), x.spans.shape[:-1], shape)
+    return from_blocks(low_bit.values(x, divisor), x.headers.shape[:-1], shape)
 
 
 def from_blocks(values: jax.Array, grid: tuple[int, ...], shape: tuple[int, ...]) -> jax.Array:
@@ -231,7 +231,7 @@ def from_blocks(values: jax.Array, grid: tuple[int, ...], shape: tuple[int, ...]
 
 def padded_shape(x: Packed) -> tuple[int, ...]:
     """Returns a shape that `x` could have been packed from, for when the real one is not known."""
-    *grid, blocks = x.spans.shape
+    *grid, blocks = x.headers.shape
     return (*grid[:-1], grid[-1] * blocks * BLOCK)
 
 

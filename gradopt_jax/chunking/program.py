@@ -150,8 +150,8 @@ class Program:
             """Computes each value to round from a reading of the old state that is its own."""
             found = []
             for k in range(len(rounded)):
-                spans = ordering.stored({i: x.spans for i, x in old.items()})
-                old.update({i: x._replace(spans=spans[i]) for i, x in old.items()})
+                headers = ordering.stored({i: x.headers for i, x in old.items()})
+                old.update({i: x._replace(headers=headers[i]) for i, x in old.items()})
                 found.append(compute(fixed)[1][k])
             return found
 
@@ -197,7 +197,7 @@ class Program:
 
         def rows(value: Value, x: Any) -> Any:
             if isinstance(x, Packed):
-                return Packed(x.spans[:, None], x.levels)
+                return Packed(x.headers[:, None], x.levels)
             return x if not value.large else low_bit.blocks(x) if self.bits else x[None]
 
         size = length if length % shape[1] else None
@@ -206,6 +206,6 @@ class Program:
     def vectors(self, results: Sequence[Any], length: int) -> list[Any]:
         """Turns the results of `on_vectors` into vectors, or into their stored `Packed`."""
         return [
-            Packed(x.spans[:, 0], x.levels) if isinstance(x, Packed) else x.ravel()[:length]
+            Packed(x.headers[:, 0], x.levels) if isinstance(x, Packed) else x.ravel()[:length]
             for x in self.stored(results)
         ]

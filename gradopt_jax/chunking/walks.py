@@ -70,7 +70,7 @@ def run(
 def flat(x: Any) -> Any:
     """Returns a large array as a vector, or a `Packed` with one axis of blocks."""
     if isinstance(x, Packed):
-        return Packed(x.spans.ravel(), x.levels.reshape(x.levels.shape[-2:]))
+        return Packed(x.headers.ravel(), x.levels.reshape(x.levels.shape[-2:]))
     return x.ravel()
 
 
@@ -180,7 +180,7 @@ def _kernel(
     size, tile = math.prod(shape), (view.rows, BLOCK)
     pairs = list(enumerate(zip(program.sources, arrays, strict=True)))
     packed = {i: flat(x) for i, (_, x) in pairs if isinstance(x, Packed)}
-    packed = {i: Packed(x.spans[:, None], x.levels) for i, x in packed.items()}
+    packed = {i: Packed(x.headers[:, None], x.levels) for i, x in packed.items()}
     scalars = {i: x.reshape(()) for i, (value, x) in pairs if not value.large}
     matrices = {
         i: low_bit.blocks(x.ravel()) if view.joined else x.reshape(view.shape)
@@ -203,5 +203,5 @@ def _kernel(
     }
     wide, rows = tile_update.run(on_tile, view, homes, matrices, packed, (scalars, seed))
     results = {i: x.ravel()[:size].reshape(shape) for i, x in wide.items()}
-    results |= {i: shaped(Packed(x.spans[:, 0], x.levels), shape) for i, x in rows.items()}
+    results |= {i: shaped(Packed(x.headers[:, 0], x.levels), shape) for i, x in rows.items()}
     return [results[i] for i in range(len(results))]

@@ -132,6 +132,6 @@ def _packed(
         rows, lead = [low_bit.blocks(x.ravel()) for x in arrays], (None,) * len(spec)
         places = seed + noise.places(rows[0])
         found = low_bit.quantize(low_bit.prepared(rows, kinds), kinds, bits, places)
-        return [Packed(x.spans[:, 0][lead], low_bit.pack(x, bits).levels[lead]) for x in found]
+        return [Packed(x.headers[:, 0][lead], low_bit.pack(x, bits).levels[lead]) for x in found]
 
     return _by_shard(one, spec, arrays, seed)

@@ -129,7 +129,7 @@ def accumulating(
 
         def step() -> tuple[optax.Updates, optax.OptState]:
             summed: dict[str, Any] = {} if weight is None else {"replica_weight": pending.weight}
-            if jnp.ndim(weight):  # The weights of parts have been made equal by now.
+            if pending.weight.ndim:  # The weights of parts have been made equal by now.
                 summed["own_gradients"] = True
             mean = _mean(pending, gradients)
             return optimizer.update(mean, state.inner_state, params, **extra | summed)

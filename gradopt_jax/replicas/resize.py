@@ -145,7 +145,7 @@ def _mean_progress(old: Progress) -> Progress:
 
 def _packed_mean(old: Packed, divisor: Packed | None) -> Packed:
     """Unpacks the replicas' low-bit state, averages the values, and packs the mean."""
-    (replicas, *grid, _), shape = old.spans.shape, packing.padded_shape(old)
+    (replicas, *grid, _), shape = old.headers.shape, packing.padded_shape(old)
     own = packing.unpacked(old, divisor, shape), divisor and packing.unpacked(divisor, None, shape)
     mean, beside = jax.tree.map(lambda x: (x / replicas).sum(0), own)
     return packing.packed(mean, beside, tuple(grid), **packing.coding(old))

@@ -25,7 +25,7 @@ _RATE, _SPREAD_RATE, _FIRST_SPREAD = 0.1, 0.05, 0.5
 _LEAST_CLIMB, _SLOW_RATE = 20.0, 0.002
 # A norm under this share of the recent one counts as zero.
 _FAINT = 1e-5
-# In so many steps, or until it first stops rising, a norm may grow by more than this ratio unblamed.
+# For so many steps, or until it first stops rising, a norm that grows by this ratio is waking up.
 _FIRST_STEPS, _WAKING = 20, 1.3
 _LOG_LENGTH = 32
 

@@ -43,7 +43,7 @@ def two_syncs(codec, shapes, n, mode="checked", dtype=np.float32, **settings):
 def assert_nearly_all_close(found, expected):
     """A value that lies between two levels may round to either."""
     for x, y in zip(*map(jax.tree.leaves, (found, expected)), strict=True):
-        assert np.isclose(np.float64(x), np.float64(y), 2e-3, 1e-4).mean() > 0.99
+        assert np.isclose(np.float64(x), np.float64(y), 2e-3, 1e-4).mean() > 0.998
 
 
 @pytest.mark.long

@@ -23,3 +23,10 @@ def test_it_finds_exactly_the_k_largest_and_of_equals_the_earliest(k):
     found = jax.jit(jax.vmap(lambda x: selection.by_bisection(x, k)))(np.stack(VECTORS))
     for positions, x in zip(found, VECTORS, strict=True):
         assert_same(np.sort(positions), np.sort(np.argsort(-np.abs(x), kind="stable")[:k]))
+
+
+def test_a_nan_wins_even_if_the_platforms_top_k_passes_over_it(monkeypatch):
+    top_k, rows = jax.lax.top_k, np.arange(1024, dtype=np.float32)[None]
+    monkeypatch.setattr(jax.lax, "top_k", lambda x, k: top_k(jax.numpy.nan_to_num(x, nan=-1), k))
+    rows[0, 5] = np.nan
+    assert np.isnan(selection.largest(rows, 16)[1]).any()

@@ -250,3 +250,21 @@ def test_what_cannot_work_is_refused(monkeypatch):
     monkeypatch.setattr(jax, "local_devices", lambda: [device()])
     with pytest.raises(ValueError, match="pinned host memory.*abacus"):
         tx.init(params)
+
+
+def test_state_specs_refuses_a_state_that_it_would_move_to_the_device():
+    state = gx.chunked(optax.adam(0.1), memory="host").init(jnp.ones((64, 64)))
+    with pytest.raises(ValueError, match="state_shardings"):
+        gx.state_specs(state, "data")
+
+
+@pytest.mark.parametrize("name", ["chunked", "diloco"])
+def test_a_gpus_limit_on_pinned_memory_is_named_by_init(name, monkeypatch):
+    monkeypatch.setattr(tiles, "is_gpu", lambda: True)
+    tx = gx.chunked(optax.adam(0.1), memory="host")
+    tx = tx if name == "chunked" else gx.diloco(optax.sgd(0.1), None, sync_every=2, memory="host")
+    params = [jax.ShapeDtypeStruct((2**15, 2**15), "float32")] * 12
+    with pytest.raises(ValueError, match=r"at least \d+ GB.*XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB="):
+        jax.eval_shape(tx.init, params)
+    monkeypatch.setenv("XLA_PJRT_GPU_HOST_MEMORY_LIMIT_GB", "200")
+    assert jax.eval_shape(lambda x: tx.init(x), params).step.shape == ()

@@ -281,3 +281,15 @@ def test_slices_whole_leaves_and_kernels_give_one_result(bits, shape, dtype, mon
         # Where a multiplication and an addition are fused, a value can take the next level.
         for x, y in zip(found, expected, strict=True):
             assert np.mean(np.isclose(np.float32(x), np.float32(y), 1e-3, 1e-7)) > 0.99
+
+
+@pytest.mark.parametrize(
+    "b3", [0.9999, optax.linear_schedule(0.9, 0.9999, 100)], ids=["fixed", "scheduled"]
+)
+def test_a_slow_average_is_refused_in_4_bits_but_can_be_converted(b3):
+    params, inner = jnp.ones((64, 64)), optax.contrib.ademamix(1e-3, b3=b3)
+    coarse, fine = (gx.chunked(inner, state_bits=bits) for bits in (4, 8))
+    with pytest.raises(ValueError, match="slow average.*state_bits=8"):
+        coarse.update(params, state := coarse.init(params), params)
+    state = gx.pack_state(gx.unpack_state(state, params), fine.init(params))
+    assert np.all(fine.update(params, state, params)[0] < 0)

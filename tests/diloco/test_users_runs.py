@@ -201,3 +201,71 @@ def test_an_nnx_module_trains_with_its_own_statistics_and_noise_on_each_replica(
     assert_close(merged.layer.kernel[...], np.asarray(model.layer.kernel[...]).mean(0))
     assert_close(merged.norm.mean[...], np.asarray(model.norm.mean[...]).mean(0))
     assert nnx.get_partition_spec(nnx.state(merged)) == nnx.get_partition_spec(nnx.state(plain))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"codec": gx.Quantize(2), "min_size": 8}, {"fragments": 2, "delay": 1, "split_leaves": True}],
+    ids=["codec", "streamed"],
+)
+def test_weights_that_are_edited_in_mid_run_stay_and_only_that_is_sent_dense(settings):
+    def sent(state):
+        return int(gx.distributed_stats(state).total_bytes_communicated)
+
+    rate = lambda count: jnp.where(count < 12, 0.02, 0)  # noqa: E731
+    tx = gx.diloco(optax.adam(rate), "data", sync_every=2, **settings)
+    slopes, loaded = normal((N, 16, 16)), normal((16, 16), 1)
+    loaded[0, 0] = -np.inf
+    with jax.set_mesh(mesh_of(N)):
+        start = jnp.ones((16, 16))
+        copies, state, bytes_so_far = gx.stack_replicas(start, "data"), tx.init(start), []
+        steps = jax.jit(lambda *carry: run(tx, *carry, 12, lambda x: jnp.zeros_like(x) + slopes))
+        for i in range(7):
+            copies = gx.stack_replicas(loaded, "data") if i == 5 else copies
+            copies, state = jax.block_until_ready(steps(copies, state))
+            bytes_so_far.append(sent(state))
+    assert_close(copies, np.stack([loaded] * N), 1e-3)
+    assert_close(gx.global_params(state), loaded, 1e-3)
+    rounds = np.diff(bytes_so_far)
+    assert len({*rounds[:4], rounds[5]}) == 1 and rounds[4] - rounds[0] == 1.5 * loaded.nbytes
+
+
+def test_an_export_judges_each_leaf_by_itself():
+    tx, w = gx.diloco(optax.sgd(1.0), "data", sync_every=4), normal((N, 8))
+    mask = np.float32([[-np.inf, np.finfo(np.float32).min, 0]] * N)
+    statistics = np.float32([[np.nan, 1], [2, 1], [4, 1], [np.inf, 1]])
+    copies = {"w": w, "mask": mask, "statistics": statistics, "lost": np.full((N, 1), np.nan)}
+    with jax.set_mesh(mesh_of(N)):
+        found = gx.global_params(tx.init({"w": w[0]}), jax.device_put(copies, P("data")))
+    assert_close((found["w"], found["statistics"]), (w.mean(0), np.float32([3, 1])))
+    assert_same(found["mask"], mask[0])
+
+
+@each("delay", [0, 2])
+def test_compensated_parameters_keep_their_precision_through_the_syncs(delay):
+    """The steps are 1/100 of a spacing, and in float32 the run is the same."""
+    start, slopes = jnp.ones((8, 8), jnp.bfloat16), normal((N, 8, 8)).astype(jnp.bfloat16) + 1
+
+    def final(inner, params):
+        tx = gx.diloco(inner, "data", sync_every=4, delay=delay)
+        carry = gx.stack_replicas(params, "data"), tx.init(params)
+        copies, state = run(tx, *carry, 200, lambda x: jnp.zeros_like(x) + slopes)
+        assert copies.dtype == gx.global_params(state).dtype == params.dtype
+        return np.float32(state.global_params)
+
+    with jax.set_mesh(mesh_of(N)):
+        sgd = optax.sgd(2.0**-14)
+        exact, found = final(sgd, start.astype(jnp.float32)), final(gx.compensated(sgd), start)
+    assert np.abs(found - exact).max() < 2.0**-10 < np.abs(exact - 1).mean() / 10
+
+
+def test_a_model_of_more_than_2_to_the_31_values_traces():
+    tx = gx.diloco(optax.sgd(1.0), "data", sync_every=8, codec=gx.Quantize(2), delay=2)
+
+    def step(params):
+        copies = gx.stack_replicas(params, "data")
+        return tx.update(copies, tx.init(params), copies)[0]
+
+    with jax.set_mesh(mesh_of(N)):
+        params = [jax.ShapeDtypeStruct((2**15, 2**15), "float32")] * 3
+        assert jax.eval_shape(step, params)[2].shape == (N, 2**15, 2**15)

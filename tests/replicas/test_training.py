@@ -81,7 +81,10 @@ def test_token_counts_are_not_applied_twice(steps):
     @jax.jit
     def step(state, x, mask):
         _, grads = gx.value_and_grad(token_mean, "data")(w, x, mask)
-        return tx.update(grads, state, w, replica_weight=mask.reshape(N, -1).sum(1))
+        tokens = mask.reshape(N, -1).sum(1)
+        with pytest.raises(ValueError, match="count tokens twice.*own_gradients=False"):
+            tx.update(grads, state, w, replica_weight=tokens)
+        return tx.update(grads, state, w, replica_weight=tokens, own_gradients=False)
 
     w, x = normal((6,)), normal((steps, 8, 6), 1)
     masks = np.float32([[0, 0, 1, 0, 1, 1, 0, 1], [1, 1, 1, 1, 1, 0, 1, 1]])[:steps]

@@ -251,3 +251,47 @@ def test_misuse_gets_the_fix():
         gx.find_faults(optax.adam(1).init(PARAMS))
     with pytest.raises(TypeError, match="state that your step returns"):
         jax.jit(gx.find_faults)(gx.track_gradients().init(PARAMS))
+
+
+def test_an_idle_replica_hides_no_spike_and_one_that_falls_silent_is_named():
+    def parts(step):
+        grads = normal(SHAPES, step, (N,))
+        grads["b"][:2], grads["b"][2] = 0, grads["b"][2] * (800 if step == 25 else 1)
+        return jax.tree.map(
+            lambda x: x * ((np.arange(N) != 3) | (step < 30)).reshape(N, *[1] * (x.ndim - 1)), grads
+        )
+
+    def linear(params, parts):
+        return optax.tree.sum(jax.tree.map(lambda w, x: (w * x).sum(), params, parts))
+
+    own = Replicas(
+        optax.chain(gx.per_replica(gx.track_gradients(), "data"), gx.all_reduce("data")), PARAMS, N
+    )
+    with jax.set_mesh(mesh_of(N, AxisType.Auto)):
+        grad_fn = jax.jit(gx.synced_value_and_grad(linear, "data", has_stats=True))
+        history = [jax.block_until_ready(grad_fn(PARAMS, parts(i))[2]) for i in range(45)]
+    for i in range(45):
+        own.update(parts(i))
+    for source in (history, own.state):
+        found = [(x.kind, x.step, x.replica) for x in gx.find_faults(source).found]
+        assert found == [("spike", 25, 2), ("dead", 30, 3)]
+
+
+@each("warmup", [1, 50])
+def test_weights_that_start_at_zero_are_no_spike(warmup):
+    """An adapter behind a gate behind a head, all from zero, so each wakes after the last."""
+    goal, xs = normal((32, 32)) / 6, normal((120, 64, 32), 1)
+    params = {"down": normal((32, 4)) / 6, "up": normal((4, 32)), "gate": np.zeros(32, "f")}
+    params |= {"head": np.zeros((32, 32), "f")}
+    adamw = optax.adamw(optax.linear_schedule(0, 1e-3, warmup))
+    tx = optax.chain(gx.track_gradients(), adamw, gx.track_updates())
+
+    def loss(p, x):
+        return (((x + x @ p["down"] @ p["up"] * p["gate"]) @ p["head"] - x @ goal) ** 2).mean()
+
+    def step(carry, x):
+        updates, state = tx.update(jax.grad(loss)(carry[0], x), carry[1], carry[0])
+        return (optax.apply_updates(carry[0], updates), state), None
+
+    (_, state), _ = jax.jit(lambda: jax.lax.scan(step, (params, tx.init(params)), xs))()
+    assert not gx.find_faults(state), gx.find_faults(state)

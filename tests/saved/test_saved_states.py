@@ -17,7 +17,7 @@ from support import assert_close, assert_same, import_nnx, normal, types
 
 import gradopt_jax as gx
 
-SAMPLES = [x for x in sorted(cases.FOLDER.glob("format_*/*.npz")) if x.stem in cases.CASES]
+SAMPLES = [x for x in sorted(cases.FOLDER.glob("format_[12]/*.npz")) if x.stem in cases.CASES]
 # How `Quantize` rounds is no part of the format. In these cases it rounds the leaf "w", whose
 # output may differ from the saved one by this share of its norm.
 ROUNDED = {
@@ -66,6 +66,29 @@ def pending(state):
     return np.asarray(residual).reshape(-1, *residual.shape[-2:]).sum(0)
 
 
+@pytest.mark.parametrize("name", cases.CASES)
+def test_a_state_of_format_3_keeps_every_array_and_gives_the_same_output(name):
+    sample = cases.FOLDER / "format_3" / f"{name}.npz"
+    (content, expected), file = cases.sample(sample), cases.load(sample)
+    with jax.set_mesh(cases.mesh(name)):
+        state, fresh, step = opened(sample)
+        assert types(state) == types(fresh)
+        kept = {np.asarray(x).tobytes() for x in jax.tree.leaves(state)}
+        # A count and the agreed parameters of `compensated` have become float32.
+        for x in jax.tree.leaves(serialization.msgpack_restore(content)):
+            assert x.tobytes() in kept or x.astype(np.float32).tobytes() in kept
+        if "pickle" in file:
+            assert_same(gx.migrate_state(io.BytesIO(file["pickle"].tobytes()), fresh), state)
+        if name in cases.PICKLED_SINCE_3:
+            with pytest.raises(ValueError, match="migrate_state"):
+                step(pickle.loads(file["pickle"].tobytes()), 3)
+        found = cases.by_path("next", step(state, 3)[0])
+    if name in ROUNDED:
+        now, then = found.pop("next['w']"), expected.pop("next['w']")
+        assert np.linalg.norm(now - then) < ROUNDED[name] * np.linalg.norm(then)
+    assert_close(found, expected, 0.02 if name == "diloco_compensated" else 1e-4)
+
+
 def test_a_saved_state_opens_whole_and_goes_on(sample):
     (content, expected), name = cases.sample(sample), sample.stem
     state, fresh, step = opened(sample)
@@ -76,7 +99,7 @@ def test_a_saved_state_opens_whole_and_goes_on(sample):
     changed = {
         jax.tree_util.keystr(path)
         for path, x in arrays
-        if not is_low_bit(x) and x.tobytes() not in kept
+        if not is_low_bit(x) and kept.isdisjoint([x.tobytes(), x.astype(np.float32).tobytes()])
     }
     assert all(re.search(CONVERTED.get(name, "^$"), path) for path in changed)
     # A plain restore is refused, or else right.
@@ -84,7 +107,10 @@ def test_a_saved_state_opens_whole_and_goes_on(sample):
         unmigrated = serialization.from_bytes(fresh, content)
         jax.eval_shape(lambda x: step(x, 3), unmigrated)
     except ValueError as error:
-        assert re.search("recent_sizes|migrate_state|codes|in_flight|gradient_watch", str(error))
+        assert re.search(
+            "recent_sizes|migrate_state|codes|round_reach|narrow|in_flight|gradient_watch",
+            str(error),
+        )
     else:
         assert_same(unmigrated, state)
 
@@ -195,7 +221,10 @@ def as_in_format_2(node):
 
 
 @pytest.mark.parametrize(
-    "sample", SAMPLES[-len(cases.CASES) :], indirect=True, ids=lambda x: x.stem
+    "sample",
+    [x for x in SAMPLES if x.parent.name == "format_2"],
+    indirect=True,
+    ids=lambda x: x.stem,
 )
 def test_it_opens_from_orbax_and_from_a_pickle_too(sample, tmp_path):
     state, fresh, _ = opened(sample)
