@@ -11,7 +11,7 @@ KEEP_PAGES = MALLOC_MMAP_THRESHOLD_=268435456 MALLOC_TRIM_THRESHOLD_=1073741824
 PIP_INSTALL = pip install --quiet --disable-pip-version-check --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-long test-versions test-newest test-install accelerators test-accelerators lint docs
+.PHONY: demo test test-long test-versions test-newest test-nnx test-install accelerators test-accelerators lint docs
 
 demo: $(VENV)/.plot
 	$(BIN)/python -m gradopt_jax.demo $(ARGS)
@@ -30,6 +30,14 @@ test-versions: $(VENV)/.test
 # The newest JAX needs Python 3.12, so it has an environment of its own.
 test-newest:
 	$(MAKE) test-versions PYTHON=$(NEWEST_PYTHON) VENV=$(VENV)/newest
+
+# Flax NNX does not import with the newest JAX. This pair is laid over that environment.
+NNX_PAIR = jax==0.12.1 jaxlib==0.12.1 flax==0.12.12
+
+test-nnx: test-newest
+	$(VENV)/newest/bin/python -m $(PIP_INSTALL) --no-deps --upgrade --target $(VENV)/nnx $(NNX_PAIR)
+	PYTHONPATH=$(VENV)/nnx $(VENV)/newest/bin/python -c 'import flax.nnx'
+	PYTHONPATH=$(VENV)/nnx $(VENV)/newest/bin/python -m pytest tests/test_flax.py -k nnx $(ARGS)
 
 # XLA's compilers for an H100 and a TPU need no device. Where one cannot be installed, it is skipped.
 accelerators: $(VENV)/gpu/.installed $(VENV)/tpu/.installed

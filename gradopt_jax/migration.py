@@ -102,6 +102,11 @@ def _convert_low_bit(found: dict[Names, Any], like: Any) -> None:
     nodes = boxes.leaves_with_path(like, is_leaf=low_bit.is_packed)
     bare = [boxes.names(path) for path, _ in nodes]
     saved = [_taken_record(found, *names) for names in zip(boxed, bare, strict=True)]
+    dtypes = {
+        boxes.names(path): jnp.result_type(x)
+        for path, x in boxes.leaves_with_path(like)
+        if boxes.names(path)[-1:] == ("step",)
+    }
     signed = [low_bit.is_signed(x) if isinstance(x, Packed) else None for x in saved]
     rows = zip(bare, nodes, saved, low_bit.divisors(bare, signed), strict=True)
     for names, (_, node), x, i in rows:
@@ -114,7 +119,7 @@ def _convert_low_bit(found: dict[Names, Any], like: Any) -> None:
             )
         if x is None:
             continue
-        _count_in_floats(found, names)
+        _convert_step(found, names, dtypes)
         is_old = isinstance(x, _FourthPowers)
         if is_packed:
             is_signed = low_bit.is_signed(wanted)
@@ -133,11 +138,11 @@ def _convert_low_bit(found: dict[Names, Any], like: Any) -> None:
             found[names] = values.astype(wanted.dtype)
 
 
-def _count_in_floats(found: dict[Names, Any], names: Names) -> None:
-    """Converts the step of the `chunked` that holds a low-bit array."""
+def _convert_step(found: dict[Names, Any], names: Names, dtypes: dict[Names, Any]) -> None:
+    """Casts the step of the `chunked` that holds a low-bit array to its dtype in `dtypes`."""
     places = [(*names[:i], "step") for i, name in enumerate(names) if name == "inner_state"]
-    for place in [x for x in places if _under(found, x)][-1:]:
-        found |= {(*place, *k): x.astype(np.float32) for k, x in _under(found, place).items()}
+    for place in [x for x in places if x in dtypes][-1:]:
+        found |= {(*place, *k): x.astype(dtypes[place]) for k, x in _under(found, place).items()}
 
 
 class _FourthPowers(NamedTuple):

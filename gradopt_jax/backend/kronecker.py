@@ -1,5 +1,7 @@
 """Multiplies rows by a Kronecker product of two matrices of small integers."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -25,7 +27,9 @@ def _factored(x: jax.Array, across: np.ndarray, within: np.ndarray) -> jax.Array
     runs = x.reshape(len(x), len(across), len(within))
     if not np.array_equal(across, np.eye(len(across))):
         # A matrix product along the middle axis would transpose the rows twice.
+        # These sums are vectorised only if they read a stored array.
         runs = ordering.stored(runs)
-        runs = sum(runs[:, i : i + 1] * weights[:, None] for i, weights in enumerate(across))
+        terms = (runs[:, i : i + 1] * weights[:, None] for i, weights in enumerate(across))
+        runs = functools.reduce(jnp.add, terms)
     factors = runs.reshape(-1, len(within)).astype(jnp.bfloat16), within.astype(jnp.bfloat16)
     return jnp.matmul(*factors, preferred_element_type=jnp.float32).reshape(x.shape)

@@ -47,6 +47,7 @@ def check_rounding(analysis: Analysis, paths: Sequence[str], bits: int) -> None:
     reasons = {
         'multiplies "{}" into its own next value, as Adadelta does': analysis.amplifying,
         'adds up "{}" and never forgets, as MADGRAD does': analysis.summing,
+        'keeps a slow average in "{}", as AdEMAMix does': analysis.slow,
     }
     for reason, numbers in reasons.items() if bits == 4 else ():
         for number in sorted(numbers)[:1]:
@@ -54,16 +55,6 @@ def check_rounding(analysis: Analysis, paths: Sequence[str], bits: int) -> None:
                 f"chunked: the optimizer {reason.format(paths[number])}, so at 4 bits its rounding "
                 "errors would grow. Use state_bits=8."
             )
-
-
-def check_forgetting(analysis: Analysis, paths: Sequence[str], bits: int) -> None:
-    """Raises for a slow average in 4 bits. `init` does not, so that a saved one can be opened."""
-    for number in sorted(analysis.slow)[:1] if bits == 4 else ():
-        raise ValueError(
-            f'chunked: "{paths[number]}" is a slow average, as in AdEMAMix, so at 4 bits its '
-            "rounding errors would add up. Use state_bits=8. To convert a running job, call "
-            "gradopt_jax.unpack_state and then pack_state."
-        )
 
 
 def check_none_rounded(paths: Sequence[str]) -> None:

@@ -126,7 +126,6 @@ def _kinds(
         judge.check_none_plain([names[i] for i in plain if isinstance(fresh[i], Packed)])
     analysis = roles.analyse(graph, n, packed)
     judge.check_rounding(analysis, names, runner.bits or 0)
-    judge.check_forgetting(analysis, names, runner.bits or 0)
     if any(packed) and has_params:
         rows = zip(names, packed, positions.in_state(graph, n), strict=False)
         judge.check_none_rounded([name for name, *both in rows if all(both)])

@@ -63,9 +63,9 @@ class Rounds:
         method, params = self.method, self.params
 
         def local(params: optax.Params) -> Local:
-            counts = (jnp.zeros(len(self.fragments), jnp.float32) for _ in range(2))
+            weights, faults = (jnp.zeros(len(self.fragments), jnp.float32) for _ in range(2))
             reach = jnp.zeros((len(self.fragments), max(len(self.specs), 1)), jnp.float32)
-            return Local(method.inner.init(params), *counts, reach)
+            return Local(method.inner.init(params), weights, faults, reach)
 
         def factors(fragment: fragments.Fragment) -> Any:
             return self._layout(self.axis, fragment.like(params)).init(axis_name).factors

@@ -90,8 +90,10 @@ def _salt(
     exchange: Exchange, task: Task, weights: Sequence[jax.Array], data: Sequence[Any]
 ) -> jax.Array:
     """Returns a seed from the parameters that are trained, and from the data."""
-    whole = []
-    sharded = [x for x in data if isinstance(x, jax.core.Tracer) and x.size <= salts.MOST_DATA]
+    whole: list[Any] = []
+    sharded: list[Any] = [
+        x for x in data if isinstance(x, jax.core.Tracer) and x.size <= salts.MOST_DATA
+    ]
     for i, place in task.places:
         if i < len(weights) and i in task.program.differentiated:
             is_split = any(place.spec) or unbound.is_hidden(exchange, place, exchange.names)

@@ -158,7 +158,7 @@ def processor(
         weight = extra.get("replica_weight")
         is_used = weight is not None and (accumulates or switchable and jnp.size(weight) > 1)
         weight = accumulation.total_weight("processor", weight) if is_used else None
-        if switchable:
+        if state.switchable is not None:
             state = state._replace(
                 switchable=jnp.full_like(state.switchable, order.rests_on_zeros())
             )

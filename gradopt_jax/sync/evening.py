@@ -74,8 +74,8 @@ def _agreed(wire: Wire, arrays: Mapping[int, _Sum]) -> dict[int, Outer]:
     found = {}
     for members, lines_of_all in zip(alike.values(), structure.unflatten(shaped), strict=True):
         rows, columns = (jnp.split(x, len(members)) for x in lines_of_all)
-        for i, *each in zip(members, rows, columns, strict=True):
-            found[i] = Outer(*each, arrays[i].gradient.shape)
+        for i, own_rows, own_columns in zip(members, rows, columns, strict=True):
+            found[i] = Outer(own_rows, own_columns, arrays[i].gradient.shape)
     return found
 
 

@@ -107,7 +107,7 @@ def _evened(
 
 def _coarser(grid: Shape, neighbours: int) -> Shape:
     """Returns the grid of every so-manyth shard."""
-    counts = []
+    counts: list[int] = []
     for count in reversed(grid):
         shared = math.gcd(count, neighbours)
         counts, neighbours = [count // shared, *counts], neighbours // shared

@@ -286,10 +286,8 @@ def test_slices_whole_leaves_and_kernels_give_one_result(bits, shape, dtype, mon
 @pytest.mark.parametrize(
     "b3", [0.9999, optax.linear_schedule(0.9, 0.9999, 100)], ids=["fixed", "scheduled"]
 )
-def test_a_slow_average_is_refused_in_4_bits_but_can_be_converted(b3):
+def test_a_slow_average_is_refused_in_4_bits(b3):
     params, inner = jnp.ones((64, 64)), optax.contrib.ademamix(1e-3, b3=b3)
-    coarse, fine = (gx.chunked(inner, state_bits=bits) for bits in (4, 8))
     with pytest.raises(ValueError, match="slow average.*state_bits=8"):
-        coarse.update(params, state := coarse.init(params), params)
-    state = gx.pack_state(gx.unpack_state(state, params), fine.init(params))
-    assert np.all(fine.update(params, state, params)[0] < 0)
+        jax.eval_shape(gx.chunked(inner, state_bits=4).init, params)
+    jax.eval_shape(gx.chunked(inner, state_bits=8).init, params)

@@ -310,3 +310,12 @@ def test_an_old_tracker_keeps_its_peaks_and_its_step_count():
     norms = [np.linalg.norm((1 + i) * cases.wave((2, 6, 8), 3 + i).mean(0)) for i in range(3)]
     assert_close(next(x.peak for x in before.spikes if x.leaf == "v"), max(norms))
     assert not before and [(x.kind, x.step) for x in after.found] == [("spike", 6)]
+
+
+def test_low_bit_state_opens_without_state_bits():
+    sample = cases.FOLDER / "format_3" / "chunked_4.npz"
+    params = {"w": np.zeros((64, 65), "f"), "v": np.zeros((6, 8), "f"), "b": np.zeros(3, "f")}
+    like = gx.chunked(cases.ADAM).init(params)
+    found = gx.migrate_state(serialization.msgpack_restore(cases.sample(sample)[0]), like)
+    assert types(found) == types(like)
+    assert_close(found.inner_state, gx.unpack_state(opened(sample)[0], params))
