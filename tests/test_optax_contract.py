@@ -469,7 +469,7 @@ def test_a_wrong_shape_fails_with_the_path_and_both_shapes(row):
 
 
 def descent(row):
-    """Returns `run(params, between)`, which takes six steps down a bowl that leaves masks alone."""
+    """Returns `run(params, between)`, which takes six steps down a bowl, with two entries frozen."""
     tx = row.make()
     is_optimizer = row.factory in (gx.diloco, gx.compensated)
     rate = 1 if is_optimizer else -0.1
@@ -477,7 +477,7 @@ def descent(row):
     @jax.jit
     def step(current, state):
         def gradient(x):
-            x = jnp.where(jnp.abs(x) < 1e30, x, 0)
+            x = x.at[..., 3, :2].set(0) if x.shape[-2:] == SHAPES["w"] else x
             return jnp.stack([x] * N) if row.takes_stacked and not row.stacked_params else x
 
         updates, state = tx.update(jax.tree.map(gradient, current), state, current)
@@ -513,6 +513,8 @@ def test_a_frozen_infinite_entry_changes_nothing_else_and_a_state_survives_bfloa
     plain, masked = run(with_entries(0.0, 0.0)), run(with_entries(*mask))
     assert np.all(masked[..., 3, :2] == mask)
     moved = np.linalg.norm(plain - np.float32(with_entries(0.0, 0.0)["w"]))
-    assert np.linalg.norm((masked - plain)[np.abs(masked) < 1e30]) < 0.05 * moved
+    assert np.linalg.norm((masked - plain)[np.abs(masked) < 1e30]) < 1e-3 * moved
     rounded = run(with_entries(0.0, 0.0), through_bfloat16)
-    assert np.linalg.norm(rounded - plain) < 0.1 * moved
+    # A codec may pick other entries, so the runs part a little. They must get as far down.
+    assert np.linalg.norm(rounded - plain) < 0.2 * moved
+    assert np.linalg.norm(rounded) - np.linalg.norm(plain) < 0.02 * moved

@@ -97,7 +97,11 @@ def analyse(graph: Graph, gradients: int, packed: Sequence[bool]) -> Analysis:
     signs = (known.get(op.inputs[0], _Facts()).states for op in graph.ops if op.name == "sign")
     quotients = frozenset(pair for op in graph.ops for pair in _quotients(op, known))
     signed = frozenset().union(*signs)
-    slow = _slow(found, kept, sum(x.large for x in graph.inputs[:gradients]))
+    # The errors average out in an array of which only a norm is used, as in Prodigy.
+    stepping = frozenset().union(
+        *(known.get(x, _Facts()).states for x in graph.outputs[:gradients])
+    )
+    slow = stepping & _slow(found, kept, sum(x.large for x in graph.inputs[:gradients]))
     return Analysis(roles, frozenset(cancelling), amplifying, summing, slow, signed, quotients)
 
 

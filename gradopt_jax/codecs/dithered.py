@@ -17,9 +17,11 @@ from gradopt_jax.codecs import floats, noise
 from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo, Shape
 from gradopt_jax.codecs.floats import Like
 
-# A block's tag has the seed, and above it, in fifteenths of the range, where zero lies.
+# A block's tag has the seed, and above it where zero lies: in thirteenths of the range, or far
+# below or above it. The last two serve a block whose values all lie within a sixteenth of its peak.
 _SEED_BITS = 12
-_PLACES = 2 ** (floats.TAG_BITS - _SEED_BITS) - 1
+_PLACES, _FAR_BELOW, _FAR_ABOVE = 13, 14, 15
+_NARROW = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,13 +79,18 @@ class Dithered(BaseCodec):
         place = jnp.clip(jnp.round(share * _PLACES), below > 0, _PLACES - (above > 0))
         zero = self._zero(place)
         step = jnp.maximum(below / jnp.maximum(zero, 1), above / jnp.maximum(self._top - zero, 1))
+        peak = jnp.maximum(below, above)
+        is_narrow = high - low < peak * (0.85 / _NARROW)
+        place = jnp.where(is_narrow, jnp.where(low > 0, _FAR_BELOW, _FAR_ABOVE), place)
+        step = jnp.where(is_narrow, peak * (1 / (_NARROW * self._top)), step)
         # The margin keeps the step long enough once `tagged` has rounded it.
         step = jnp.maximum(step * (1 + 2.0**-8), tiny)
         return place.astype(jnp.uint32), step + faults
 
     def _zero(self, place: jax.Array) -> jax.Array:
-        """Returns the code of zero."""
-        return jnp.round(place * (self._top / _PLACES))
+        """Returns the code of zero, or the one that it would have if there were more codes."""
+        far = jnp.where(place == _FAR_BELOW, 1.0 - _NARROW, _NARROW) * self._top
+        return jnp.where(place > _PLACES, far, jnp.round(place * (self._top / _PLACES)))
 
     def _read(self, word: jax.Array, length: int, dtype: jax.typing.DTypeLike) -> list[jax.Array]:
         """Returns each block's step and code of zero, and each value's dither in [0, 1)."""

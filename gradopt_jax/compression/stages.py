@@ -21,6 +21,8 @@ from gradopt_jax.compression import leaks
 from gradopt_jax.compression.plan import Kind
 from gradopt_jax.compression.values import Collected, Scalars, Started, Terms, Units
 
+_MOST_EVEN = 2.0**100
+
 per_kind = functools.partial(jax.jit, static_argnums=(0, 1))
 """Traces a stage once for each `Kind` and `Units`."""
 
@@ -75,10 +77,14 @@ def scaled(decoded: jax.Array, scales: Any) -> jax.Array:
 
 def round_trip(kind: Kind, x: jax.Array, scales: Any, info: RowInfo) -> tuple[Payload, jax.Array]:
     """Returns the payload of rows, and what it leaves out."""
+    if scales is None:
+        payload, decoded = kind.core.round_trip(x, info)
+        return payload, info.masked(x - decoded)
+    # Sizes that span all of float32 defeat the scales. The clip leaves room for noise and for sums.
     # 0 · inf is NaN, so an inf among the values is not clipped away.
-    even = x if scales is None else scaled(x, floats.inverse_or_zero(scales)) + 0 * x
+    even = jnp.clip(x * floats.inverse_or_zero(scales), -_MOST_EVEN, _MOST_EVEN) + 0 * x
     payload, decoded = kind.core.round_trip(even, info)
-    return payload, info.masked(x - scaled(decoded, scales))
+    return payload, info.masked(floats.saturated(x - scaled(decoded, scales)))
 
 
 def _norms(x: jax.Array) -> jax.Array:

@@ -32,6 +32,8 @@ def advanced(reach: jax.Array, updates: Any, restarted: Sequence[Any]) -> jax.Ar
     A fragment that has `restarted` lies at the agreed values, but for the rounding of its jump.
     """
     leaves = lax.stop_gradient(jax.tree.leaves(updates))
+    if not leaves:
+        return reach
     sizes = jnp.array([_largest(x) for x in leaves], jnp.float32)
     spacings = jnp.array(list(map(_spacing, leaves)), jnp.float32)
     return jnp.where(jnp.array(restarted)[:, None], spacings * sizes, reach + _ROUNDING * sizes)

@@ -64,6 +64,7 @@ class Rounds:
 
         def local(params: optax.Params) -> Local:
             weights, faults = (jnp.zeros(len(self.fragments), jnp.float32) for _ in range(2))
+            # Orbax saves no empty array.
             reach = jnp.zeros((len(self.fragments), max(len(self.specs), 1)), jnp.float32)
             return Local(method.inner.init(params), weights, faults, reach)
 

@@ -64,17 +64,19 @@ def _agreed(wire: Wire, arrays: Mapping[int, _Sum]) -> dict[int, Outer]:
     for i, (x, residual, _) in arrays.items():
         alike[(x.shape, x.dtype, residual is None) if x.size < plan.SMALL else i].append(i)
     own = [_measured([arrays[i] for i in members]) for members in alike.values()]
-    leaves, structure = jax.tree.flatten(own)
-    flat = jnp.concatenate([x.ravel().astype(jnp.float32) for x in leaves])
+    rows, columns = map(list, zip(*own, strict=True))
+    # Rows and columns are in other units, so they share no exponent.
+    gap = jnp.full(-sum(x.size for x in rows) % _RUN, -jnp.inf, jnp.float32)
+    likes = [*rows, gap, *columns]
+    flat = jnp.concatenate([x.ravel().astype(jnp.float32) for x in likes])
     # Unless they are stored, XLA works the scales out again for each entry that it multiplies.
-    norms = lax.split(ordering.stored(jnp.exp2(_combined(wire, flat))), [x.size for x in leaves])
-    shaped = [
-        x.reshape(like.shape).astype(like.dtype) for x, like in zip(norms, leaves, strict=True)
-    ]
+    norms = lax.split(ordering.stored(jnp.exp2(_combined(wire, flat))), [x.size for x in likes])
+    shaped = [x.reshape(y.shape).astype(y.dtype) for x, y in zip(norms, likes, strict=True)]
+    pairs = zip(shaped[: len(rows)], shaped[-len(columns) :], strict=True)
     found = {}
-    for members, lines_of_all in zip(alike.values(), structure.unflatten(shaped), strict=True):
-        rows, columns = (jnp.split(x, len(members)) for x in lines_of_all)
-        for i, own_rows, own_columns in zip(members, rows, columns, strict=True):
+    for members, lines_of_all in zip(alike.values(), pairs, strict=True):
+        parts = (jnp.split(x, len(members)) for x in lines_of_all)
+        for i, own_rows, own_columns in zip(members, *parts, strict=True):
             found[i] = Outer(own_rows, own_columns, arrays[i].gradient.shape)
     return found
 

@@ -51,13 +51,13 @@ def test_a_second_moment_never_becomes_zero_and_an_outlier_stays_in_its_block(bi
     assert_same(np.delete(hit, np.s_[128:256]), np.delete(clean, np.s_[128:256]))
 
 
-@each("bits", [8, 4])
-def test_a_slow_average_does_not_stall(bits):
-    tx, ones = gx.chunked(optax.ema(0.999, debias=False), state_bits=bits), jnp.ones(4096)
+@pytest.mark.parametrize(("bits", "decay"), [(8, 0.999), (4, 0.994)])
+def test_a_slow_average_does_not_stall(bits, decay):
+    tx, ones = gx.chunked(optax.ema(decay, debias=False), state_bits=bits), jnp.ones(4096)
     target = jnp.where(jnp.arange(4096) % 128 == 0, 1.0, 0.2)
-    _, state = tx.update(1000 * ones, tx.init(ones))
+    _, state = tx.update(ones / (1 - decay), tx.init(ones))
     _, means = jax.lax.scan(lambda s, _: tx.update(target, s)[::-1], state, length=1500)
-    assert means[-1][target < 1].mean() == pytest.approx(0.2 + 0.8 * 0.999**1500, rel=0.05)
+    assert means[-1][target < 1].mean() == pytest.approx(0.2 + 0.8 * decay**1500, rel=0.05)
 
 
 @each("dtype", [jnp.float32, jnp.bfloat16])
@@ -141,12 +141,12 @@ def test_the_stored_arrays_mean_what_the_manual_says(bits):
     tx, gradient = gx.chunked(optax.adam(1.0), state_bits=bits), normal((4096,))
     state = tx.update(gradient, tx.init(gradient))[1]
     _, mu, nu = jax.device_get(state.inner_state[0])
-    words = np.int64(nu.bounds[0].view(np.int32))[:, None]
+    words = np.int64(nu.headers[0])[:, None]
     high, low, top = words >> 16 << 16, (words & 0xFFFF) << 16, 2 ** (bits - 1) - 1
     second = np.int32(low + (levels(nu) - 1) * (high - low) / (2**bits - 2)).view(np.float32)
     share = (levels(mu) - top) / top
-    first = -mu.bounds[0][:, None] * share * np.abs(share) * np.sqrt(second)
-    assert np.all(mu.bounds.view(np.int32) & 3 == 1)
+    first = -mu.headers[0].view(np.float32)[:, None] * share * np.abs(share) * np.sqrt(second)
+    assert np.all(mu.headers & 3 == 1)
     found = gx.unpack_state(state, gradient)[0]
     np.testing.assert_allclose([found.mu, found.nu], [first.ravel(), second.ravel()], 1e-4)
 

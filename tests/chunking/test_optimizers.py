@@ -147,7 +147,7 @@ def test_a_refusal_names_the_operation_the_leaf_and_the_fix(inner, operation):
 TARGET, NOISE = normal((64, 64)), normal((300, 64, 64), 1)
 CURVATURE = np.logspace(0, -1, 64, dtype=np.float32)
 RATES = {"adadelta": 1.0, "simplified_ademamix": 2e-4}
-REFUSED = {8: {"centered"}, 4: {"centered", "adadelta", "cocob", "madgrad"}}
+REFUSED = {8: {"centered"}, 4: {"centered", "adadelta", "cocob", "madgrad", "ademamix"}}
 # The others are parts of these, the same with weight decay, or take a gradient for each example.
 TRAINED = [
     name

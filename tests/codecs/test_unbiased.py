@@ -65,6 +65,12 @@ def test_from_4_bits_single_zeros_and_signs_are_kept():
     assert not found[x == 0].any() and np.all(found * x >= 0)
 
 
+def test_from_4_bits_a_block_of_nearly_equal_values_is_kept_closely():
+    x = (1 + 0.005 * normal((64, 256))) * normal((64, 1), 1)
+    found = round_trip(4, x)
+    assert np.abs(found / x - 1).max() < 0.003 and abs(np.mean(found / x) - 1) < 1e-4
+
+
 @each("length", turn.LENGTHS)
 def test_a_turn_is_a_rotation_that_is_exact_on_whole_numbers(length):
     x, seeds = np.float32(np.round(normal((3, length)))), np.uint32([[1], [2], [3]])
