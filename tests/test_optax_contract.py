@@ -469,7 +469,7 @@ def test_a_wrong_shape_fails_with_the_path_and_both_shapes(row):
 
 
 def descent(row):
-    """Returns `run(params, between)`, which takes six steps down a bowl, with two entries frozen."""
+    """Returns `run(params, between)`, for six steps down a bowl. Two entries are frozen."""
     tx = row.make()
     is_optimizer = row.factory in (gx.diloco, gx.compensated)
     rate = 1 if is_optimizer else -0.1
