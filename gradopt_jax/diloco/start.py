@@ -60,8 +60,7 @@ def started(
         numbers, wire = fragment.structure.unflatten(range(len(specs))), Wire(axis)
 
         def mean(own: jax.Array, old: jax.Array, i: int) -> jax.Array:
-            total = wire.all_reduce(_share(own, verdict.share, i))
-            return _chosen(total, old, verdict.is_taken, i)
+            return wire.all_reduce(_term(own, old, verdict, i, axis.index())).astype(old.dtype)
 
         means = fragment.map(mean, fragment.of(copy, 1), fragment.of(carry[0]), numbers)
         return adopt(fragment, means, carry[0]), counted(carry[1], wire)
@@ -86,13 +85,17 @@ def started(
 
 
 @jax.jit(inline=True)
-def _share(x: jax.Array, shares: jax.Array, i: jax.Array) -> jax.Array:
-    return jnp.where(shares[i] > 0, shares[i] * floats.upcast(x[0]), 0)
+def _term(
+    own: jax.Array, old: jax.Array, verdict: edits.Verdict, i: jax.Array, replica: jax.Array
+) -> jax.Array:
+    """Returns what a replica adds to the new agreed value of leaf `i`.
 
-
-@jax.jit(inline=True)
-def _chosen(mean: jax.Array, old: jax.Array, is_taken: jax.Array, i: jax.Array) -> jax.Array:
-    return jnp.where(is_taken[i] & ~jnp.isnan(mean), mean.astype(old.dtype), old)
+    A leaf that stays is added by the first replica alone. To choose after the sum would take a
+    second buffer.
+    """
+    own, old = floats.upcast(own[0]), floats.upcast(old)
+    share = jnp.where(verdict.is_taken[i], verdict.share[i], replica == 0)
+    return jnp.where(share > 0, share * jnp.where(verdict.is_taken[i] & (own == own), own, old), 0)
 
 
 def _digest(tree: Any, specs: Sequence[P]) -> jax.Array:
