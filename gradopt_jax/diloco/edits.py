@@ -17,10 +17,11 @@ from gradopt_jax.sync.wire import Wire
 
 # Rounding to the nearest float can double a small update.
 _ROUNDING = 2
+_LARGEST = float(jnp.finfo(jnp.float32).max)
 
 
 class Verdict(NamedTuple):
-    """For each leaf, whether it is to be taken from the copies, and this replica's share in it."""
+    """Whether a fragment is to be taken from the copies, and this replica's share in it."""
 
     is_taken: jax.Array
     share: jax.Array
@@ -40,15 +41,16 @@ def advanced(reach: jax.Array, updates: Any, restarted: Sequence[Any]) -> jax.Ar
 
 
 def judged(wire: Wire, fragment: Fragment, agreed: Any, copy: Any, reach: jax.Array) -> Verdict:
-    """Finds the leaves of `fragment` that any replica has edited. `reach` is the fragment's."""
-    own = lax.stop_gradient((fragment.of(agreed), fragment.of(copy, 1)))
-    pairs = zip(*map(fragment.structure.flatten_up_to, own), strict=True)
+    """Finds out whether any replica has edited `fragment`. `reach` is the fragment's."""
+    both = lax.stop_gradient((fragment.of(agreed), fragment.of(copy, 1)))
+    pairs = zip(*map(fragment.structure.flatten_up_to, both), strict=True)
     gaps = jnp.array([0 if old is None else _gap(old, new) for old, new in pairs], jnp.float32)
-    is_edited, is_sound = wire.all_gather((gaps > reach, gaps < jnp.inf))
+    own = jnp.stack([(gaps > reach).any(), (gaps < _LARGEST).all(), (gaps < jnp.inf).all()])
+    is_edited, is_finite, has_no_nan = wire.all_gather(own).T
     # An inf on some replicas is a fault, which is left out. On all, it is a mask that has changed.
-    counts = is_sound | ~is_sound.any(0)
-    share = counts[wire.axis.index()] / counts.sum(0, jnp.float32)
-    return Verdict((is_edited & counts).any(0), share)
+    counts = jnp.where(is_finite.any(), is_finite, has_no_nan)
+    share = counts[wire.axis.index()] / jnp.maximum(counts.sum(dtype=jnp.float32), 1)
+    return Verdict((is_edited & counts).any(), share)
 
 
 def _spacing(x: jax.Array) -> float:
@@ -64,8 +66,11 @@ def _largest(x: jax.Array) -> jax.Array:
 
 @jax.jit(inline=True)
 def _gap(old: jax.Array, new: jax.Array) -> jax.Array:
-    """Returns the largest distance of an entry beyond its own rounding. A NaN counts as inf."""
+    """Returns the largest distance of an entry beyond its own rounding.
+
+    An infinite one counts as `_LARGEST`, and a NaN, which a maximum may pass over, as inf.
+    """
     spacing, old, new = _spacing(new), floats.upcast(old), floats.upcast(new[0])
-    gaps = jnp.abs(new - old) - _ROUNDING * spacing * jnp.abs(old)
-    gaps = jnp.where(new == old, 0, jnp.where(jnp.isnan(gaps), jnp.inf, gaps))
+    gaps = jnp.fmin(jnp.abs(new - old) - _ROUNDING * spacing * jnp.abs(old), _LARGEST)
+    gaps = jnp.where(new == old, 0, jnp.where(jnp.isnan(new), jnp.inf, gaps))
     return gaps.max(initial=0).astype(jnp.float32)

@@ -78,10 +78,6 @@ class Fragment:
         """Whether it holds only a part of some leaf."""
         return any(cut and cut.axis is not None for cut in self.cuts)
 
-    def map(self, fn: Callable[..., Any], *trees: Any) -> Any:
-        """Applies `fn` to the leaves for which the first pytree does not have None."""
-        return self._each(lambda _, *leaves: fn(*leaves), *trees)
-
     def like(self, tree: Any) -> Any:
         return self._each(lambda cut, x: cut and cut.like(x), tree)
 

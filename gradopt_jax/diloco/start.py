@@ -57,12 +57,10 @@ def started(
         return verdict, counted(carry[1], wire)
 
     def average(fragment: Fragment, verdict: edits.Verdict, carry: Any) -> Any:
-        numbers, wire = fragment.structure.unflatten(range(len(specs))), Wire(axis)
-
-        def mean(own: jax.Array, old: jax.Array, i: int) -> jax.Array:
-            return wire.all_reduce(_term(own, old, verdict, i, axis.index())).astype(old.dtype)
-
-        means = fragment.map(mean, fragment.of(copy, 1), fragment.of(carry[0]), numbers)
+        # Each leaf is taken, edited or not. To choose, a GPU would hold the agreed values twice.
+        shares = jax.tree.map(functools.partial(_share, verdict.share), fragment.of(copy, 1))
+        means = jax.tree.map((wire := Wire(axis)).all_reduce, shares)
+        means = jax.tree.map(lambda x, old: x.astype(old.dtype), means, fragment.of(copy, 1))
         return adopt(fragment, means, carry[0]), counted(carry[1], wire)
 
     is_fresh, agreed, reduction = state.step == FRESH, state.global_params, state.outer_reduction
@@ -70,8 +68,7 @@ def started(
     differ, totals = ordering.only_if(is_fresh, compare, carry)
     for fragment in fragments.plan(agreed, specs, len(parts), split_leaves=False):
         agreed = ordering.only_if(is_fresh, functools.partial(take, fragment), agreed)
-    evenly = axis.varying(jnp.full(len(specs), 1 / axis.size, jnp.float32))
-    first = edits.Verdict(jnp.full(len(specs), differ), evenly)
+    first = edits.Verdict(differ, axis.varying(jnp.float32(1 / axis.size)))
     for i, fragment in enumerate(parts):
         verdict, totals = ordering.only_if(
             are_due[i] & ~is_fresh, functools.partial(judge, i, agreed), (first, totals)
@@ -79,23 +76,14 @@ def started(
         only_if = ordering.writes_parts_if if fragment.is_cut else ordering.only_if
         with jax.named_scope(ONCE):
             averaged = functools.partial(average, fragment, verdict)
-            agreed, totals = only_if(verdict.is_taken.any(), averaged, (agreed, totals))
+            agreed, totals = only_if(verdict.is_taken, averaged, (agreed, totals))
     reduction = reduction._replace(distributed_totals=totals)
     return state._replace(global_params=agreed, outer_reduction=reduction)
 
 
 @jax.jit(inline=True)
-def _term(
-    own: jax.Array, old: jax.Array, verdict: edits.Verdict, i: jax.Array, replica: jax.Array
-) -> jax.Array:
-    """Returns what a replica adds to the new agreed value of leaf `i`.
-
-    A leaf that stays is added by the first replica alone. To choose after the sum would take a
-    second buffer.
-    """
-    own, old = floats.upcast(own[0]), floats.upcast(old)
-    share = jnp.where(verdict.is_taken[i], verdict.share[i], replica == 0)
-    return jnp.where(share > 0, share * jnp.where(verdict.is_taken[i] & (own == own), own, old), 0)
+def _share(share: jax.Array, x: jax.Array) -> jax.Array:
+    return jnp.where(share > 0, share * floats.upcast(x[0]), 0)
 
 
 def _digest(tree: Any, specs: Sequence[P]) -> jax.Array:

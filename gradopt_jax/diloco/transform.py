@@ -53,7 +53,7 @@ def diloco(
     copies restart from its result (Douillard et al., 2023). Make the copies with
     `stack_replicas`, their gradients with `value_and_grad(..., stacked_params=True)`, and read
     the result with `global_params`. The first step takes the agreed parameters from the copies.
-    So does the next sync of a leaf that you have edited, as by loading weights.
+    So does the next sync of a fragment that you have edited, as by loading weights.
 
     `update` needs the copies as `params`. It takes `replica_weight`, which adds up between syncs.
     Of an extra argument with an entry for each replica, such as `value=losses`, `inner` gets its
