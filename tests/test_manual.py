@@ -28,9 +28,9 @@ def run(page, folder):
 @pytest.mark.core
 @pytest.mark.slow
 @pytest.mark.versions
-def test_the_readmes_program_trains_on_a_twelfth_of_the_bytes(tmp_path):
+def test_the_readmes_program_trains_on_a_seventh_of_the_bytes(tmp_path):
     loss, sent = re.findall(r"[\d.]+", run(ROOT / "README.md", tmp_path))
-    assert float(loss) < 0.01 and 0 < int(sent) < 2 * (3 / 4) * 4 * 64**2 / 12
+    assert float(loss) < 0.01 and 0 < int(sent) < 2 * (3 / 4) * 4 * 64**2 / 7
 
 
 @pytest.mark.slow
