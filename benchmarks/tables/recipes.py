@@ -308,9 +308,11 @@ def draw(points: dict[str, tuple[float, float]], path: Path) -> None:
         ax.plot(fewer, loss, "o", color=colour)
         if fewer == 1:
             ax.axhline(loss, color=colour, linewidth=0.7, linestyle=":")
-        crowded = any(1 < x / fewer < 6 and abs(y / loss - 1) < 0.006 for x, y in points.values())
-        place = {"xytext": (-6 if crowded else 6, -3), "textcoords": "offset points", "va": "top"}
-        side = "right" if crowded else "left"
+        near = [x / fewer for x, y in points.values() if abs(y / loss - 1) < 0.006]
+        has_right, has_left = any(1 < x < 6 for x in near), any(1 / 6 < x < 1 for x in near)
+        side = "right" if has_right and not has_left else "left"
+        offset = -6 if side == "right" else 6, 12 if has_right else -3
+        place = {"xytext": offset, "textcoords": "offset points", "va": "top"}
         ax.annotate(label, (fewer, loss), color=colour, fontsize="small", ha=side, **place)
     ax.margins(y=0.08)
     ax.set(xscale="log", xlabel="times fewer bytes than a dense all-reduce")
