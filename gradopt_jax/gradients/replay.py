@@ -44,6 +44,7 @@ class Replay:
         self._gathered = traffic.gathered if traffic else {}
         self._sent = traffic.sent if traffic else {}
         self._replaced = traffic.replaced if traffic else {}
+        self._salt: Any = traffic.salt if traffic else None
         self._readers = shares.readers(plan)
         self._changed = {*plan.steps, *plan.grouped, *self._readers, *self._reads, *self._replaced}
         self._changed.update(x.producer for x in self._gathered)
@@ -101,7 +102,7 @@ class Replay:
             self._values[x] = unbound.within_group(traffic.exchange, self._sent[x], self._values[x])
         found = {x: self._values[x] for x in ready if not self._sent[x].in_group}
         loss = self._values.get(self._plan.program.main.outputs[0], 0.0)
-        salt = salts.with_loss(traffic.salt, loss)
+        salt = salts.with_loss(self._salt, loss)
         for x, total in unbound.totals(traffic.exchange, self._sent, found, salt).items():
             if traffic.meter:
                 traffic.meter.note(self._sent[x], found[x], total)
@@ -150,9 +151,7 @@ class Replay:
         """Runs one of the model's own collectives through a codec, on an array or on parts."""
 
         def run(x: jax.Array) -> jax.Array:
-            return own_collectives.run(
-                traffic.exchange, step, self._replaced[step], x, traffic.salt
-            )
+            return own_collectives.run(traffic.exchange, step, self._replaced[step], x, self._salt)
 
         if not isinstance(x, Parts):
             return run(x)
@@ -272,14 +271,21 @@ class Replay:
                 first = tuple(name for name in group if name in manual) or None
                 specs[i] = Parts(P(first, *specs[i]), specs[i], group)
 
+        def body(salt: Any, *inputs: Any) -> list[Any]:
+            # Under Explicit axes a `shard_map` may not close over an array.
+            outer, self._salt = self._salt, salt
+            outputs = self.run(node.bodies[0], inputs)
+            self._salt = outer
+            return outputs
+
         return jax.shard_map(
-            lambda *inputs: self.run(node.bodies[0], inputs),
+            body,
             mesh=params["mesh"],
-            in_specs=params["in_specs"],
+            in_specs=(P(), *params["in_specs"]),
             out_specs=specs,
             axis_names=manual,
             check_vma=params["check_vma"],
-        )(*[self._read(link, 0) for link in links])
+        )(self._salt, *[self._read(link, 0) for link in links])
 
 
 def _swapped(x: Any) -> Any:

@@ -33,7 +33,8 @@ def of_inputs(whole: Sequence[Any], sharded: Sequence[Any] = ()) -> jax.Array:
     if not summed:
         return salt
     # XLA may split a batch whose type says that it is whole, and would gather it for a typed sum.
-    return salt + shards.untyped(lambda arrays: sum(map(_sum_of_bits, arrays)), P())(summed)
+    total = shards.untyped(lambda arrays: sum(map(_sum_of_hashes, arrays)), P())(summed)
+    return salt + lax.bitcast_convert_type(total, jnp.uint32)
 
 
 def with_loss(salt: jax.Array, loss: Any) -> jax.Array:
@@ -51,7 +52,8 @@ def _reals(x: jax.Array) -> jax.Array:
 
 
 @jax.jit
-def _sum_of_bits(x: jax.Array) -> jax.Array:
+def _sum_of_hashes(x: jax.Array) -> jax.Array:
+    """Returns a float, since XLA then adds it up over the devices together with the loss."""
     words = lax.bitcast_convert_type(x.astype(jnp.float32), jnp.uint32)
-    # Without the hash, the floats of small whole numbers would often add up alike.
-    return noise.mix(words).sum(dtype=jnp.uint32)
+    # Without the hash, small whole numbers would often add up alike.
+    return noise.mix(words).astype(jnp.int32).astype(jnp.float32).sum()
