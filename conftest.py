@@ -12,9 +12,6 @@ if importlib.metadata.version("jaxlib").startswith("0.10."):
     _FLAGS += " --xla_cpu_use_fusion_emitters=false"
 if not {"GRADOPT_DEFAULT_FLAGS", "GRADOPT_COMPILER"} & set(os.environ):
     os.environ["XLA_FLAGS"] = f"{_FLAGS} {os.environ.get('XLA_FLAGS', '')}"
-# A simulated device blocks a thread in each collective, and XLA starts several at once. With only
-# one thread a device, they can all wait for each other.
-os.environ.setdefault("PJRT_NPROC", "32")
 
 import jax  # noqa: E402
 import optax  # noqa: E402

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import multiprocessing
+import os
 import runpy
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -36,6 +37,9 @@ def _child():
 
 
 def _configure(settings):
+    # A simulated device blocks a thread in each collective, and XLA starts several at once. With
+    # only one thread a device, they can all wait for each other.
+    os.environ.setdefault("PJRT_NPROC", "24")
     for name, value in settings.items():
         jax.config.update(name, value)
 
