@@ -33,13 +33,19 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    """JAX's versions differ in what a test leans on, and hardly in its cases, so two of them do."""
-    if config.option.markexpr != "versions" or "GRADOPT_ALL_CASES" in os.environ:
+    """Thins the cases out, so that CI stays short, unless GRADOPT_ALL_CASES is set.
+
+    JAX's versions differ in what a test leans on, and hardly in its cases, so one of them does.
+    """
+    if "GRADOPT_ALL_CASES" in os.environ:
         return
-    cases = collections.defaultdict(list)
+    cases, kept = collections.defaultdict(list), set()
     for item in items:
         cases[item.nodeid.partition("[")[0]].append(item)
-    kept = {item for own in cases.values() for item in (own[0], own[-1])}
+    for own in cases.values():
+        if config.option.markexpr == "versions":
+            own = [x for x in own if x.get_closest_marker("versions")][-1:]
+        kept.update(own[::2] if own and own[0].get_closest_marker("sweep") else own)
     items[:] = [item for item in items if item in kept]
 
 

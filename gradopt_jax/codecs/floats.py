@@ -169,8 +169,8 @@ def mask_limit(dtype: jax.typing.DTypeLike) -> float:
 
 @jax.jit(inline=True)
 def distance(to: jax.Array, start: jax.Array) -> jax.Array:
-    """Returns `to - start`, which is 0 and not NaN for a mask's infinite entry that stays."""
-    return jnp.where(jnp.isinf(start) & (to == start), 0, to - start)
+    """Returns `to - start`, but 0 and not NaN where `start` is infinite, as in a mask."""
+    return jnp.where(jnp.isinf(start), 0, to - start)
 
 
 def tagged(x: jax.Array, tags: jax.Array) -> jax.Array:

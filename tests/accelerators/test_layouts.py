@@ -9,6 +9,7 @@ pytestmark = pytest.mark.skipif(compilers.target() != "gpu", reason="It needs th
 
 
 @pytest.mark.parametrize("name", ["Llama", "experts"])
+@pytest.mark.sweep
 def test_a_large_model_sends_a_fraction_over_data_in_no_more_memory(name):
     plain, ours = layouts.row(name, jnp.float32)[1:]
     assert 4.5 * ours.replica <= plain.replica and ours.other <= 1.1 * plain.other

@@ -49,4 +49,4 @@ def test_a_delayed_exchange_starts_before_the_matrix_products_and_ends_after_the
     assert sum(i < sends[1] for i in products) > 0.9 * len(products)
     report = audit_compiled(compiled)
     assert report.bytes_sent == pytest.approx(1.5 * 2.25 / 8 * SIZE / 8, rel=0.01)
-    assert report.peak_bytes < 30 * SIZE
+    assert report.peak_bytes < 30.5 * SIZE

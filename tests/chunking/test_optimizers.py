@@ -179,6 +179,7 @@ def loss_left(tx):
 
 @pytest.mark.long
 @each("name", [*TRAINED, "centered"])
+@pytest.mark.sweep
 def test_in_few_bits_an_optimizer_trains_like_its_plain_form_or_is_refused(name):
     factory, arguments = FACTORIES.get(
         name, (optax.rmsprop, {"learning_rate": 0, "centered": True})

@@ -89,6 +89,7 @@ def test_a_nan_or_inf_never_decodes_to_finite_values(codec):
 
 @pytest.mark.long
 @each("codec", CODECS[1:])
+@pytest.mark.sweep
 def test_the_residual_stays_bounded(codec):
     tx = gx.compress(codec, error_feedback=True)
     noise = np.random.default_rng(0).standard_t(3, (1200, *SHAPE))

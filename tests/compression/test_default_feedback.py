@@ -43,6 +43,7 @@ def errors(outputs, gradients):
 
 @pytest.mark.long
 @each("case", [*zip(LEAKY, [2, 4, 2, 1, 1, 2, 2], strict=True), (gx.Sign(), 1)])
+@pytest.mark.sweep
 def test_the_mean_output_is_as_long_as_the_mean_gradient(case):
     codec, replicas = case
     tx = gx.all_reduce("data", codec) if replicas > 1 else gx.compress(codec)

@@ -166,5 +166,6 @@ def results(seed):
         for x in range(int(os.environ.get("GRADOPT_SEEDS", 48)))
     ],
 )
+@pytest.mark.sweep
 def test_with_no_codec_a_random_program_equals_jax(seed):
     assert_close(*isolated.call(results, seed))

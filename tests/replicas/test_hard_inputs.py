@@ -302,6 +302,7 @@ def test_finite_gradients_leave_all_finite_and_unused_rows_zero(name):
 
 @pytest.mark.long
 @each("name", SYNCS)
+@pytest.mark.sweep
 def test_the_same_holds_where_subnormal_numbers_are_kept(name):
     params = PARAMS["single"]
     step, state = started(SYNCS[name], params)

@@ -185,6 +185,7 @@ def test_a_spike_that_the_optimizer_makes_shows_in_the_updates():
 
 @pytest.mark.long
 @each("kind", ["", *planted.KINDS])
+@pytest.mark.sweep
 def test_a_fault_that_is_planted_in_a_transformer_is_named(kind):
     fault = planted.Planted.drawn(kind, 3, 80) if kind else None
     with jax.set_mesh(mesh_of(N, AxisType.Auto)):
