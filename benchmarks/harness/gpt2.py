@@ -139,8 +139,8 @@ METHODS = {
     "XLA's data parallelism": Method(jax.value_and_grad(loss)),
     "one line, 4 bits": Method(_synced(4)),
     "10x recipe": Method(_synced(3)),
-    "14x recipe": _synced(2),
-    "27x recipe": _synced(1),
+    "14x recipe": Method(_synced(2)),
+    "27x recipe": Method(_synced(1)),
     "100x recipe": _rare(
         ADAMW,
         8,
