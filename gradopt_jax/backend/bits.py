@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradopt_jax.backend import tiles
+from gradopt_jax.backend import ordering, tiles
 
 Packed = tuple[jax.Array, ...]
 MANTISSA = 23
@@ -47,6 +47,10 @@ def _fields(bits: int) -> Iterator[tuple[int, int, np.uint32]]:
 
 def pack(codes: jax.Array, bits: int) -> Packed:
     """Packs a matrix of integers in [0, 2**bits). Each field of a row fills whole bytes."""
+    if bits > 8 and int(bits).bit_count() > 1 and not tiles.is_tpu():
+        # XLA may work a fine code out anew for each field, and round it differently. Where one
+        # more carries into the next field, the two halves would make a code that is far off.
+        codes = ordering.stored(codes)
     packed = []
     for offset, width, mask in _fields(bits):
         field, sharing = codes.astype(jnp.uint32) >> offset & mask, max(1, 8 // width)

@@ -174,7 +174,7 @@ class Rounds:
         wide = corrections.mapped(corrections.exact, before, copy)
         shared = self.fragments, self.method.outer, self.bound, now, wide, weighted
         each = [Syncs(x, *shared) for x in self.channels]
-        if updates is None:  # A departure comes before the step, and so may an empty model's.
+        if updates is None:  # A departure comes before the inner step.
             return (None, {}), fn(each, None, state)[1]
         updates, state = fn(each, corrections.widened(updates, copy, wide, after), state)
         local, count = state.per_replica_state, state.outer_reduction.step
