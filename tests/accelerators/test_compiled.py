@@ -75,6 +75,7 @@ def compiled(mesh, tx, shapes, dtype=jnp.float32, **layout):
     ],
     ids=str,
 )
+@pytest.mark.sweep
 def test_a_sync_sends_what_its_statistics_say(mesh, counted, codec, kinds, fewer):
     report = audit_compiled(compiled(mesh, gx.all_reduce("data", codec), SMALL))
     assert {x.kind for x in report.collectives} == {*kinds, "all-reduce"}

@@ -55,6 +55,7 @@ def overlaps(body):
     ],
     ids=["plain", "8 bits", "compensated", "sharded"],
 )
+@pytest.mark.sweep
 def test_the_device_holds_only_chunks_of_the_state(mesh, inner, bits, dtype, shards, held, state):
     spec = jax.P(None, "data") if shards > 1 else None
     tx = gx.chunked(inner, state_bits=bits, memory="host", param_specs=spec)
@@ -78,6 +79,7 @@ def test_the_device_holds_only_chunks_of_the_state(mesh, inner, bits, dtype, sha
 
 
 @pytest.mark.parametrize(("bits", "state_bits", "held"), [(8, 8, 7.5), (0, 4, 5.5)])
+@pytest.mark.sweep
 def test_scanned_leaves_on_the_device_need_no_temporary_of_their_size(mesh, bits, state_bits, held):
     tx = gx.chunked(gx.compensated(ADAMW, bits), state_bits=state_bits)
     step = offload.compiled(mesh, tx, "bfloat16").step

@@ -92,6 +92,7 @@ def children(parent):
     ],
 )
 @pytest.mark.long
+@pytest.mark.sweep
 def test_no_worker_is_left_behind(tmp_path, victim, number, message):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     place = {"cwd": tmp_path, "env": os.environ | {"TMPDIR": str(tmp_path)}}

@@ -126,6 +126,7 @@ DTYPES = [np.float32, jnp.bfloat16, jnp.float16, np.complex64]
 
 @pytest.mark.long
 @each("seed", range(len(TRAVELS)))
+@pytest.mark.sweep
 def test_the_promises_hold_on_a_random_tree(seed, monkeypatch):
     rng, (codec, collective) = np.random.default_rng(seed), TRAVELS[seed]
     n, mode, op = rng.integers(2, 9).item(), MODES[seed % len(MODES)], ["mean", "sum"][seed % 2]
