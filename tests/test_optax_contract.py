@@ -307,7 +307,6 @@ def test_it_works_in_the_combinators_and_ignores_unknown_arguments(row):
     "names", [pytest.param((), marks=pytest.mark.long), ("model", None)], ids=["plain", "metadata"]
 )
 @rows(FAMILIES, "diloco", "chunked_host")
-@pytest.mark.sweep
 def test_it_runs_three_steps_in_flax(row, names):
     def finish(updates, state, params):
         return updates if row.stacked_params else row.finish(updates), state
