@@ -24,7 +24,7 @@ import optax
 from gradopt_jax.backend import boxes
 from gradopt_jax.chunking import low_bit, packing
 from gradopt_jax.chunking.low_bit import Packed
-from gradopt_jax.mesh import layout
+from gradopt_jax.mesh import stacking
 
 Names = tuple[str, ...]
 _SIZES, _OWN = "recent_sizes", "per_replica_state"
@@ -236,7 +236,7 @@ def _convert_rounds(state: dict[Names, Any], new: dict[Names, Any]) -> None:
         abs(work),
         np.signbit(work) * np.float32(1),
     )
-    residual, factors = (("outer_reduction", x) for x in (layout.RESIDUAL, "factors"))
+    residual, factors = (("outer_reduction", x) for x in (stacking.RESIDUAL, "factors"))
     numbers, old_factors = list(map(str, range(work.shape[-1]))), _taken_tree(state, factors)
     parts = [_taken_tree(state, (*residual, "parts", i)) for i in numbers]
     state |= {(*residual, *names): x for names, x in _joined(parts, state).items()}
@@ -265,11 +265,11 @@ def _finish_flights(state: dict[Names, Any], new: dict[Names, Any]) -> None:
         shares, moved = weights[used] / weights[used].sum(), _under(old, ("outer_gradient",))
         means.append({names: np.tensordot(shares, x[used], 1) for names, x in moved.items()})
     for names, mean in _joined(means, state).items():
-        agreed = layout.on_host(state["global_params", *names])
+        agreed = stacking.on_host(state["global_params", *names])
         state["global_params", *names] = (agreed - mean).astype(agreed.dtype)
     _taken_tree(state, (_OWN, "learnt"))
     for names, x in _under(new, ("in_flight",)).items():
-        is_own = names[1] in (_OWN, layout.RESIDUAL)
+        is_own = names[1] in (_OWN, stacking.RESIDUAL)
         state["in_flight", *names] = np.zeros(
             (replicas, *x.shape[1:]) if is_own else x.shape, x.dtype
         )
@@ -292,7 +292,7 @@ def _convert_trackers(found: dict[Names, Any], like: Any) -> None:
     wanted = {boxes.names(path): x for path, x in boxes.leaves_with_path(like)}
     for root in [x[:-2] for x in wanted if x[-2:] == ("gradient_watch", "steps")]:
         old, new = _under(found, root), _under(wanted, root)
-        totals = {k[0]: layout.on_host(x) for k, x in _under(old, ("gradient_totals",)).items()}
+        totals = {k[0]: stacking.on_host(x) for k, x in _under(old, ("gradient_totals",)).items()}
         if not totals or _under(old, ("gradient_watch",)):
             continue
         *lead, start = totals["last"].shape
@@ -320,11 +320,11 @@ def _under(tree: dict[Names, Any], root: Names) -> dict[Names, Any]:
 
 def _taken_tree(found: dict[Names, Any], root: Names) -> dict[Names, Any]:
     """Removes all that was saved under `root` from `found`, and returns it in NumPy."""
-    return {names: layout.on_host(found.pop((*root, *names))) for names in _under(found, root)}
+    return {names: stacking.on_host(found.pop((*root, *names))) for names in _under(found, root)}
 
 
 def _placed(path: boxes.Path, x: Any, like: Any) -> Any:
-    lead = int(layout.is_per_replica(path))
+    lead = int(stacking.is_per_replica(path))
     if jnp.shape(x)[lead:] != jnp.shape(like)[lead:]:
         name = "/".join(boxes.names(path))
         raise _mismatch(f'"{name}" was saved with shape {jnp.shape(x)}, not {jnp.shape(like)}')

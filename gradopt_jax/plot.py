@@ -14,7 +14,7 @@ import optax
 from gradopt_jax.checks.arguments import check_integer
 from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.codecs import floats, trees
-from gradopt_jax.mesh import layout
+from gradopt_jax.mesh import stacking
 from gradopt_jax.stats import step_stats
 from gradopt_jax.stats.getters import last_norms
 
@@ -51,7 +51,7 @@ def _by_path(tree: Any) -> dict[str, Any]:
 
 def _stacked(owner: str, history: History) -> step_stats.StepStats:
     """Returns each step's statistics as one record in NumPy, with the steps on the first axis."""
-    steps = jax.tree.map(layout.on_host, step_stats.found_in(history))
+    steps = jax.tree.map(stacking.on_host, step_stats.found_in(history))
     if not steps:
         raise ValueError(
             f"{owner}: history has no statistics. On each step, append those that "
@@ -69,7 +69,7 @@ def _norms(owner: str, history: History) -> dict[str, np.ndarray]:
         raise ValueError(f"{owner}: history is empty. Append last_norms(state) on each step.")
     if not all(isinstance(x, Mapping) for x in history):
         raise TypeError(f"{owner}: history must list each step's statistics or last_norms(state).")
-    steps = jax.tree.map(layout.on_host, list(history))
+    steps = jax.tree.map(stacking.on_host, list(history))
     return {name: np.reshape([x[name] for x in steps], (len(steps), -1)) for name in steps[0]}
 
 

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradopt_jax.backend import ordering, tiles
+from gradopt_jax.backend import ordering, platform
 
 Packed = tuple[jax.Array, ...]
 MANTISSA = 23
@@ -47,14 +47,14 @@ def _fields(bits: int) -> Iterator[tuple[int, int, np.uint32]]:
 
 def pack(codes: jax.Array, bits: int) -> Packed:
     """Packs a matrix of integers in [0, 2**bits). Each field of a row fills whole bytes."""
-    if bits > 8 and int(bits).bit_count() > 1 and not tiles.is_tpu():
+    if bits > 8 and int(bits).bit_count() > 1 and not platform.is_tpu():
         # XLA may work a fine code out anew for each field, and round it differently. Where one
         # more carries into the next field, the two halves would make a code that is far off.
         codes = ordering.stored(codes)
     packed = []
     for offset, width, mask in _fields(bits):
         field, sharing = codes.astype(jnp.uint32) >> offset & mask, max(1, 8 // width)
-        if width < 8 and field.shape[1] * width % 32 == 0 and tiles.device_kind() == "cpu":
+        if width < 8 and field.shape[1] * width % 32 == 0 and platform.is_cpu():
             neighbours = field.reshape(len(field), -1, 32 // width) << _places(width)
             packed.append(neighbours.sum(2, jnp.uint32))
             continue
@@ -72,7 +72,7 @@ def unpack(packed: Packed, bits: int, length: int) -> jax.Array:
         field = words.astype(jnp.uint32)
         if width < 8 and words.dtype == jnp.uint32:
             field = lax.collapse(field[:, :, None] >> _places(width), 1) & mask
-        elif width < 8 and tiles.is_tpu():
+        elif width < 8 and platform.is_tpu():
             field = jnp.concatenate([field >> at & mask for at in range(0, 8, width)], axis=1)
         elif width < 8:
             # A GPU would not fuse the concatenation into the optimizer's kernel.

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradopt_jax.backend import tiles
+from gradopt_jax.backend import platform
 
 Collective = Callable[[Any], Any]
 _LANES, _TPU_GRAIN = 128, 512
@@ -22,25 +22,17 @@ def operand_bytes(platform: str, like: Any) -> int:
     )
 
 
-def must_widen(x: jax.Array) -> bool:
-    """Returns whether an all-reduce needs `x` in float32.
-
-    The CPU would widen bfloat16 by itself, but aborts in doing so if some mesh axes are not bound.
-    """
-    return x.dtype == jnp.bfloat16 and tiles.device_kind() == "cpu"
-
-
 def overlap() -> bool:
     """Returns whether the device computes while it sends.
 
     If not, more buckets only compile slower.
     """
-    return tiles.device_kind() != "cpu"
+    return not platform.is_cpu()
 
 
 def scatters_slowly() -> bool:
     """Returns whether an all-to-all and a sum beat a reduce-scatter, as they do over gloo."""
-    return tiles.device_kind() == "cpu"
+    return platform.is_cpu()
 
 
 def travels_alone(x: jax.Array) -> bool:
@@ -48,7 +40,7 @@ def travels_alone(x: jax.Array) -> bool:
 
     A TPU also takes seconds to compile the copies of each array into and out of a shared buffer.
     """
-    return x.size * x.dtype.itemsize >= (2**14 if tiles.is_tpu() else 2**21)
+    return x.size * x.dtype.itemsize >= (2**14 if platform.is_tpu() else 2**21)
 
 
 def padded(gather: Collective, x: jax.Array) -> jax.Array:
@@ -58,7 +50,7 @@ def padded(gather: Collective, x: jax.Array) -> jax.Array:
     there, `x` is padded to such a size, and the padding is cut off the result.
     """
     padding = -x.size % (_TPU_GRAIN // x.dtype.itemsize)
-    if not padding or not tiles.is_tpu():
+    if not padding or not platform.is_tpu():
         return gather(x)
     rows = gather(jnp.pad(x.ravel(), (0, padding)).reshape(-1, _LANES))
     return rows.reshape(len(rows), -1)[:, : x.size].reshape(-1, *x.shape)
@@ -73,7 +65,9 @@ def by_columns(move: Collective, tree: Any) -> Any:
     """
 
     def is_tall(x: jax.Array) -> bool:
-        return tiles.is_tpu() and x.ndim > 1 and 1 < x.shape[-1] < _LANES and x.shape[-2] >= 2**13
+        return (
+            platform.is_tpu() and x.ndim > 1 and 1 < x.shape[-1] < _LANES and x.shape[-2] >= 2**13
+        )
 
     def turned(x: jax.Array) -> jax.Array:
         return jnp.pad(x.mT, [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-2] % _LANES)])

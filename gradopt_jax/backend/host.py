@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from gradopt_jax.backend import tiles
+from gradopt_jax.backend import platform
 
 Tree = TypeVar("Tree")
 KIND = "pinned_host"
@@ -33,7 +33,7 @@ def check_available(owner: str) -> None:
 
 def check_room(owner: str, init: Callable[[], Any]) -> None:
     """Raises if the state that `init` makes needs more pinned memory than XLA gives a GPU's job."""
-    if not tiles.is_gpu():
+    if not platform.is_gpu():
         return
     arrays = [x for x in jax.make_jaxpr(init)().out_avals if x.memory_space == _HOST]
     # A process holds an even share if the state is sharded, and otherwise more.
@@ -49,7 +49,7 @@ def check_room(owner: str, init: Callable[[], Any]) -> None:
 
 def is_remote() -> bool:
     """Returns whether the host's memory lies beyond a bus. A CPU computes on it as on its own."""
-    return tiles.device_kind() != "cpu"
+    return not platform.is_cpu()
 
 
 def holds(x: Any) -> bool:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradopt_jax.backend import ordering, tiles
+from gradopt_jax.backend import ordering, platform
 
 
 def times(x: jax.Array, across: np.ndarray, within: np.ndarray) -> jax.Array:
@@ -14,7 +14,7 @@ def times(x: jax.Array, across: np.ndarray, within: np.ndarray) -> jax.Array:
 
     Rows of integers give the same result in whatever order a device adds.
     """
-    form = _factored if tiles.device_kind() == "cpu" else _at_once
+    form = _factored if platform.is_cpu() else _at_once
     return form(x, across.astype(np.float32), within.astype(np.float32))
 
 

@@ -13,7 +13,7 @@ import numpy as np
 from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from gradopt_jax.backend import tiles
+from gradopt_jax.backend import platform
 
 Tree = TypeVar("Tree")
 
@@ -53,7 +53,7 @@ def stored_on_cpu(tree: Tree) -> Tree:
 
     Use it where the CPU would compute `tree` again inside a reader, without vectorising.
     """
-    return stored(tree) if tiles.device_kind() == "cpu" else tree
+    return stored(tree) if platform.is_cpu() else tree
 
 
 def stored_on_tpu(tree: Tree) -> Tree:
@@ -71,7 +71,7 @@ def in_turn_on_gpu(first: Any, tree: Tree) -> tuple[Any, Tree]:
     A GPU's scheduler takes small collectives to be free, so it would run them all last, and hold
     every gradient until then.
     """
-    return _barriers((first, tree)) if tiles.is_gpu() else (first, tree)
+    return _barriers((first, tree)) if platform.is_gpu() else (first, tree)
 
 
 def either(
@@ -82,7 +82,7 @@ def either(
     XLA copies them twice on every call, unless that branch is the last on a GPU, and the first on
     the CPU.
     """
-    if tiles.is_gpu():
+    if platform.is_gpu():
         return lax.cond(~wanted, keep, change, *operands)
     return lax.cond(wanted, change, keep, *operands)
 
@@ -98,7 +98,7 @@ def writes_parts_if(wanted: jax.Array, change: Callable[[Tree], Tree], tree: Tre
     A GPU would copy those arrays in the second conditional, so there it is a loop of one or no
     iteration.
     """
-    if not tiles.is_gpu():
+    if not platform.is_gpu():
         return only_if(wanted, change, tree)
     return lax.while_loop(lambda x: x[0], lambda x: (~x[0], change(x[1])), (wanted, tree))[1]
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradopt_jax.backend import ordering, outer, tiles
+from gradopt_jax.backend import ordering, outer, platform, tiles
 
 Shape = tuple[int, ...]
 # The share of zero rows that may be added, so that the rows divide into a kernel's tiles.
@@ -91,7 +91,7 @@ class Piece:
         # Unless the rows are stored, XLA compiles everything that made them again for each array.
         # On a TPU the reshape is a copy: XLA would move it past other operations, store each of
         # their operands, and take minutes to compile that.
-        is_copy = len(self.row) == 1 and tiles.is_tpu()
+        is_copy = len(self.row) == 1 and platform.is_tpu()
         rows = (
             ordering.stored(rows)
             if len(self.shapes) > 1 or is_copy and sum(self.counts) > 1

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradopt_jax.backend import tiles
+from gradopt_jax.backend import platform
 
 
 def rounded(x: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
@@ -14,7 +14,7 @@ def rounded(x: jax.Array, dtype: jax.typing.DTypeLike) -> jax.Array:
     the rounding is done first, in `x`'s own type, and the cast changes nothing.
     """
     source, target = jnp.finfo(x.dtype), jnp.finfo(dtype)
-    if target.minexp == source.minexp and tiles.is_tpu():
+    if target.minexp == source.minexp and platform.is_tpu():
         # A TPU's kernels have no `reduce_precision`. They need none, as they store what they cast.
         return x.astype(dtype)
     normal = lax.reduce_precision(x, source.nexp, target.nmant)

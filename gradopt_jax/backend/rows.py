@@ -20,7 +20,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradopt_jax.backend import ordering, outer, slices, tiles
+from gradopt_jax.backend import ordering, outer, platform, slices, tiles
 from gradopt_jax.backend.pieces import Piece
 
 
@@ -46,7 +46,7 @@ class Rows:
     def is_sliced(self) -> bool:
         """Returns whether `read` is a loop over slices on the CPU."""
         is_large = self.total * self.pieces[0].length > 4 * slices.SLICE_VALUES
-        return is_large and self.total > 1 and tiles.device_kind() == "cpu"
+        return is_large and self.total > 1 and platform.is_cpu()
 
     def is_in(self, part: jax.Array) -> jax.Array:
         """Returns a column that says which rows are in a part."""
@@ -223,6 +223,6 @@ class Rows:
         @functools.partial(jax.jit, static_argnums=0)
         def one(piece: Piece, *args: Any) -> Any:
             ways = [functools.partial(way, piece, *args) for way in (plain, kernel)]
-            return tiles.where_usable(ways[0], ways[1]) if piece.view else ways[0]()
+            return platform.kernel_or_plain(ways[0], ways[1]) if piece.view else ways[0]()
 
         return list(map(one, self.pieces, self.by_piece(terms), self.apart(sides)))

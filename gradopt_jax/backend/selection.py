@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradopt_jax.backend import ordering, sums, tiles
+from gradopt_jax.backend import ordering, platform, sums
 
 FEW = 8
 """Up to this k, one scan of a row for each value is faster than sorting or scattering."""
@@ -54,7 +54,7 @@ def prefers_ascending(length: int, k: int) -> bool:
     A TPU takes half a minute to compile a long sort, and sorts in each scatter whose positions do
     not ascend.
     """
-    return tiles.is_tpu() and k > FEW and length >= _LONG
+    return platform.is_tpu() and k > FEW and length >= _LONG
 
 
 def largest_ascending(rows: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:

@@ -16,7 +16,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradopt_jax.backend import tiles
+from gradopt_jax.backend import platform
 from gradopt_jax.backend.outer import Outer, is_outer
 from gradopt_jax.backend.pieces import Piece
 
@@ -162,7 +162,7 @@ def mapped(fn: Callable[[Any], jax.Array], rows: Any) -> jax.Array:
     fn = jax.jit(fn)
     like = fn.eval_shape(rows)
     count, size = like.shape[0], max(1, SLICE_VALUES // like.shape[1])
-    if count <= size or tiles.device_kind() != "cpu":
+    if count <= size or not platform.is_cpu():
         return fn(rows)
     size = -(-count // -(-count // size))
 

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradopt_jax.backend import tiles
+from gradopt_jax.backend import platform
 
 _SCALES = 2.0**-68, 2.0**40
 _WORTH_A_BRANCH = 2**14
@@ -101,7 +101,7 @@ def row_maxima(tree: Any) -> Any:
     A GPU gets one reduction for all of them. Given several, it would store the intermediate arrays
     that their operands share.
     """
-    if not tiles.is_gpu() or not jax.tree.leaves(tree):
+    if not platform.is_gpu() or not jax.tree.leaves(tree):
         return jax.tree.map(lambda x: x.max(1, keepdims=True), tree)
     lowest = jax.tree.map(lambda x: jnp.array(-jnp.inf, x.dtype), tree)
     found = lax.reduce(tree, lowest, lambda a, b: jax.tree.map(lax.max, a, b), (1,))
@@ -110,7 +110,7 @@ def row_maxima(tree: Any) -> Any:
 
 def row_sums(*terms: jax.Array) -> Sequence[jax.Array]:
     """Returns the sums along the last axis of arrays of one shape. A GPU finds all in one pass."""
-    if not tiles.is_gpu():
+    if not platform.is_gpu():
         return [x.sum(-1) for x in terms]
     zeros = tuple(jnp.zeros((), x.dtype) for x in terms)
     return lax.reduce(terms, zeros, lambda a, b: tuple(map(lax.add, a, b)), (terms[0].ndim - 1,))
@@ -121,7 +121,7 @@ def row_range(x: jax.Array) -> tuple[jax.Array, jax.Array]:
 
     A GPU finds both in one pass.
     """
-    if not tiles.is_gpu():
+    if not platform.is_gpu():
         return x.min(1, keepdims=True), x.max(1, keepdims=True)
     least, largest = row_maxima((-x, x))
     return -least, largest

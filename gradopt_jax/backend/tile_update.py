@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradopt_jax.backend import tiles
+from gradopt_jax.backend import platform, tiles
 
 
 def run(
@@ -93,7 +93,7 @@ def run(
         in_specs=in_specs,
         out_specs=specs(*outputs),
         input_output_aliases=aliases,
-        interpret=tiles.INTERPRET,
+        interpret=platform.INTERPRET,
     )(*operands)
     wide, narrow = jax.tree.structure(outputs).unflatten(found)
     return wide, jax.tree.map(lambda x: x.reshape(-1, 1)[:count] if x.ndim == 3 else x, narrow)

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-INTERPRET = False
-"""Run the kernels on any platform, in Pallas's interpreter, as the tests do."""
+from gradopt_jax.backend import platform
+
 LEAST_VALUES = 2**18
 _LANES, _SUBLANES = 128, 8
 # A tile preferably has up to _TILE_VALUES values. It needs at least 8 rows of the matrix, which may
@@ -77,43 +77,6 @@ def views(shapes: Sequence[tuple[int, ...]], length: int) -> list[View]:
     return sorted(
         usable, key=lambda x: (x.joined, x.rows % _LANES > 0, x.rows * length > _TILE_VALUES)
     )
-
-
-def device_kind() -> str:
-    """Returns the kind of device that the code is traced for: "cpu", "tpu v5 lite" and so on.
-
-    It is that of the ambient mesh, or else the default backend. Callers branch on it in Python
-    where `lax.platform_dependent` will not do, as that needs equal types on all platforms and
-    traces all branches.
-    """
-    device = jax.sharding.get_abstract_mesh().abstract_device
-    return "tpu" if INTERPRET else (device.device_kind if device else jax.default_backend()).lower()
-
-
-def is_tpu() -> bool:
-    return device_kind().startswith("tpu")
-
-
-def is_gpu() -> bool:
-    return not device_kind().startswith(("cpu", "tpu"))
-
-
-def where_usable(plain: Callable[[], Any], kernel: Callable[[], Any], alone: bool = False) -> Any:
-    """Returns `kernel()` where a TPU kernel can run, and otherwise `plain()`.
-
-    XLA cannot partition a kernel, so the code must already run once a device, with all mesh axes
-    bound. JAX's 64-bit mode must be off.
-
-    Args:
-        plain: Computes the result in `jax.numpy`.
-        kernel: Computes the same with Pallas.
-        alone: Whether the caller knows that without a mesh there is only one device.
-    """
-    mesh = jax.sharding.get_abstract_mesh()
-    is_manual = mesh.are_all_axes_manual or alone and mesh.empty
-    if not (is_tpu() and is_manual and jnp.result_type(int) == jnp.int32):
-        return plain()
-    return kernel() if INTERPRET else lax.platform_dependent(tpu=kernel, default=plain)
 
 
 def read(
@@ -202,6 +165,6 @@ def _call(
             outputs,
             grid_spec=tpu.PrefetchScalarGridSpec(1, (steps,), in_specs, out_specs),
             input_output_aliases=dict.fromkeys(taken[-1:], 0),
-            interpret=INTERPRET,
+            interpret=platform.INTERPRET,
         )(*operands)
     )

@@ -13,8 +13,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradopt_jax.backend import ordering, tiles
-from gradopt_jax.backend.pieces import Shape
+from gradopt_jax.backend import ordering, platform
+from gradopt_jax.backend.layout import Shape
 from gradopt_jax.chunking import walks
 from gradopt_jax.chunking.low_bit import BLOCK, Packed
 
@@ -34,9 +34,9 @@ def plan(keys: Sequence[Hashable], sizes: Sequence[int]) -> list[tuple[list[int]
     """
     most = min(max(sum(sizes) // _SHARE, _LEAST), 2**30)
     largest = most // 4
-    if tiles.device_kind() != "cpu":
+    if not platform.is_cpu():
         # A TPU has a kernel for each leaf, and would copy a matrix to flatten it.
-        largest = min(largest, _MOST_ON_GPU) * (tiles.is_gpu() and len(sizes) > _FEW_ON_GPU)
+        largest = min(largest, _MOST_ON_GPU) * (platform.is_gpu() and len(sizes) > _FEW_ON_GPU)
     alike, found = collections.defaultdict(list), []
     for i, (key, size) in enumerate(zip(keys, sizes, strict=True)):
         can_join = key is not None and size <= largest and size % BLOCK == 0
@@ -85,7 +85,7 @@ def run(
         for is_large, *column in zip(large, *leaves, strict=True)
     ]
     # A GPU's compiler would spend seconds on fusing the joins and the parts with the work.
-    kept = ordering.stored if tiles.is_gpu() else list
+    kept = ordering.stored if platform.is_gpu() else list
     results = list(map(walks.flat, kept(walk(kept(joined)))))
     offsets = ordering.hidden([*starts, *(x // BLOCK for x in starts)], step)
     return [_part(results, x, offsets[i], offsets[len(starts) + i]) for i, x in enumerate(shapes)]

@@ -11,14 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec as P
 
-from gradopt_jax.backend import host, ordering, tiles
-from gradopt_jax.backend.pieces import Shape
+from gradopt_jax.backend import host, ordering, platform
+from gradopt_jax.backend.layout import Shape
 from gradopt_jax.chunking import batches, stream, walks
 from gradopt_jax.chunking.graph import Graph, Value
 from gradopt_jax.chunking.low_bit import Packed
 from gradopt_jax.chunking.program import Program, Target, needs
 from gradopt_jax.codecs import noise
-from gradopt_jax.mesh import layout, shards
+from gradopt_jax.mesh import shards
 
 _LEAST_CHUNKED = 2**24
 
@@ -92,7 +92,7 @@ def _run_all(
     for numbers, length in batches.plan(keys, sizes):
         batch, program = [leaves[i] for i in numbers], leaves[numbers[0]].program
         arrays = [list(map(array, leaf.program.sources)) for leaf in batch]
-        if any(map(_is_stored_state, arrays[0])) and (tiles.is_gpu() or streams):
+        if any(map(_is_stored_state, arrays[0])) and (platform.is_gpu() or streams):
             arrays, before = _after({i: results[i] for i in earlier.pop(0)}, program, arrays)
             results |= before
             earlier.append([i for x in batch for i in _finished_first(x.targets, len(batch) > 1)])
@@ -129,7 +129,7 @@ def _chunk(program: Program, size: int, total: int) -> int:
     stored = {bool(x.packed) for x in program.targets if x.is_state}
     has_temporary = True in stored and (program.bits == 4 or False in stored)
     is_large = size > max(total // 8, _LEAST_CHUNKED) and not program.is_fresh
-    return size // 32 if tiles.is_gpu() and has_temporary and is_large else 0
+    return size // 32 if platform.is_gpu() and has_temporary and is_large else 0
 
 
 def _joining_key(leaf: _Leaf) -> Hashable:
@@ -253,4 +253,4 @@ def _on_shards(
     if not names:
         return one(*args)
     in_specs = P(), P(), [[spec if x else P() for x in large] for spec in specs]
-    return layout.map_shards(one, names, args, in_specs, (specs, P()))
+    return shards.map_shards(one, names, args, in_specs, (specs, P()))

@@ -24,7 +24,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradopt_jax.backend import boxes, ordering, sums, tiles
+from gradopt_jax.backend import boxes, ordering, platform, sums
 from gradopt_jax.codecs import noise
 
 Names = tuple[str, ...]
@@ -168,7 +168,7 @@ def measure(
         for i, x in enumerate(twins or arrays)
     }
     # The CPU would store `abs(x)` before reducing it, and takes a minimum and a maximum far faster.
-    if tiles.device_kind() == "cpu":
+    if platform.is_cpu():
         highs = {i: x.max(1, keepdims=True) for i, x in highs.items()}
         lows = {i: -x.min(1, keepdims=True) for i, x in lows.items()}
     else:
@@ -268,7 +268,7 @@ def pack(x: Packed, bits: int) -> Packed:
     if bits == 8:
         return x
     # A GPU would store the levels as float32 for the two halves to read.
-    levels = ordering.stored(x.levels) if tiles.is_gpu() else x.levels
+    levels = ordering.stored(x.levels) if platform.is_gpu() else x.levels
     first, second = jnp.split(levels.astype(jnp.int32), 2, axis=1)
     return x._replace(levels=(first | second << 4).astype(levels.dtype))
 
@@ -292,7 +292,7 @@ def spread(stored: jax.Array, bits: int) -> jax.Array:
     if bits == 8:
         return both
     # A GPU would not fuse a concatenation of the two halves, so it shifts a broadcast instead.
-    if tiles.is_gpu():
+    if platform.is_gpu():
         return lax.collapse(both[:, None] >> 4 * jnp.arange(2, dtype=jnp.int32)[:, None], 1) & 15
     return jnp.concatenate([both & 15, both >> 4], axis=1)
 

@@ -16,7 +16,7 @@ from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.chunking import low_bit
 from gradopt_jax.chunking.low_bit import BLOCK, Kind, Packed, is_packed
 from gradopt_jax.chunking.runner import ChunkedState
-from gradopt_jax.mesh import layout, shards
+from gradopt_jax.mesh import shards, stacking
 
 
 def pack_state(state: optax.OptState, like: optax.OptState) -> optax.OptState:
@@ -245,7 +245,7 @@ def run_anywhere(fn: Callable[..., Any], arrays: tuple[Any, ...], **static: Any)
     if not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arrays)):
         with jax.set_mesh(None):
             jitted = jax.jit(fn, static_argnames=tuple(static))
-            return jax.device_get(jitted(*jax.tree.map(layout.on_host, arrays), **static))
+            return jax.device_get(jitted(*jax.tree.map(stacking.on_host, arrays), **static))
     fn, arrays = functools.partial(fn, **static), host.fetched(arrays)
     if not jax.sharding.get_abstract_mesh().explicit_axes:
         return fn(*arrays)

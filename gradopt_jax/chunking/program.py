@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from gradopt_jax.backend import ordering, tiles
+from gradopt_jax.backend import ordering, platform
 from gradopt_jax.chunking import low_bit
 from gradopt_jax.chunking.graph import Op, Value
 from gradopt_jax.chunking.low_bit import BLOCK, Kind, Packed
@@ -155,7 +155,7 @@ class Program:
                 found.append(compute(fixed)[1][k])
             return found
 
-        if old and rounded and tiles.is_gpu():
+        if old and rounded and platform.is_gpu():
             # A GPU stores a float32 value that several results need, even if they end up in one
             # kernel. So each result reads the old state through a barrier of its own. That leaves
             # two kernels: one measures the blocks, and one writes everything.

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from gradopt_jax.backend import host, ordering
-from gradopt_jax.backend.pieces import Shape
+from gradopt_jax.backend.layout import Shape
 from gradopt_jax.chunking import low_bit
 from gradopt_jax.chunking.low_bit import BLOCK, Packed
 from gradopt_jax.chunking.program import Program, Target

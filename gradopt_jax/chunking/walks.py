@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradopt_jax.backend import ordering, tile_update, tiles
-from gradopt_jax.backend.pieces import Shape
+from gradopt_jax.backend import ordering, platform, tile_update, tiles
+from gradopt_jax.backend.layout import Shape
 from gradopt_jax.chunking import low_bit
 from gradopt_jax.chunking.graph import Value
 from gradopt_jax.chunking.low_bit import BLOCK, Packed
@@ -59,12 +59,14 @@ def run(
         wide = lambda x: jnp.broadcast_to(x, (-(-size // BLOCK), *x.shape[1:]))  # noqa: E731
         return [shaped(x, shape) for x in jax.tree.map(wide, at_once(BLOCK))]
     # A GPU needs no slices: it fuses the work on a whole leaf, and stores nothing in between.
-    if tiles.is_gpu() or program.is_fresh:
+    if platform.is_gpu() or program.is_fresh:
         return [shaped(x, shape) for x in at_once()]
     if (view := kernel_view(program, shape)) is None:
         return in_slices()
-    alone = tiles.INTERPRET or jax.device_count() == 1
-    return tiles.where_usable(in_slices, lambda: _kernel(program, view, shape, seed, arrays), alone)
+    alone = platform.INTERPRET or jax.device_count() == 1
+    return platform.kernel_or_plain(
+        in_slices, lambda: _kernel(program, view, shape, seed, arrays), alone
+    )
 
 
 def flat(x: Any) -> Any:
@@ -165,7 +167,7 @@ def kernel_view(program: Program, shape: Shape) -> tiles.View | None:
     dtypes = {x.type.dtype for x in (*program.sources, *(op.outputs[0] for op in program.ops))}
     is_known = all(op.name in _IN_KERNELS for op in program.ops)
     is_known = is_known and all(x.itemsize <= 4 and x != jnp.float16 for x in dtypes)
-    if not (is_known and program.bits and tiles.is_tpu()):
+    if not (is_known and program.bits and platform.is_tpu()):
         return None
     # The stored blocks follow the array's own order, and bytes lie in tiles of 32 rows.
     views = [x for x in tiles.views([shape], BLOCK) if not x.transposed and x.rows % 32 == 0]

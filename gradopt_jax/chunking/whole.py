@@ -15,7 +15,7 @@ from gradopt_jax.chunking.graph import Graph, Value
 from gradopt_jax.chunking.low_bit import Kind, Packed
 from gradopt_jax.chunking.program import Target, kinds_among
 from gradopt_jax.codecs import noise
-from gradopt_jax.mesh import layout, shards
+from gradopt_jax.mesh import shards
 
 
 def evaluate(
@@ -88,7 +88,7 @@ def _by_shard(fn: Callable[..., Any], spec: P, tree: Any, *shared: Any) -> Any:
     names, tree = shards.names_in([spec]), jax.tree.map(shards.on_ambient_mesh, tree)
     specs = spec, *[P()] * len(shared)
     return (
-        layout.map_shards(fn, names, (tree, *shared), specs, spec) if names else fn(tree, *shared)
+        shards.map_shards(fn, names, (tree, *shared), specs, spec) if names else fn(tree, *shared)
     )
 
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import jax
 import jax.numpy as jnp
 
-from gradopt_jax.backend.pieces import Shape
+from gradopt_jax.backend.layout import Shape
 
 # In powers of two, how far from 1 a scale may be, so that a row's times a column's is a normal
 # float32. Beyond that, a codec's own scale for each block takes over.

@@ -1,5 +1,7 @@
 """Random numbers from an integer hash, which fuses with its consumer and costs little."""
 
+from collections.abc import Sequence
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +11,8 @@ from gradopt_jax.backend import ordering
 
 # 2**32 over the golden ratio: steps of this size visit all uint32 values, far apart.
 _STRIDE = np.uint32(0x9E3779B9)
+# A fingerprint reads so many values along each axis. To read all would be another pass.
+_SAMPLES = 5
 
 
 def key_or_default(key: jax.Array | None) -> jax.Array:
@@ -105,3 +109,14 @@ def uniform_at(places: jax.Array) -> jax.Array:
 def to_unit(random_words: jax.Array) -> jax.Array:
     """Turns random uint32 values into float32 values in [0, 1), by their top 24 bits."""
     return (random_words >> 8).astype(jnp.int32).astype(jnp.float32) * 2.0**-24
+
+
+def fingerprint(arrays: Sequence[jax.Array]) -> jax.Array:
+    """Returns a uint32 that changes with a few values from all over each of some real arrays."""
+
+    def sample(x: jax.Array) -> jax.Array:
+        strides = [-(-size // _SAMPLES) or 1 for size in x.shape]
+        return lax.slice(x, [0] * x.ndim, x.shape, strides).ravel().astype(jnp.float32)
+
+    words = lax.bitcast_convert_type(jnp.concatenate(list(map(sample, arrays))), jnp.uint32)
+    return words.sum(dtype=jnp.uint32)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from gradopt_jax.backend import bits
-from gradopt_jax.backend.pieces import Shape
+from gradopt_jax.backend.layout import Shape
 
 LEAST_WIDTH = 16
 """Shorter rows are not marked."""

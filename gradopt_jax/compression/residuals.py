@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradopt_jax.backend import tiles
+from gradopt_jax.backend import platform
 from gradopt_jax.codecs import floats, noise
 from gradopt_jax.compression import stages
 from gradopt_jax.compression.plan import Kind
@@ -50,7 +50,7 @@ def next_residuals(
     # If the codec keeps a few values of a whole leaf, the residual is x with zeros scattered into
     # their places, so the payload need not be decoded. A TPU would sort those places, slowly.
     scatters = places is not None and kind.rows.part == len(kind.rows.pieces)
-    scatters = scatters and not kind.is_narrow and not tiles.is_tpu()
+    scatters = scatters and not kind.is_narrow and not platform.is_tpu()
     merged = merged if kind.is_narrow else merged._replace(result=None)
     merged = merged._replace(sent=None) if scatters or kind.is_exact else merged
     numbers = _Numbers(

@@ -16,7 +16,7 @@ from gradopt_jax.backend import boxes, jaxprs
 from gradopt_jax.codecs import floats
 from gradopt_jax.contract import neighbours
 from gradopt_jax.contract.neighbours import Caller, Link, callers, frames
-from gradopt_jax.mesh import axes, layout
+from gradopt_jax.mesh import axes, stacking
 from gradopt_jax.mesh.axes import Axis, AxisName
 from gradopt_jax.stats import search
 
@@ -150,7 +150,7 @@ def _remembers_stacks(chain: Caller, jaxpr: Any) -> bool:
     paths = [x for x, _ in boxes.leaves_with_path((chain.updates, [x for _, x in chain.before]))]
     # A scalar that was set in each replica's state, as by `optax.tree.set`, grows rightly.
     rows = zip(paths, jaxpr.invars, jaxpr.outvars, strict=False)
-    return any(x.aval.ndim < y.aval.ndim and not layout.is_per_replica(at) for at, x, y in rows)
+    return any(x.aval.ndim < y.aval.ndim and not stacking.is_per_replica(at) for at, x, y in rows)
 
 
 def _keeps_apart(chain: Caller, jaxpr: Any) -> bool:

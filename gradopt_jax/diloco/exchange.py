@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
-from gradopt_jax.backend import tiles
+from gradopt_jax.backend import platform
 from gradopt_jax.diloco.channels import Channel
 from gradopt_jax.diloco.lanes import Arrays
 from gradopt_jax.diloco.state import Progress
-from gradopt_jax.mesh import layout, shards
+from gradopt_jax.mesh import shards, stacking
 from gradopt_jax.mesh.axes import Axis
 from gradopt_jax.replicas import reduction
 from gradopt_jax.replicas.reduction import AllReduceState
@@ -63,7 +63,7 @@ def of_leaves(
         return reduce(settings, Wire(axis), moved, state, *weights)
 
     state = state._replace(per_replica_residual=residual)
-    mean, state = sharded.update(on_device, layout.drop_replica_axis(moved), state, weights)
+    mean, state = sharded.update(on_device, stacking.drop_replica_axis(moved), state, weights)
     arrived = Arrived(mean, state.per_replica_residual, (weights.weights > 0).any())
     return arrived, state._replace(per_replica_residual=None)
 
@@ -88,7 +88,9 @@ def of_lanes(
             layouts={str(i): {"copies": math.prod(x)} for i, x in enumerate(copies)},
         )
         # A GPU runs one collective at a time, and only the first beside most of the model's work.
-        wire = Wire(wire.axis, at_once=channel.streams and tiles.is_gpu())
+        wire = Wire(
+            wire.axis, at_once=channel.streams and platform.tuning().overlaps_one_collective
+        )
         state = state._replace(per_replica_residual=rows(state.per_replica_residual, 1))
         mean, state = reduction.reduce(settings, wire, rows(moved), state, *weights)
         residual = jax.tree.map(lambda x: x.reshape(1, 1, -1), state.per_replica_residual)

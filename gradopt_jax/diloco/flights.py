@@ -16,7 +16,7 @@ from gradopt_jax.diloco.lanes import Arrays
 from gradopt_jax.diloco.schedule import Schedule
 from gradopt_jax.diloco.state import Flight, Local, Progress
 from gradopt_jax.diloco.syncs import Agreed, Syncs, difference
-from gradopt_jax.mesh import layout
+from gradopt_jax.mesh import stacking
 from gradopt_jax.mesh.axes import AxisName
 from gradopt_jax.replicas.reduction import AllReduceState
 from gradopt_jax.sync.settings import relative
@@ -30,7 +30,7 @@ def empty(channel: Channel, schedule: Schedule, axis_name: AxisName) -> Flight:
         residual = lanes.zeros(slots, channel.residual_dtypes) if channel.streams else None
         return Progress(lanes.zeros(slots, channel.dtypes), *numbers), residual
 
-    progress, residual = layout.init_per_replica(own, axis_name)
+    progress, residual = stacking.init_per_replica(own, axis_name)
     flight = Flight(progress, jnp.zeros((schedule.sync_every, schedule.delay), bool), residual)
     if not channel.streams:
         return flight

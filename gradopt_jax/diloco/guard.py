@@ -13,7 +13,7 @@ from jax.sharding import PartitionSpec as P
 from gradopt_jax.backend import boxes, host, ordering
 from gradopt_jax.codecs import floats
 from gradopt_jax.diloco import like_leaves
-from gradopt_jax.mesh import layout
+from gradopt_jax.mesh import stacking
 from gradopt_jax.mesh.axes import Axis
 
 _TRACKED = {"gradient_rows", "gradient_totals", "gradient_layers", "gradient_watch", "update_watch"}
@@ -42,7 +42,9 @@ def inner_step(
     is_taken = axis.varying(_is_finite(gradients, specs, _zeroes_nans(paths, len(specs))))
 
     def step(stored: optax.OptState) -> tuple[optax.Updates, optax.OptState]:
-        updates, state = inner.update(gradients, layout.drop_replica_axis(stored), params, **extra)
+        updates, state = inner.update(
+            gradients, stacking.drop_replica_axis(stored), params, **extra
+        )
         updates = jax.tree.map(lambda x, p: _cast(x, p.dtype), updates, params)
         return axis.varying((updates, jax.tree.map(_stacked_like, state, stored)))
 

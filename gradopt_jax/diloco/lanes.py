@@ -14,13 +14,13 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import ordering
-from gradopt_jax.backend.pieces import Shape
+from gradopt_jax.backend.layout import Shape
 from gradopt_jax.checks.shapes import MOST_VALUES
 from gradopt_jax.codecs import floats
 from gradopt_jax.codecs.base import BaseCodec, Route, identity, nbytes
 from gradopt_jax.codecs.identity import Identity
 from gradopt_jax.codecs.trees import Leaf
-from gradopt_jax.mesh import layout, shards
+from gradopt_jax.mesh import shards
 from gradopt_jax.replicas.sharded import Sharded
 
 Arrays = tuple[Any, ...]
@@ -173,7 +173,7 @@ class Lanes:
         if not self.names:
             return fn(arrays)
         given, wanted = jax.tree.map(lambda spec: P(*[None] * own, *spec), specs)
-        return layout.map_shards(fn, self.names, [arrays], [given], wanted)
+        return shards.map_shards(fn, self.names, [arrays], [given], wanted)
 
 
 @jax.jit(static_argnums=(1, 2, 3), inline=True)

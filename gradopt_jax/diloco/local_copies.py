@@ -12,7 +12,7 @@ from jax.sharding import PartitionSpec as P
 from gradopt_jax.backend import boxes, host
 from gradopt_jax.codecs import floats
 from gradopt_jax.diloco import corrections
-from gradopt_jax.mesh import axes, layout, shards
+from gradopt_jax.mesh import axes, shards, stacking
 from gradopt_jax.mesh.axes import Axis, AxisName
 from gradopt_jax.stats import search
 
@@ -43,7 +43,7 @@ def stack_replicas(params: optax.Params, axis_name: AxisName) -> optax.Params:
     axis = axes.find(axis_name, axes.label("stack_replicas", axis_name))
     if axis.bound:
         return axis.varying(params)
-    copies = layout.init_per_replica(lambda copy: copy, axis_name, params)
+    copies = stacking.init_per_replica(lambda copy: copy, axis_name, params)
     traced = (x for x in jax.tree.leaves(copies) if isinstance(x, jax.core.Tracer))
     _traced_copies.update((id(x), x) for x in traced)
     return boxes.with_names(copies, lambda names: (axis_name, *names))
@@ -79,7 +79,7 @@ def first_copy(params: optax.Params, axis: Axis) -> optax.Params:
         return axis.all_reduce(jnp.where(axis.index() == 0, x[0], 0))
 
     each = functools.partial(jax.tree.map, take)
-    first = jax.jit(lambda x: layout.map_shards(each, axis.names, [x], [P(axis.name)], P()))(params)
+    first = jax.jit(lambda x: shards.map_shards(each, axis.names, [x], [P(axis.name)], P()))(params)
     return boxes.with_names(first, lambda names: names[names[0] == axis.name :])
 
 

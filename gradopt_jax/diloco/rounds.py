@@ -18,7 +18,7 @@ from gradopt_jax.diloco.lanes import Packing
 from gradopt_jax.diloco.schedule import Moment, Schedule
 from gradopt_jax.diloco.state import FRESH, DilocoState, Local
 from gradopt_jax.diloco.syncs import Agreed, Syncs
-from gradopt_jax.mesh import layout, shards
+from gradopt_jax.mesh import shards, stacking
 from gradopt_jax.mesh.axes import Axis, AxisName
 from gradopt_jax.replicas import own_steps
 from gradopt_jax.replicas.sharded import Sharded
@@ -73,7 +73,7 @@ class Rounds:
 
         reduction = self._layout(self.axis, params).init(axis_name)
         delayed = self.channels if method.schedule.delay else []
-        own = layout.init_per_replica(local, axis_name, params)
+        own = stacking.init_per_replica(local, axis_name, params)
         corrected = corrections.of(own.inner_state)
         named = ((path_name(path), x) for path, x in boxes.leaves_with_path(params))
         narrow = {path: jnp.zeros((), x.dtype) for path, x in named if path in corrected}
@@ -120,13 +120,13 @@ class Rounds:
         def corrections_of(local: Local) -> dict[str, jax.Array]:
             found = corrections.of(local.inner_state) if state.narrow else {}
             found = {path: host.fetched(found[path]) for path in state.narrow or ()}
-            return layout.drop_replica_axis(found) if self.axis.bound else found
+            return stacking.drop_replica_axis(found) if self.axis.bound else found
 
         def on_replicas(fn: Any, state: DilocoState, local: Local, *more: Any) -> Any:
             state = state._replace(per_replica_state=local._replace(inner_state=None))
             run = functools.partial(self._on_replica, fn, weight is not None)
             own = copies, before, *more
-            return layout.place(run, self.axis, own, state, now, own_output=True)
+            return stacking.place(run, self.axis, own, state, now, own_output=True)
 
         before = corrections_of(local)
         if state.in_flight:
@@ -142,7 +142,7 @@ class Rounds:
         (updates, after), state = on_replicas(last, state, local, updates, corrections_of(local))
         local = local if state.in_flight else _cleared(local, now.applies)
         reach = state.per_replica_state.round_reach
-        after = layout.add_replica_axis(after) if self.axis.bound else after
+        after = stacking.add_replica_axis(after) if self.axis.bound else after
         local = local._replace(
             inner_state=corrections.into(local.inner_state, after), round_reach=reach
         )
@@ -170,7 +170,7 @@ class Rounds:
         `own` has the copy with its corrections, and the updates, if any, with the corrections
         after them. The last two are returned as they are after `fn`.
         """
-        copy, before, updates, after = self.bound.varying(layout.add_replica_axis(own))
+        copy, before, updates, after = self.bound.varying(stacking.add_replica_axis(own))
         wide = corrections.mapped(corrections.exact, before, copy)
         shared = self.fragments, self.method.outer, self.bound, now, wide, weighted
         each = [Syncs(x, *shared) for x in self.channels]
@@ -182,7 +182,7 @@ class Rounds:
         reach = edits.advanced(local.round_reach, updates, restarted)
         state = state._replace(per_replica_state=local._replace(round_reach=reach))
         results = corrections.narrowed(updates, copy, wide, after, count)
-        return layout.drop_replica_axis(results), state
+        return stacking.drop_replica_axis(results), state
 
     def _started(self, state: DilocoState, copy: Any, are_due: Sequence[jax.Array]) -> DilocoState:
         return start.started(self.bound, state, copy, self.specs, self.fragments, are_due)

@@ -14,7 +14,7 @@ from gradopt_jax.codecs import floats, noise
 from gradopt_jax.diloco import edits, fragments, like_leaves
 from gradopt_jax.diloco.fragments import Fragment
 from gradopt_jax.diloco.state import FRESH, DilocoState
-from gradopt_jax.mesh import axes, layout
+from gradopt_jax.mesh import axes, stacking
 from gradopt_jax.mesh.axes import Axis
 from gradopt_jax.stats.totals import DistributedTotals
 from gradopt_jax.sync.wire import ONCE, Wire
@@ -49,7 +49,7 @@ def started(
         return fragment.into(agreed, values)
 
     def take(fragment: Fragment, agreed: Any) -> Any:
-        return adopt(fragment, layout.drop_replica_axis(fragment.of(copy, 1)), agreed)
+        return adopt(fragment, stacking.drop_replica_axis(fragment.of(copy, 1)), agreed)
 
     def judge(i: int, agreed: Any, carry: Any) -> Any:
         reach = state.per_replica_state.round_reach[0, i]

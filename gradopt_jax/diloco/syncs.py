@@ -23,7 +23,7 @@ from gradopt_jax.diloco.fragments import Fragment
 from gradopt_jax.diloco.outer_step import outer_step
 from gradopt_jax.diloco.schedule import Moment
 from gradopt_jax.diloco.state import Local, Progress
-from gradopt_jax.mesh import axes, layout
+from gradopt_jax.mesh import axes, stacking
 from gradopt_jax.mesh.axes import Axis
 from gradopt_jax.replicas.reduction import AllReduceState
 
@@ -100,7 +100,7 @@ class Syncs:
             arrived, after = self._exchange(
                 agreed._replace(reduction=state), weigh(moved), residual
             )
-            mean = self.axis.varying(layout.add_replica_axis(arrived.mean))
+            mean = self.axis.varying(stacking.add_replica_axis(arrived.mean))
             return arrived._replace(mean=mean), after.reduction
 
         if len(channel.members) == 1:
@@ -116,7 +116,7 @@ class Syncs:
             agreed.reduction,
         )
         arrived, state = ordering.only_if(self.any(self.now.applies), send, carry)
-        mean = self.shared(layout.drop_replica_axis(arrived.mean), agreed)
+        mean = self.shared(stacking.drop_replica_axis(arrived.mean), agreed)
         arrived = arrived._replace(mean=mean)
         return self.apply(agreed._replace(reduction=state), lambda _: arrived, finish, own)
 

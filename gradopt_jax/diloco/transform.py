@@ -22,7 +22,7 @@ from gradopt_jax.diloco.nesterov import outer_nesterov
 from gradopt_jax.diloco.rounds import Method, Rounds
 from gradopt_jax.diloco.schedule import Schedule
 from gradopt_jax.diloco.state import DilocoState
-from gradopt_jax.mesh import axes, inputs, layout, shards
+from gradopt_jax.mesh import axes, inputs, shards, stacking
 from gradopt_jax.mesh.axes import Axis, AxisName
 from gradopt_jax.mesh.state_specs import state_specs
 from gradopt_jax.replicas import sharded
@@ -149,7 +149,7 @@ def diloco(
     ) -> tuple[optax.Updates, DilocoState]:
         axis = axes.find_or_alone(axis_name, owner)
         _check_copies(owner, axis, gradients, params, state)
-        layout.check_replica_count(state.per_replica_state, axis, owner)
+        stacking.check_replica_count(state.per_replica_state, axis, owner)
         weight = inputs.replica_weight(owner, axis, extra.pop("replica_weight", None))
         specs = shards.specs_of(owner, params, param_specs, lead=int(not axis.bound))
         rounds = Rounds(method, axis, state.global_params, specs)

@@ -11,12 +11,12 @@ from gradopt_jax.gradients import rules, tracing
 from gradopt_jax.gradients.call import Call
 from gradopt_jax.gradients.graph import Graph, Step
 from gradopt_jax.gradients.marks import Marks
-from gradopt_jax.mesh import layout
+from gradopt_jax.mesh import shards
 from gradopt_jax.mesh.axes import Axis
 
 
 def is_raw_key(x: Any) -> bool:
-    return layout.is_array(x) and (x.shape, x.dtype) == ((2,), jnp.uint32)
+    return shards.is_array(x) and (x.shape, x.dtype) == ((2,), jnp.uint32)
 
 
 def find(call: Call, axis: Axis | None) -> dict[int, jax.Array]:
@@ -27,7 +27,7 @@ def find(call: Call, axis: Axis | None) -> dict[int, jax.Array]:
     """
     by_argument: dict[int | str, dict[int, Any]] = {name: {} for name in call.others}
     for i, (argument, _, x) in enumerate(call.leaves()):
-        if argument in by_argument and layout.is_array(x) and x.ndim and not is_raw_key(x):
+        if argument in by_argument and shards.is_array(x) and x.ndim and not is_raw_key(x):
             by_argument[argument][i] = x
     arrays = {i: x for own in by_argument.values() for i, x in own.items()}
     if not arrays:

@@ -14,7 +14,7 @@ from gradopt_jax.gradients import parts, rules, shares
 from gradopt_jax.gradients.graph import Step
 from gradopt_jax.gradients.parts import Parts
 from gradopt_jax.gradients.shares import Entries
-from gradopt_jax.mesh import axes, layout, shards
+from gradopt_jax.mesh import axes, shards, stacking
 from gradopt_jax.mesh.axes import Axis, Names
 
 
@@ -62,9 +62,9 @@ def of_sum(
 
     def in_shard_map(stacks: dict[int, jax.Array]) -> jax.Array:
         def run(own: dict[int, jax.Array]) -> jax.Array:
-            return on_replica(layout.drop_replica_axis(own))[None]
+            return on_replica(stacking.drop_replica_axis(own))[None]
 
-        return layout.map_shards(run, axis.names, [stacks], [P(axis.names)], P(axis.names))
+        return shards.map_shards(run, axis.names, [stacks], [P(axis.names)], P(axis.names))
 
     # Under `vmap`, XLA would gather the operands of a convolution.
     is_convolution = step.name == "conv_general_dilated"
@@ -97,7 +97,7 @@ def grouped_convolution(
         return jaxprs.apply(step.eqn, [images, kernel], out_sharding=None)[0]
 
     def mapped(*operands: jax.Array) -> jax.Array:
-        return layout.map_shards(on_replica, names, operands, (given, P()), found)
+        return shards.map_shards(on_replica, names, operands, (given, P()), found)
 
     typed = shards.spec_of_type(step.outputs[0].type)
     return droppable.sealed(shards.untyped(mapped, typed), images, kernel)

@@ -18,19 +18,16 @@ import numpy as np
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
-from gradopt_jax.backend import derivatives, droppable, tiles
-from gradopt_jax.backend.tracing import with_default_promotion
+from gradopt_jax.backend import derivatives, droppable
 from gradopt_jax.checks.shapes import check_sizes
 from gradopt_jax.codecs import floats
 from gradopt_jax.codecs.base import Route, nbytes
 from gradopt_jax.codecs.identity import Identity
 from gradopt_jax.codecs.trees import Leaf
-from gradopt_jax.compression import step
-from gradopt_jax.compression.values import Scalars, Units
 from gradopt_jax.gradients import masks
-from gradopt_jax.mesh import axes, hosts, layout, shards
+from gradopt_jax.mesh import axes, hosts, shards
 from gradopt_jax.mesh.axes import AxisName, Names
-from gradopt_jax.sync import halves, reduce
+from gradopt_jax.sync import stateless
 from gradopt_jax.sync.settings import Settings
 from gradopt_jax.sync.wire import NO_CODEC, Sent, Wire
 
@@ -238,9 +235,9 @@ class Exchange:
             is_real = jnp.issubdtype(own[i].dtype, jnp.floating)
             if is_real and own[i].size and self.is_lossy(settings, place):
                 own[i], notes[i] = masks.hidden(own[i])
-        inputs = _inputs(settings, places, own, wire.axis.size)
+        leaves = _leaves(settings, places, own)
         with self._named(settings, places):
-            stacks, notes = halves.gather(wire, settings, inputs, notes)
+            stacks, notes = stateless.all_gather(wire, settings, leaves, own, notes)
         for i, note in notes.items():
             stacks[i] = jax.vmap(masks.restored)(stacks[i], note)
         return stacks
@@ -256,11 +253,8 @@ class Exchange:
             if not (rest := tuple(name for name in self.names if name not in names)):
                 return arrays
             wire, settings = self._along(rest, self.gradients)
-            n = wire.axis.size
-            inputs = _inputs(settings, places, arrays, n, mean, salt)
-            # A float16 gradient times its weight has to stay in range on the way.
-            scalars = Scalars(weight, room=1.0 if weight is None else float(n))
-            return _averaged(wire, settings, inputs._replace(scalars=scalars))
+            leaves = _leaves(settings, places, arrays)
+            return stateless.all_reduce(wire, settings, leaves, arrays, weight, salt, mean)
 
         return self._by_layout(run, places, arrays, weight, salt)
 
@@ -271,15 +265,12 @@ class Exchange:
         if places[0].in_group:
             wire, settings = self._levels(places[0])[1], self.gradients
         stacks = list(map(self._shards, places, arrays))
-        n = wire.axis.size
-        inputs = _inputs(settings, places, [x[0] for x in stacks], n, mean, salt)
-        if weight is not None:  # As shares of 1, the weights take no float16 value out of range.
-            units = inputs.units._replace(mean=False)
-            inputs = inputs._replace(units=units, scalars=Scalars(weight / n))
-        terms = jax.vmap(lambda x: _inputs(settings, places, x, n).terms)(stacks)
+        leaves = _leaves(settings, places, [x[0] for x in stacks])
         grids = list(map(self._grid_of_gradient, places))
         with self._named(settings, places):
-            return halves.scatter(wire, settings, inputs, terms, grids)
+            return stateless.reduce_scatter(
+                wire, settings, leaves, stacks, grids, weight, salt, mean
+            )
 
     def _named(self, settings: Settings, places: list[Place]) -> AbstractContextManager[Any]:
         """Tells `audit` if shards travel exactly. On the wire they look like any payload."""
@@ -315,7 +306,7 @@ class Exchange:
 
             given, own = ([arrays[i] for i in members], shared), [specs[i] for i in members]
             if others and (split or on_devices):
-                return layout.map_shards(run, others, given, (own, P()), own)
+                return shards.map_shards(run, others, given, (own, P()), own)
             return run(*given)
 
         found: dict[int, jax.Array] = {}
@@ -324,35 +315,12 @@ class Exchange:
         return [found[i] for i in range(len(places))]
 
 
-@with_default_promotion
-def _averaged(wire: Wire, settings: Settings, inputs: step.Inputs) -> Arrays:
-    groups = reduce.whole_groups(wire, settings, inputs)
-    return reduce.reduce(wire, settings, inputs, groups).outputs()
-
-
-def _inputs(
-    settings: Settings,
-    places: Sequence[Place],
-    arrays: Arrays,
-    replicas: int,
-    mean: bool = True,
-    salt: Any = 0,
-) -> step.Inputs:
-    """Returns the inputs of an exchange with no residuals, for the arrays' mean or their sum."""
-
-    def leaf(place: Place, x: jax.Array) -> Leaf:
+def _leaves(settings: Settings, places: Sequence[Place], shapes: Arrays) -> list[Leaf]:
+    """Describes arrays like `shapes` for the sync. A rule picks a codec by the whole parameter."""
+    leaves = []
+    for place, x in zip(places, shapes, strict=True):
         like = jax.ShapeDtypeStruct(x.shape, x.dtype)
         check_sizes(settings.feedback.owner, {place.path: like})
         codec = settings.rule(place.path, place.whole) if floats.is_float(x) else Identity()
-        return Leaf(place.path, like, codec, is_flat=place.is_flat)
-
-    leaves = list(map(leaf, places, arrays))
-    nothing: Any = [None] * len(leaves)
-    inputs = step.inputs(leaves, arrays, nothing, nothing, settings.feedback, 0, salt)
-    # A clip or a user's codec is to see the scale of the whole gradient, so the sum is then the
-    # mean of its terms times their number. In float16 that could overflow.
-    sees_scale = any(x.codec is not x.codec.core or x.codec.route is Route.COLLECT for x in leaves)
-    units = Units(replicas, mean, rounds_own=tiles.is_gpu(), has_state=False)
-    if not mean and sees_scale and not any(floats.has_short_range(x.dtype) for x in arrays):
-        units = units._replace(mean=True, gain=replicas)
-    return inputs._replace(units=units)
+        leaves.append(Leaf(place.path, like, codec, is_flat=place.is_flat))
+    return leaves

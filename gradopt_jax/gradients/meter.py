@@ -16,7 +16,7 @@ from gradopt_jax.backend import droppable, ordering, sums
 from gradopt_jax.codecs import floats
 from gradopt_jax.gradients.exchange import Exchange, Place
 from gradopt_jax.gradients.parts import Parts, widened
-from gradopt_jax.mesh import axes, layout, shards
+from gradopt_jax.mesh import axes, shards, stacking
 from gradopt_jax.stats import counter, records, step_stats
 from gradopt_jax.stats.counter import Count
 from gradopt_jax.stats.rows import Rows
@@ -60,7 +60,7 @@ class Meter:
 
         def on_replica(stack: jax.Array, total: jax.Array) -> Sums:
             arrays = floats.widen(stack[0]), floats.widen(total)
-            return layout.add_replica_axis(own._sums(place, lead, own._replicas, *arrays))
+            return stacking.add_replica_axis(own._sums(place, lead, own._replicas, *arrays))
 
         split = P(parts.group)
         specs = split, own.exchange.shard_spec(place)
@@ -159,7 +159,7 @@ class Meter:
 
     def _mapped(self, fn: Any, arrays: Any, specs: Any, out: P) -> Any:
         names = axes.axis_names(self.exchange.axis_name)
-        mapped = functools.partial(layout.map_shards, fn, names, in_specs=specs, out_specs=out)
+        mapped = functools.partial(shards.map_shards, fn, names, in_specs=specs, out_specs=out)
         return droppable.sealed(mapped, lax.stop_gradient(arrays))
 
     def _sums(self, place: Place, lead: int, times: int, own: Any, result: jax.Array) -> Sums:

@@ -15,7 +15,7 @@ from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.codecs import floats
 from gradopt_jax.gradients import batch_arguments, tracing
 from gradopt_jax.gradients.call import Call, Carried, Result
-from gradopt_jax.mesh import axes, layout, shards
+from gradopt_jax.mesh import axes, shards
 from gradopt_jax.mesh.axes import Axis
 from gradopt_jax.sync.settings import relative
 
@@ -192,7 +192,7 @@ def _takes_one(fn: Callable[..., Any], keywords: dict[str, Any]) -> bool:
 
 
 def _is_key(x: Any) -> bool:
-    is_typed = layout.is_array(x) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    is_typed = shards.is_array(x) and jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
     return is_typed or batch_arguments.is_raw_key(x)
 
 

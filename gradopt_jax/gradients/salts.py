@@ -14,7 +14,6 @@ from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.codecs import floats, noise
 from gradopt_jax.mesh import shards
-from gradopt_jax.sync import reduce
 
 MOST_DATA = 2**18
 """A larger input is not worth a pass: it is a frozen table, or it shows in the gradient."""
@@ -29,7 +28,7 @@ def of_inputs(whole: Sequence[Any], sharded: Sequence[Any] = ()) -> jax.Array:
             each device reads all of its own.
     """
     sampled, summed = ([_reals(x) for x in each if _has_values(x)] for each in (whole, sharded))
-    salt = reduce.fingerprint(sampled) if sampled else jnp.uint32(0)
+    salt = noise.fingerprint(sampled) if sampled else jnp.uint32(0)
     if not summed:
         return salt
     # XLA may split a batch whose type says that it is whole, and would gather it for a typed sum.

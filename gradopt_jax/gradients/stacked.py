@@ -12,7 +12,7 @@ from gradopt_jax.gradients import diagnosis, parts, tracing
 from gradopt_jax.gradients.call import Argnums, Call, Loss, Result, has_gradient
 from gradopt_jax.gradients.flows import mean_loss
 from gradopt_jax.gradients.rewrite import Rewrite
-from gradopt_jax.mesh import axes, constraints, inputs, layout
+from gradopt_jax.mesh import axes, constraints, inputs, shards, stacking
 from gradopt_jax.mesh.axes import Axis, AxisName
 
 
@@ -100,7 +100,7 @@ def _on_own_copies(axis: Axis, call: Call) -> Result:
             "the parameters, as in grad_fn(copies, batch), and not through a closure."
         )
     for path, x in jax.tree.leaves_with_path(call.args[at]):
-        if layout.is_array(x) and (x.ndim == 0 or x.shape[0] % axis.size):
+        if shards.is_array(x) and (x.ndim == 0 or x.shape[0] % axis.size):
             what = f'"{path_name(path)}" in the batch' if path else "the batch"
             raise ValueError(
                 f"{owner}: {what} has shape {x.shape}, which does not split over {axis.size} "
@@ -111,8 +111,8 @@ def _on_own_copies(axis: Axis, call: Call) -> Result:
         inputs.check_stacked(owner, f'with stacked_params, "{path}"', shape, axis)
 
     def on_replica(arrays: list[jax.Array], batch: Any, carried: Any, shared: Call) -> Result:
-        own = shared.replacing({at: batch}).with_keywords(layout.drop_replica_axis(carried))
-        return layout.add_replica_axis(own.value_and_grad(layout.drop_replica_axis(arrays)))
+        own = shared.replacing({at: batch}).with_keywords(stacking.drop_replica_axis(carried))
+        return stacking.add_replica_axis(own.value_and_grad(stacking.drop_replica_axis(arrays)))
 
     # Only the parameters' structure goes in with the shared arguments, and not all their copies.
     own = {i: call.args[i] for i in call.loss.positions(len(call.args))}

@@ -13,7 +13,7 @@ from gradopt_jax.backend import jaxprs
 from gradopt_jax.backend.tracing import is_placed
 from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.gradients.call import Call
-from gradopt_jax.mesh import layout, shards
+from gradopt_jax.mesh import shards, stacking
 from gradopt_jax.mesh.axes import Axis
 
 
@@ -141,7 +141,7 @@ def as_only_replica(attempt: Callable[..., Any], fn: Callable[..., Any], axis: A
     def alone(fn: Callable[..., Any], name: Hashable) -> Callable[..., Any]:
         def mapped(*args: Any) -> Any:
             results = jax.vmap(lambda: fn(*args), axis_name=name, axis_size=1)()
-            return layout.drop_replica_axis(results)
+            return stacking.drop_replica_axis(results)
 
         return mapped
 
@@ -160,7 +160,7 @@ def _lacks_split_batch(call: Call, axis: Axis) -> bool:
 
 def _with_split_batch(call: Call, axis: Axis) -> Call:
     def split(x: Any) -> Any:
-        if not (layout.is_array(x) and x.ndim and x.shape[0] % axis.size == 0):
+        if not (shards.is_array(x) and x.ndim and x.shape[0] % axis.size == 0):
             return x
         return jax.sharding.reshard(x, P(axis.name, *shards.spec_of_type(jax.typeof(x))[1:]))
 

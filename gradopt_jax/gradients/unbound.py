@@ -18,7 +18,7 @@ from jax.sharding import PartitionSpec as P
 from gradopt_jax.backend import derivatives, droppable, partitioner
 from gradopt_jax.gradients.exchange import Arrays, Exchange, Place
 from gradopt_jax.gradients.parts import Parts
-from gradopt_jax.mesh import axes, layout, shards
+from gradopt_jax.mesh import axes, shards
 from gradopt_jax.mesh.axes import Names
 from gradopt_jax.sync.wire import PARTITIONED, Wire
 
@@ -169,7 +169,7 @@ def _exact_total(exchange: Exchange, place: Place, stack: jax.Array) -> jax.Arra
 def _on_devices(fn: Callable[..., Any], args: Sequence[Any], in_specs: Any, out_specs: Any) -> Any:
     mesh = jax.sharding.get_abstract_mesh()
     names = [name for name in mesh.axis_names if name not in mesh.manual_axes]
-    return layout.map_shards(fn, names, args, in_specs, out_specs)
+    return shards.map_shards(fn, names, args, in_specs, out_specs)
 
 
 def _stack_spec(spec: P, group: Names) -> P:

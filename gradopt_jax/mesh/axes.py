@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradopt_jax.backend import collectives
+from gradopt_jax.backend import platform
 
 AxisName = Hashable
 Names = tuple[Hashable, ...]
@@ -87,7 +87,7 @@ class Axis:
         return lax.psum_scatter(x, self.name, axis_index_groups=self.groups)
 
     def all_reduce(self, x: jax.Array) -> jax.Array:
-        if collectives.must_widen(x):
+        if x.dtype == jnp.bfloat16 and not platform.tuning().adds_bfloat16:
             return self.all_reduce(x.astype(jnp.float32)).astype(x.dtype)
         if not (self.checked and self.groups):
             return lax.psum(x, self.name, axis_index_groups=self.groups)

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import jaxprs
 from gradopt_jax.backend.tracing import partition
-from gradopt_jax.mesh import axes, layout, shards
+from gradopt_jax.mesh import axes, shards
 from gradopt_jax.mesh.axes import Axis, Names
 from gradopt_jax.mesh.unpinning import PIN, Unpinning
 
@@ -24,7 +24,7 @@ from gradopt_jax.mesh.unpinning import PIN, Unpinning
 def map_model(
     owner: str, fn: Callable[..., Any], axis: Axis, args: Any, in_specs: Any, out_specs: Any
 ) -> Any:
-    """Runs `fn(params, batch, ...)` once a replica, as `layout.map_shards` does.
+    """Runs `fn(params, batch, ...)` once a replica, as `shards.map_shards` does.
 
     It first traces `fn` inside the map. If JAX refuses that, it traces `fn` outside, and replays
     that trace without the axis in its shardings.
@@ -34,13 +34,13 @@ def map_model(
     # With a third axis bound, XLA aborts on a lookup in a table that is sharded over two.
     is_bound = len(others) < 2 or bool(mesh.manual_axes)
     unpinned = Unpinning(owner, axis.names, is_bound).equation
-    arrays, rebuild = partition(tuple(args), layout.is_array)
+    arrays, rebuild = partition(tuple(args), shards.is_array)
     specs = jax.tree.leaves(jax.tree.broadcast(tuple(in_specs), tuple(args)))
     specs = {i: specs[i] for i in arrays}
 
     def mapped(run: Callable[..., Any], constants: list[Any]) -> Any:
         if is_bound:
-            return layout.map_shards(run, axis.names, (constants, arrays), (P(), specs), out_specs)
+            return shards.map_shards(run, axis.names, (constants, arrays), (P(), specs), out_specs)
         split = {i for i, spec in specs.items() if any(spec)}
         return _in_vmap(functools.partial(run, constants), axis.names, arrays, split)
 

@@ -1,15 +1,20 @@
 """How parameters are split over the mesh, so that each shard can be worked on where it lies."""
 
+import functools
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
+from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import boxes
+from gradopt_jax.backend.tracing import partition
 from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.mesh import axes
 
@@ -185,3 +190,76 @@ def check_declared(owner: str, params: optax.Params, specs: Sequence[P]) -> None
                 "which its type does not show, so it would be gathered. Pass the parameters' "
                 "PartitionSpecs as param_specs."
             )
+
+
+def is_array(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray)
+
+
+def map_shards(
+    fn: Callable[..., Any], names: Sequence[Any], args: Sequence[Any], in_specs: Any, out_specs: Any
+) -> Any:
+    """Runs `fn(*args)` with the mesh axes `names` bound and unchecked.
+
+    Unlike `shard_map`, it moves arguments to where their specs want them, and lets leaves that
+    are not arrays (flags, strings, functions) through untouched.
+    """
+    given, rebuild = partition(tuple(args), is_array)
+    specs = jax.tree.leaves(jax.tree.broadcast(tuple(in_specs), tuple(args)))
+
+    def run(*arrays: jax.Array) -> Any:
+        return fn(*rebuild(dict(zip(given, arrays, strict=True))))
+
+    mapped = functools.partial(
+        jax.shard_map,
+        in_specs=tuple(specs[i] for i in given),
+        out_specs=out_specs,
+        axis_names=set(names),
+        check_vma=False,
+    )
+    arrays = [_moved(x, specs[i], names) for i, x in given.items()]
+    free = tuple(x for x in names_in(map(_spec_of, arrays)) if x not in names)
+    if free and jax.__version_info__ < (0, 12):
+        return _mapped_on_auto_axes(mapped, run, arrays, free)
+    return mapped(run)(*arrays)
+
+
+def _mapped_on_auto_axes(mapped: Any, fn: Any, arrays: list[jax.Array], free: Any) -> Any:
+    """Returns `mapped(fn)(*arrays)`, with the Explicit axes `free` as Auto on the way in and out.
+
+    Older versions of JAX gather each array along the Explicit axes that a `shard_map` leaves free.
+    """
+    own = tuple(only(_spec_of(x), free) for x in arrays)
+    found: list[P] = []
+
+    def noting_specs(*arrays: jax.Array) -> Any:
+        results = fn(*arrays)
+        found[:] = map(_spec_of, jax.tree.leaves(results))
+        return results
+
+    mesh = jax.sharding.get_abstract_mesh()
+    with jax.sharding.use_abstract_mesh(mesh.update_axis_types(dict.fromkeys(free, AxisType.Auto))):
+        arrays = [jax.sharding.reshard(x, without(_spec_of(x), free)) for x in arrays]
+        inner = jax.sharding.explicit_axes(noting_specs, axes=free, in_sharding=own)
+        results, structure = jax.tree.flatten(mapped(inner)(*arrays))
+    pairs = zip(results, found, strict=True)
+    return structure.unflatten([jax.sharding.reshard(x, _merged(_spec_of(x), s)) for x, s in pairs])
+
+
+def _spec_of(x: jax.Array) -> P:
+    return jax.typeof(x).sharding.spec
+
+
+def _merged(first: P, second: P) -> P:
+    """Merges two specs, so that each axis of an array is sharded over the mesh axes of both."""
+    pairs = itertools.zip_longest(first, second)
+    return P(*(names_in([P(a), P(b)]) or None for a, b in pairs))
+
+
+def _moved(x: jax.Array, spec: P, names: Sequence[Any]) -> jax.Array:
+    """Reshards `x` along the Explicit ones of `names`, where `shard_map` wants types to match."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if not set(names) & set(mesh.explicit_axes):
+        return x
+    wanted = without(spec, mesh.auto_axes, x.ndim)
+    return jax.sharding.reshard(x, _merged(wanted, without(_spec_of(x), names)))

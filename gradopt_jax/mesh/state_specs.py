@@ -11,7 +11,7 @@ from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import boxes, host
 from gradopt_jax.checks.arguments import check_transformation
-from gradopt_jax.mesh import axes, layout, shards
+from gradopt_jax.mesh import axes, shards, stacking
 from gradopt_jax.mesh.axes import AxisName
 
 Names = tuple[str, ...]
@@ -65,7 +65,7 @@ def specs_in_any_memory(
     given = {boxes.names(path): spec for path, spec in shards.given_specs(param_specs)}
 
     def spec(path: boxes.Path, x: Any) -> P:
-        lead = int(layout.is_per_replica(path) and jnp.ndim(x) > 0)
+        lead = int(stacking.is_per_replica(path) and jnp.ndim(x) > 0)
         found = _of_parameter(boxes.names(path), jnp.shape(x)[lead:], given)
         if "in_flight" in boxes.names(path) and any(given.values()):
             # Each device holds its shards of `diloco`'s lanes along their last axis.
@@ -105,7 +105,7 @@ def state_shardings(tx: optax.GradientTransformation, params: optax.Params) -> A
 
     def sharding(path: boxes.Path, found: Any, spec: P) -> jax.sharding.Sharding:
         # Along Auto axes XLA replicates zeros, where `init` without `jit` follows the parameter.
-        follows = any(spec) and found.is_fully_replicated and not layout.is_per_replica(path)
+        follows = any(spec) and found.is_fully_replicated and not stacking.is_per_replica(path)
         return found.update(spec=spec) if follows else found
 
     return jax.tree.map_with_path(sharding, compiled.output_shardings, specs)
@@ -151,7 +151,7 @@ def placeable(
 
     def placed_init(params: optax.Params) -> Any:
         def fitted(path: boxes.Path, box: Any, own: Any) -> Any:
-            lead = int(layout.is_per_replica(path))
+            lead = int(stacking.is_per_replica(path))
             if boxes.is_variable(box) and any(map(host.holds, jax.tree.leaves(box))):
                 # NNX would place the array by its sharding metadata, which stands for the device.
                 box = box.replace(eager_sharding=False)
@@ -228,7 +228,7 @@ def _for_map_params(state: optax.OptState) -> Any:
     """
 
     def adapted(path: boxes.Path, node: Any) -> Any:
-        if is_placeholder(node) and layout.is_per_replica(path):
+        if is_placeholder(node) and stacking.is_per_replica(path):
             raise map_params_refusal("what each replica keeps for itself")
         is_summary = is_placeholder(node) and {"factors", *_SUMMARIES}.intersection(
             boxes.names(path)

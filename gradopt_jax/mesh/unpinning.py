@@ -13,7 +13,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import jaxprs
-from gradopt_jax.mesh import axes, layout, shards
+from gradopt_jax.mesh import axes, shards, stacking
 from gradopt_jax.mesh.axes import Names
 
 PIN = "sharding_constraint"
@@ -75,7 +75,7 @@ class Unpinning:
         if not self.is_bound:
             mesh = jax.sharding.get_abstract_mesh()
             return _mapped_by_vmaps(mesh, body, names, self.dropped, given, found)(*inputs)
-        return layout.map_shards(body, names, inputs, given, found) if names else body(*inputs)
+        return shards.map_shards(body, names, inputs, given, found) if names else body(*inputs)
 
     def _collective(self, eqn: jaxprs.Equation, inputs: list[Any]) -> Sequence[Any] | None:
         """Runs a collective within one replica. If the equation is none, it returns None.
@@ -134,14 +134,14 @@ def _mapped_by_vmaps(
 
     def mapped(*inputs: Any) -> Any:
         def run(*inputs: Any) -> Any:
-            return layout.map_shards(body, names, inputs, given, found) if names else body(*inputs)
+            return shards.map_shards(body, names, inputs, given, found) if names else body(*inputs)
 
         with jaxprs.on_mesh(mesh):
             return shards.untyped(run, found)(*inputs)
 
     def rule(size: int, batched: Sequence[bool], *inputs: Any) -> Any:
         def on_replica(*own: Any) -> Any:
-            return layout.add_replica_axis(body(*layout.drop_replica_axis(own)))
+            return stacking.add_replica_axis(body(*stacking.drop_replica_axis(own)))
 
         *outer, name = pending
         pairs = zip(batched, inputs, strict=True)

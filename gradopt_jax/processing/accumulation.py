@@ -13,7 +13,7 @@ from gradopt_jax.checks.arguments import check_transformation
 from gradopt_jax.codecs import floats
 from gradopt_jax.contract import neighbours, order
 from gradopt_jax.contract.wrapper import fast_weights, transformation
-from gradopt_jax.mesh import axes, inputs, layout
+from gradopt_jax.mesh import axes, inputs, stacking
 from gradopt_jax.mesh.axes import AxisName
 from gradopt_jax.processing import settings
 from gradopt_jax.processing.leafwise import wide_zeros
@@ -118,7 +118,7 @@ def accumulating(
         params = fast_weights(params)
         if axis_name is None:
             return AccumulateState(calls, _empty(params), None, inner_state)
-        pending = layout.init_per_replica(_empty, axis_name, params)
+        pending = stacking.init_per_replica(_empty, axis_name, params)
         return AccumulateState(calls, None, pending, inner_state)
 
     def update(
@@ -146,7 +146,7 @@ def accumulating(
         state = state._replace(calls=jnp.where(due, 0, state.calls + 1), inner_state=inner_state)
         if axis_name is None:
             return updates, state._replace(pending=kept)
-        kept = layout.add_replica_axis(kept) if bound else kept
+        kept = stacking.add_replica_axis(kept) if bound else kept
         return updates, state._replace(per_replica_state=kept)
 
     return optax.GradientTransformationExtraArgs(init, update)
@@ -180,9 +180,9 @@ def _open(
     owner = axes.label("accumulate", axis_name)
     axis, pending = axes.find(axis_name, owner), state.per_replica_state
     inputs.check_gradients(owner, axis, gradients, params)
-    layout.check_replica_count(pending, axis, owner)
+    stacking.check_replica_count(pending, axis, owner)
     weight = inputs.weight_of_gradients(owner, axis, extra)
-    return layout.drop_replica_axis(pending) if axis.bound else pending, weight, axis.bound
+    return stacking.drop_replica_axis(pending) if axis.bound else pending, weight, axis.bound
 
 
 def _beside(weight: jax.Array, x: jax.Array) -> jax.Array:

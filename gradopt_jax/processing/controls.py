@@ -9,7 +9,7 @@ import optax
 
 from gradopt_jax.checks.arguments import unknown
 from gradopt_jax.codecs import floats
-from gradopt_jax.mesh import layout
+from gradopt_jax.mesh import stacking
 from gradopt_jax.processing import settings, strategies
 from gradopt_jax.stats import getters, search
 
@@ -42,7 +42,7 @@ def _check_followers(owner: str, holder: search.Holder) -> None:
         if _follows(names, holder.names) and not _TRACKED.intersection(names)
     )
     notes = [x for x in holder.entries("switchable").values() if not isinstance(x, jax.core.Tracer)]
-    if remembers or not all(layout.on_host(x).all() for x in notes):
+    if remembers or not all(stacking.on_host(x).all() for x in notes):
         raise ValueError(
             f"{owner}: the optimizer after this processor would also move on the zeros between an "
             "accumulation's steps. Put the optimizer inside: gradopt_jax.accumulate(steps, "

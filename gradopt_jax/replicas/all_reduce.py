@@ -15,7 +15,7 @@ from gradopt_jax.codecs.trees import CodecOrRule
 from gradopt_jax.compression import feedback
 from gradopt_jax.contract import order
 from gradopt_jax.contract.wrapper import transformation
-from gradopt_jax.mesh import axes, hosts, inputs, layout
+from gradopt_jax.mesh import axes, hosts, inputs, stacking
 from gradopt_jax.mesh.axes import Axis, AxisName
 from gradopt_jax.mesh.shards import ParamSpecs
 from gradopt_jax.mesh.state_specs import is_placeholder
@@ -174,7 +174,7 @@ def all_reduce(
         axis = axes.find(axis_name, owner)
         inputs.check_reducible(owner, gradients)
         inputs.check_gradients(owner, axis, gradients, params)
-        layout.check_replica_count(state.per_replica_residual, axis, owner)
+        stacking.check_replica_count(state.per_replica_residual, axis, owner)
         weight = inputs.weight_of_gradients(owner, axis, extra)
         local = hosts.local_replicas(owner, axis, local_replicas)
         return step(axis, local, gradients, state, weight)

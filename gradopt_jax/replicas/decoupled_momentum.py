@@ -13,7 +13,7 @@ from gradopt_jax.codecs.cosines import Cosines
 from gradopt_jax.compression.feedback import Feedback
 from gradopt_jax.contract import order
 from gradopt_jax.contract.wrapper import transformation
-from gradopt_jax.mesh import axes, inputs, layout
+from gradopt_jax.mesh import axes, inputs, stacking
 from gradopt_jax.mesh.axes import AxisName
 from gradopt_jax.mesh.shards import ParamSpecs
 from gradopt_jax.replicas import reduction
@@ -104,7 +104,7 @@ def decoupled_momentum(
         axis = axes.find_or_alone(axis_name, owner)
         inputs.check_reducible(owner, gradients)
         inputs.check_gradients(owner, axis, gradients, params)
-        layout.check_replica_count(state.per_replica_state, axis, owner)
+        stacking.check_replica_count(state.per_replica_state, axis, owner)
         no_factors = jax.tree.map(lambda _: None, gradients)
         whole = reduction.AllReduceState(jnp.int32(0), state[0], no_factors, *state[1:])
         sharded = Sharded(owner, settings, axis, gradients, param_specs, lead=int(not axis.bound))

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from gradopt_jax.backend.tracing import jit_arrays
 from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.codecs import floats
-from gradopt_jax.mesh import axes, inputs, layout
+from gradopt_jax.mesh import axes, inputs, stacking
 from gradopt_jax.mesh.axes import AxisName
 from gradopt_jax.sync.wire import Wire
 
@@ -42,7 +42,7 @@ def sum_all_reduce(xs: Any, axis_name: AxisName) -> Any:
     def on_replica(xs: Any, *_: None) -> tuple[Any, None]:
         return Wire(axes.find(axis_name, owner)).all_reduce(xs), None
 
-    return jit_arrays(lambda xs: layout.place(on_replica, axis, xs, None, None)[0])(xs)
+    return jit_arrays(lambda xs: stacking.place(on_replica, axis, xs, None, None)[0])(xs)
 
 
 def _wide_enough(x: jax.typing.ArrayLike) -> jax.Array:

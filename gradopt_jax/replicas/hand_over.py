@@ -8,7 +8,7 @@ import optax
 
 from gradopt_jax.backend import boxes
 from gradopt_jax.chunking import packing
-from gradopt_jax.mesh import layout
+from gradopt_jax.mesh import stacking
 
 
 def hand_over(saved: optax.OptState, like: optax.OptState) -> optax.OptState:
@@ -61,7 +61,7 @@ def hand_over(saved: optax.OptState, like: optax.OptState) -> optax.OptState:
     arrays = [x for _, x in leaves]
     for i, (_, x) in enumerate(given, starts[0]):
         path, fresh = leaves[i]
-        if jnp.shape(x) not in (fresh.shape, fresh.shape[layout.is_per_replica(path) :]):
+        if jnp.shape(x) not in (fresh.shape, fresh.shape[stacking.is_per_replica(path) :]):
             raise ValueError(
                 f'hand_over: "{"/".join(names[i])}" has shape {fresh.shape}, which the saved '
                 f"{jnp.shape(x)} does not fit. Make `like` from the same parameters."

@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradopt_jax.mesh import layout
+from gradopt_jax.mesh import stacking
 from gradopt_jax.mesh.axes import Axis
 
 
@@ -39,5 +39,7 @@ def run(
     split = {name: x for name, x in extra.items() if is_stacked(x)}
     common = {name: x for name, x in extra.items() if name not in split}, shared
     stored = {"per_replica_state": axis.varying(jax.tree.map(spread, state))}
-    updates, stored = layout.place(on_replica, axis, (own, split), stored, common, own_output=True)
+    updates, stored = stacking.place(
+        on_replica, axis, (own, split), stored, common, own_output=True
+    )
     return updates, stored["per_replica_state"]

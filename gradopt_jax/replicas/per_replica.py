@@ -8,7 +8,7 @@ from gradopt_jax.backend.tracing import jit_update
 from gradopt_jax.checks.arguments import check_transformation
 from gradopt_jax.contract import order
 from gradopt_jax.contract.wrapper import transformation
-from gradopt_jax.mesh import axes, inputs, layout
+from gradopt_jax.mesh import axes, inputs, stacking
 from gradopt_jax.mesh.axes import AxisName
 from gradopt_jax.replicas import own_steps
 
@@ -48,14 +48,14 @@ def per_replica(
     inner = optax.with_extra_args_support(inner)
 
     def init(params: optax.Params) -> PerReplicaState:
-        return PerReplicaState(layout.init_per_replica(inner.init, axis_name, params))
+        return PerReplicaState(stacking.init_per_replica(inner.init, axis_name, params))
 
     def on_replica(
         own: Any, stored: Any, extra: dict[str, Any], params: optax.Params
     ) -> tuple[Any, Any]:
         extra = extra if own[1] is None else extra | {"replica_weight": own[1]}
-        updates, stored = inner.update(own[0], layout.drop_replica_axis(stored), params, **extra)
-        return updates, layout.add_replica_axis(stored)
+        updates, stored = inner.update(own[0], stacking.drop_replica_axis(stored), params, **extra)
+        return updates, stacking.add_replica_axis(stored)
 
     def update(
         gradients: optax.Updates, state: PerReplicaState, params: optax.Params = None, **extra: Any
@@ -63,7 +63,7 @@ def per_replica(
         axis, weight = axes.find_or_alone(axis_name, owner), None
         if axis_name is not None:
             inputs.check_gradients(owner, axis, gradients, params)
-            layout.check_replica_count(state.per_replica_state, axis, owner)
+            stacking.check_replica_count(state.per_replica_state, axis, owner)
         if not axis.bound:
             weight = inputs.replica_weight(owner, axis, extra.pop("replica_weight", None))
         own, stored = (gradients, weight), state.per_replica_state

@@ -13,7 +13,7 @@ from gradopt_jax.codecs import floats
 from gradopt_jax.codecs.base import nbytes
 from gradopt_jax.compression import feedback, slots, step
 from gradopt_jax.compression.values import Scalars, Units
-from gradopt_jax.mesh import layout
+from gradopt_jax.mesh import stacking
 from gradopt_jax.mesh.axes import Axis, AxisName
 from gradopt_jax.stats.totals import CompressionTotals, DistributedTotals
 from gradopt_jax.sync import error_feedback
@@ -39,7 +39,7 @@ def initial_state(settings: Settings, params: optax.Params, axis_name: AxisName)
     residual = functools.partial(feedback.zeros, likes, structure)
     return AllReduceState(
         step=jnp.zeros((), jnp.int32),
-        per_replica_residual=layout.init_per_replica(residual, axis_name),
+        per_replica_residual=stacking.init_per_replica(residual, axis_name),
         factors=feedback.zeros(feedback.factor_likes(leaves), structure),
         compression_totals=CompressionTotals.cleared(),
         distributed_totals=DistributedTotals.cleared(),
@@ -71,7 +71,7 @@ def reduce(
     residuals, factors = slots.read_state(
         settings.feedback,
         leaves,
-        layout.drop_replica_axis(stored),
+        stacking.drop_replica_axis(stored),
         state.factors,
         state.recent_sizes,
     )

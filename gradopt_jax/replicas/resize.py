@@ -12,7 +12,7 @@ from gradopt_jax.backend import boxes
 from gradopt_jax.checks.arguments import check_integer
 from gradopt_jax.chunking import low_bit, packing
 from gradopt_jax.chunking.low_bit import Packed
-from gradopt_jax.mesh import layout
+from gradopt_jax.mesh import shards, stacking
 from gradopt_jax.replicas.progress import Progress
 from gradopt_jax.stats import search
 from gradopt_jax.stats.totals import GradientTotals
@@ -51,21 +51,21 @@ def resize_state(state: optax.OptState, num_replicas: int) -> optax.OptState:
     def keeps_its_sum(path: tuple[Any, ...]) -> bool:
         names = boxes.names(path)
         is_weighted = "round_weights" in names or any(names[: len(x)] == x for x in weighted)
-        return is_weighted or layout.is_per_replica(path, [layout.RESIDUAL])
+        return is_weighted or stacking.is_per_replica(path, [stacking.RESIDUAL])
 
     def resize(path: tuple[Any, ...], x: Any) -> Any:
         # A scalar was set for all replicas, as by `optax.tree.set`.
-        own = layout.is_per_replica(path) and getattr(x, "ndim", 0) > 0
+        own = stacking.is_per_replica(path) and getattr(x, "ndim", 0) > 0
         if isinstance(x, jax.ShapeDtypeStruct):
             return jax.ShapeDtypeStruct((num_replicas, *x.shape[1:]) if own else x.shape, x.dtype)
-        if not layout.is_array(x):
+        if not shards.is_array(x):
             return x
         if jnp.issubdtype(x.dtype, jax.dtypes.prng_key):
             data = resize(path, jax.random.key_data(x))
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
         if isinstance(x, jax.core.Tracer):
             raise TypeError("resize_state: it changes shapes on the host, so call it outside jit.")
-        x = layout.on_host(x)
+        x = stacking.on_host(x)
         if not own or len(x) == num_replicas:
             return x
         each = x[0]
@@ -80,7 +80,7 @@ def resize_state(state: optax.OptState, num_replicas: int) -> optax.OptState:
     def resize_unit(path: tuple[Any, ...], node: Any) -> Any:
         leaves, is_packed = jax.tree.leaves(node), low_bit.is_packed(node)
         divisor = next(others) if is_packed else None
-        changes = leaves and layout.is_per_replica(path) and layout.is_array(leaves[0])
+        changes = leaves and stacking.is_per_replica(path) and shards.is_array(leaves[0])
         if not (_is_unit(node) and changes and len(leaves[0]) != num_replicas):
             return jax.tree.map(lambda x: resize(path, x), node)
         merged: Any
@@ -108,7 +108,7 @@ def _weighted_sums(state: optax.OptState) -> list[search.Names]:
         calls, weight = holder.entries("calls").get(""), holder.entries(field).get("weight")
         is_known = all(isinstance(x, jax.Array | np.ndarray) for x in (calls, weight))
         if is_known and not isinstance(weight, jax.core.Tracer):
-            is_weighted = np.any(layout.on_host(weight) != layout.on_host(calls))
+            is_weighted = np.any(stacking.on_host(weight) != stacking.on_host(calls))
             found += [(*holder.names, field)] * bool(is_weighted)
     return found
 
@@ -127,12 +127,12 @@ def _pooled(record: Any) -> Any:
     """Merges the replicas' `GradientTotals` or `Watch`. NNX keeps each of its arrays in a box."""
     leaves, structure = jax.tree.flatten(record)
     with jax.set_mesh(None):
-        return structure.unflatten(record._make(map(layout.on_host, leaves)).pooled())
+        return structure.unflatten(record._make(map(stacking.on_host, leaves)).pooled())
 
 
 def _mean_progress(old: Progress) -> Progress:
     """Merges the replicas' parts of a sync in flight into one whose copies keep their mean."""
-    moved, weight, had_fault = jax.tree.map(layout.on_host, old)
+    moved, weight, had_fault = jax.tree.map(stacking.on_host, old)
     (weights,) = jax.tree.leaves(weight)
     totals = weights.sum(0, np.float64)
     shares = (weights / np.where(totals > 0, totals, 1))[..., None, None]

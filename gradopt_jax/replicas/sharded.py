@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 from gradopt_jax.backend import boxes
 from gradopt_jax.backend.tracing import is_placed
 from gradopt_jax.checks import shapes
-from gradopt_jax.mesh import axes, layout, shards
+from gradopt_jax.mesh import axes, shards, stacking
 from gradopt_jax.mesh.axes import Axis
 from gradopt_jax.replicas.reduction import AllReduceState, initial_state
 from gradopt_jax.sync.settings import Settings
@@ -131,7 +131,7 @@ class Sharded:
             return on_device()
         specs = self._state_specs(jax.eval_shape(on_device))
         names = self.axis.names if self.axis and not self.axis.bound else ()
-        return jax.jit(lambda: layout.map_shards(on_device, (*names, *self.names), (), (), specs))()
+        return jax.jit(lambda: shards.map_shards(on_device, (*names, *self.names), (), (), specs))()
 
     def update(
         self, fn: Callable[..., Any], gradients: optax.Updates, state: AllReduceState, weight: Any
@@ -142,5 +142,5 @@ class Sharded:
             updates, state = fn(self.settings, own[0], self._regrid(state, add=False), own[1])
             return updates, self._regrid(state, add=True)
 
-        split = layout.Split((self.param_specs, P()), self.param_specs, self._state_specs(state))
-        return layout.place(on_device, self.axis, (gradients, weight), state, None, split=split)  # type: ignore[arg-type]
+        split = stacking.Split((self.param_specs, P()), self.param_specs, self._state_specs(state))
+        return stacking.place(on_device, self.axis, (gradients, weight), state, None, split=split)  # type: ignore[arg-type]

@@ -10,7 +10,7 @@ import jax
 
 from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.codecs import floats
-from gradopt_jax.mesh import layout
+from gradopt_jax.mesh import stacking
 from gradopt_jax.reports.collectives import Collective, collectives, replica_axes
 from gradopt_jax.stats import display
 
@@ -178,7 +178,9 @@ def audit_compiled(compiled: jax.stages.Compiled) -> Audit:
     mesh = max(meshes, key=lambda x: x.size, default=None)
     shapes = [x.shape for x in jax.tree.leaves(compiled.args_info) if floats.is_float(x)]
     found = collectives(compiled.as_text() or "", mesh, shapes)
-    whole = [path for path, x in shardings if layout.is_per_replica(path) and x.is_fully_replicated]
+    whole = [
+        path for path, x in shardings if stacking.is_per_replica(path) and x.is_fully_replicated
+    ]
     if whole and any(x.kind == "all-gather" and x.cause for x in found):
         warnings.warn(
             f'audit: the step has "{path_name(whole[-1][1:])}" as replicated, but each replica has '

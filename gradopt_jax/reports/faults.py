@@ -10,7 +10,7 @@ import jax
 import numpy as np
 
 from gradopt_jax.backend.tracing import with_default_promotion
-from gradopt_jax.mesh import layout
+from gradopt_jax.mesh import stacking
 from gradopt_jax.stats import display, getters, search, step_stats, watch
 from gradopt_jax.stats.getters import Tracked
 from gradopt_jax.stats.rows import Rows
@@ -186,7 +186,7 @@ def _with_updates(gradients: list[Fault], updates: list[Fault]) -> list[Fault]:
 def _hidden(state: Any, tracker: search.Holder) -> list[Fault]:
     """Returns the steps that an `optax.apply_if_finite` around the tracker has skipped."""
     around = (x for x in search.holders(state, "total_notfinite") if x.locate(tracker.names))
-    counts = (layout.on_host(x.entries("total_notfinite")[""]).max() for x in around)
+    counts = (stacking.on_host(x.entries("total_notfinite")[""]).max() for x in around)
     return [Fault("skipped", None, rise=float(count)) for count in counts if count]
 
 
@@ -199,7 +199,7 @@ def _replayed(history: list[step_stats.StepStats]) -> Tracked:
 
 def _norms(history: list[step_stats.StepStats]) -> np.ndarray:
     """Returns the norms `[steps, replicas, rows]`."""
-    norms = [layout.on_host(x.table.replica_norms) for x in history]
+    norms = [stacking.on_host(x.table.replica_norms) for x in history]
     return np.concatenate([x.reshape(-1, *x.shape[-2:]) for x in norms])
 
 
@@ -230,7 +230,7 @@ class _Record:
     """A tracker's state on the host, with a first axis for the replicas."""
 
     def __init__(self, tracked: Tracked) -> None:
-        lead, (leaves, layers, own) = tracked.lead, jax.tree.map(layout.on_host, tuple(tracked))
+        lead, (leaves, layers, own) = tracked.lead, jax.tree.map(stacking.on_host, tuple(tracked))
         own = jax.tree.map(lambda x: x.reshape(-1, *x.shape[lead:]), own)
         self.watch: Any = own.signed() if lead else own
         self.places: dict[int, tuple[str | None, Layer]] = {0: (None, None)}

@@ -25,7 +25,7 @@ from gradopt_jax.codecs.identity import Identity
 from gradopt_jax.codecs.power_sgd import PowerSGD
 from gradopt_jax.codecs.quantize import Quantize
 from gradopt_jax.codecs.sign import Sign
-from gradopt_jax.mesh import axes, layout, shards
+from gradopt_jax.mesh import axes, shards, stacking
 from gradopt_jax.mesh.axes import Axis, AxisName
 from gradopt_jax.replicas.all_reduce import all_reduce
 from gradopt_jax.stats import display, norms
@@ -173,11 +173,11 @@ def _stacked(
     def on_device(given: Any) -> Any:
         seed = noise.seed_from(jax.random.key(axis.index()))
         pairs = zip(leaves, specs, strict=True)
-        return layout.add_replica_axis(given or [random(x, spec, seed) for x, spec in pairs])
+        return stacking.add_replica_axis(given or [random(x, spec, seed) for x, spec in pairs])
 
     given, outputs = jax.tree.leaves(sample), [P(axis.name, *spec) for spec in specs]
     stack = jax.jit(
-        lambda x: layout.map_shards(on_device, names, [x], [specs if x else []], outputs)
+        lambda x: shards.map_shards(on_device, names, [x], [specs if x else []], outputs)
     )
     return structure.unflatten(stack(given))
 

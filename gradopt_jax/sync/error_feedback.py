@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradopt_jax.backend import ordering, sums, tiles
+from gradopt_jax.backend import ordering, platform, sums
 from gradopt_jax.codecs import floats
 from gradopt_jax.codecs.base import Route
 from gradopt_jax.compression import resets, step
@@ -60,7 +60,7 @@ def run(wire: Wire, settings: Settings, inputs: Inputs, active: jax.Array | None
     valid = norms.finite if active is None else norms.finite & active
 
     residuals = step.commit(whole.groups, whole.inputs, whole.merged, whole.outputs, valid)
-    if tiles.is_gpu() and any(map(floats.is_narrow, jax.tree.leaves(residuals))):
+    if platform.is_gpu() and any(map(floats.is_narrow, jax.tree.leaves(residuals))):
         # A GPU would write narrow residuals last of all, and so hold the gradients until the
         # optimizer has run. Decoding the outputs behind the same barrier puts the residuals first.
         residuals, results = ordering.stored((residuals, [x.result for x in whole.merged]))

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from gradopt_jax.backend.pieces import Shape
+from gradopt_jax.backend.layout import Shape
 from gradopt_jax.backend.tracing import with_default_promotion
 from gradopt_jax.codecs import noise, zero_rows
 from gradopt_jax.compression import plan, step

@@ -4,8 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-from jax import lax
 
 from gradopt_jax.backend import ordering
 from gradopt_jax.backend.outer import Outer
@@ -17,9 +15,6 @@ from gradopt_jax.compression.values import Merged
 from gradopt_jax.sync import evening, levels, routes
 from gradopt_jax.sync.settings import Settings
 from gradopt_jax.sync.wire import Wire
-
-# Along each axis. To read all values would be another pass over the gradient.
-_SAMPLES = 5
 
 
 class Level(NamedTuple):
@@ -145,21 +140,10 @@ def _decoded(level: Level, active: jax.Array | None) -> Level:
     return level._replace(outputs=step.finish(level.groups, level.inputs, level.merged, active))
 
 
-def fingerprint(arrays: Sequence[jax.Array]) -> jax.Array:
-    """Returns a uint32 that changes with a few values from all over each of some real arrays."""
-
-    def sample(x: jax.Array) -> jax.Array:
-        strides = [-(-size // _SAMPLES) or 1 for size in x.shape]
-        return lax.slice(x, [0] * x.ndim, x.shape, strides).ravel().astype(jnp.float32)
-
-    words = lax.bitcast_convert_type(jnp.concatenate(list(map(sample, arrays))), jnp.uint32)
-    return words.sum(dtype=jnp.uint32)
-
-
 def seeded(bucket: Bucket, inputs: Inputs) -> Inputs:
     """Returns `inputs` with a seed that depends on the values of the bucket's gradients.
 
     There is no step count here, and noise that stayed the same from step to step would be a bias.
     """
     arrays = [inputs.terms[i].gradient for group in bucket for i in group.members]
-    return inputs._replace(seed=noise.fold_in(inputs.seed, fingerprint(arrays)))
+    return inputs._replace(seed=noise.fold_in(inputs.seed, noise.fingerprint(arrays)))

@@ -5,7 +5,7 @@ import numpy as np
 from support import assert_same, each, normal
 
 import gradopt_jax as gx
-from gradopt_jax.backend import selection, tiles
+from gradopt_jax.backend import platform, selection
 
 
 @each("decimals", [0, 6])
@@ -27,7 +27,7 @@ def test_a_sparsifier_gives_the_same_on_a_tpu(codec, monkeypatch):
 
     x = normal((257, 512))
     expected = two_steps(x)
-    monkeypatch.setattr(tiles, "INTERPRET", True)
+    monkeypatch.setattr(platform, "INTERPRET", True)
     jax.clear_caches()
     assert_same(two_steps(x), expected)
     jax.clear_caches()

@@ -7,7 +7,7 @@ import pytest
 from support import Replicas, assert_close, assert_same, each, normal
 
 import gradopt_jax as gx
-from gradopt_jax.backend import bits, selection, slices, tiles
+from gradopt_jax.backend import bits, platform, selection, slices, tiles
 from gradopt_jax.compression import plan
 
 SHAPES = {"ragged": (131, 53), "twin": (131, 53), "even": (64, 128)}
@@ -90,7 +90,7 @@ def test_kernels_give_the_result_of_the_plain_form(codec, n, dtype, settings, mo
     call = tiles._call
     counted = tiles, "_call", lambda *args: calls.append(args[1].joined) or call(*args)
     run = two_syncs(codec, shapes, n, "jit", dtype, **settings)
-    assert_nearly_all_close(*both_ways(monkeypatch, run, (tiles, "INTERPRET", True), counted))
+    assert_nearly_all_close(*both_ways(monkeypatch, run, (platform, "INTERPRET", True), counted))
     assert min(calls.count(False), calls.count(True)) >= 4
 
 
@@ -100,18 +100,18 @@ def test_a_kernel_cuts_a_matrix_with_ragged_rows_by_its_columns(monkeypatch):
     grads = normal((127, 256), lead=(2,))
 
     def run():
-        x = grads.mT if tiles.INTERPRET else grads
+        x = grads.mT if platform.INTERPRET else grads
         replicas = Replicas(gx.all_reduce("data", gx.Sign()), x[0], 2)
         return replicas.update(x), replicas.pending()
 
-    found, expected = both_ways(monkeypatch, run, (tiles, "INTERPRET", True))
+    found, expected = both_ways(monkeypatch, run, (platform, "INTERPRET", True))
     assert_nearly_all_close([x.T for x in found], list(expected))
 
 
 @each("width", [1, 2, 7, 13])
 def test_both_layouts_of_bits_have_one_size_and_are_read_anywhere(width, monkeypatch):
     codes = np.random.default_rng(0).integers(2**width, size=(3, 64), dtype=np.uint32)
-    layouts = both_ways(monkeypatch, lambda: bits.pack(codes, width), (tiles, "INTERPRET", True))
+    layouts = both_ways(monkeypatch, lambda: bits.pack(codes, width), (platform, "INTERPRET", True))
     assert [x[-1].dtype for x in layouts] == [np.uint8, np.uint32]
     assert len({sum(x.nbytes for x in packed) for packed in layouts}) == 1
     for packed in layouts:

@@ -11,7 +11,7 @@ import pytest
 from support import assert_close, assert_same, each, normal
 
 import gradopt_jax as gx
-from gradopt_jax.backend import tiles
+from gradopt_jax.backend import platform, tiles
 from gradopt_jax.chunking import batches, low_bit
 from gradopt_jax.codecs import noise
 
@@ -275,7 +275,7 @@ def test_slices_whole_leaves_and_kernels_give_one_result(bits, shape, dtype, mon
     monkeypatch.setattr(tiles, "LEAST_VALUES", 1)
     monkeypatch.setattr(tiles, "_TILE_VALUES", 2048)
     for name, value in ("INTERPRET", True), ("device_kind", lambda: "nvidia h100"):
-        monkeypatch.setattr(tiles, name, value)
+        monkeypatch.setattr(platform, name, value)
         has_kernel, found = two_steps()
         assert has_kernel == (name == "INTERPRET")
         # Where a multiplication and an addition are fused, a value can take the next level.

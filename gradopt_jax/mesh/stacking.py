@@ -1,18 +1,14 @@
 """Per-replica arrays: `[n, ...]` outside a mapped region and `[1, ...]` inside."""
 
-import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import boxes
-from gradopt_jax.backend.tracing import partition
 from gradopt_jax.mesh import axes, shards
 from gradopt_jax.mesh.axes import Axis, AxisName
 
@@ -45,9 +41,9 @@ def init_per_replica(make: Callable[..., Any], axis_name: AxisName, *args: Any) 
         return on_replica(*args)
     if axis.bound:
         return axis.varying(on_replica(*args))
-    return jax.jit(lambda x: map_shards(on_replica, axis.names, x, [P()] * len(x), P(axis.name)))(
-        args
-    )
+    return jax.jit(
+        lambda x: shards.map_shards(on_replica, axis.names, x, [P()] * len(x), P(axis.name))
+    )(args)
 
 
 def check_replica_count(tree: Any, axis: Axis, owner: str) -> None:
@@ -66,10 +62,6 @@ def check_replica_count(tree: Any, axis: Axis, owner: str) -> None:
                 f"{axis.size}. Call tx.init after jax.set_mesh, or to go on from a checkpoint, "
                 f"gradopt_jax.resize_state(state, {axis.size})."
             )
-
-
-def is_array(x: Any) -> bool:
-    return isinstance(x, jax.Array | np.ndarray)
 
 
 class Split(NamedTuple):
@@ -116,82 +108,13 @@ def place(
         lambda path, _: P(*lead) if is_per_replica(path) else P(), state
     )
     outputs = stacked(split.output) if own_output else split.output
-    return map_shards(
+    return shards.map_shards(
         on_device,
         names,
         (own, state, shared),
         (stacked(split.own), state_specs, P()),
         (outputs, state_specs),
     )
-
-
-def map_shards(
-    fn: Callable[..., Any], names: Sequence[Any], args: Sequence[Any], in_specs: Any, out_specs: Any
-) -> Any:
-    """Runs `fn(*args)` with the mesh axes `names` bound and unchecked.
-
-    Unlike `shard_map`, it moves arguments to where their specs want them, and lets leaves that
-    are not arrays (flags, strings, functions) through untouched.
-    """
-    given, rebuild = partition(tuple(args), is_array)
-    specs = jax.tree.leaves(jax.tree.broadcast(tuple(in_specs), tuple(args)))
-
-    def run(*arrays: jax.Array) -> Any:
-        return fn(*rebuild(dict(zip(given, arrays, strict=True))))
-
-    mapped = functools.partial(
-        jax.shard_map,
-        in_specs=tuple(specs[i] for i in given),
-        out_specs=out_specs,
-        axis_names=set(names),
-        check_vma=False,
-    )
-    arrays = [_moved(x, specs[i], names) for i, x in given.items()]
-    free = tuple(x for x in shards.names_in(map(_typed, arrays)) if x not in names)
-    if free and jax.__version_info__ < (0, 12):
-        return _mapped_on_auto_axes(mapped, run, arrays, free)
-    return mapped(run)(*arrays)
-
-
-def _mapped_on_auto_axes(mapped: Any, fn: Any, arrays: list[jax.Array], free: Any) -> Any:
-    """Returns `mapped(fn)(*arrays)`, with the Explicit axes `free` as Auto on the way in and out.
-
-    Older versions of JAX gather each array along the Explicit axes that a `shard_map` leaves free.
-    """
-    own = tuple(shards.only(_typed(x), free) for x in arrays)
-    found: list[P] = []
-
-    def noting_specs(*arrays: jax.Array) -> Any:
-        results = fn(*arrays)
-        found[:] = map(_typed, jax.tree.leaves(results))
-        return results
-
-    mesh = jax.sharding.get_abstract_mesh()
-    with jax.sharding.use_abstract_mesh(mesh.update_axis_types(dict.fromkeys(free, AxisType.Auto))):
-        arrays = [jax.sharding.reshard(x, shards.without(_typed(x), free)) for x in arrays]
-        inner = jax.sharding.explicit_axes(noting_specs, axes=free, in_sharding=own)
-        results, structure = jax.tree.flatten(mapped(inner)(*arrays))
-    pairs = zip(results, found, strict=True)
-    return structure.unflatten([jax.sharding.reshard(x, _joined(_typed(x), s)) for x, s in pairs])
-
-
-def _typed(x: jax.Array) -> P:
-    return jax.typeof(x).sharding.spec
-
-
-def _joined(first: P, second: P) -> P:
-    """Merges two specs, so that each axis of an array is sharded over the mesh axes of both."""
-    pairs = itertools.zip_longest(first, second)
-    return P(*(shards.names_in([P(a), P(b)]) or None for a, b in pairs))
-
-
-def _moved(x: jax.Array, spec: P, names: Sequence[Any]) -> jax.Array:
-    """Reshards `x` along the Explicit ones of `names`, where `shard_map` wants types to match."""
-    mesh = jax.sharding.get_abstract_mesh()
-    if not set(names) & set(mesh.explicit_axes):
-        return x
-    wanted = shards.without(spec, mesh.auto_axes, x.ndim)
-    return jax.sharding.reshard(x, _joined(wanted, shards.without(_typed(x), names)))
 
 
 def on_host(x: Any) -> np.ndarray:

@@ -1,0 +1,188 @@
+"""Lays arrays end to end in a few buffers, and takes them out again.
+
+This is the package's one way to join leaves. A sync's rows, the wire's messages, `diloco`'s flat
+buffers and `chunked`'s batches differ only in the `Rule` that they give each leaf.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from gradopt_jax.backend import ordering
+
+Shape = tuple[int, ...]
+Tree = TypeVar("Tree")
+
+
+class Rule(NamedTuple):
+    """Where an array may lie. Only arrays with equal rules share a buffer.
+
+    Attributes:
+        key: What else they must have in common, such as a dtype. To keep an array alone, give it a
+            key that no other has.
+        row: As in `Buffer`.
+        parts: As in `Buffer`.
+        capacity: Once a buffer has so many values, the next array starts a new one.
+    """
+
+    key: Hashable
+    row: Shape = ()
+    parts: int = 1
+    capacity: float = math.inf
+
+
+@dataclasses.dataclass(frozen=True)
+class Buffer:
+    """Arrays laid end to end, and cut into rows. Each array starts a new row.
+
+    Attributes:
+        shapes: The shapes of the arrays.
+        row: The shape of one row. Zeros fill an array's last row. With `()`, the buffer is flat.
+        parts: Zero rows are added, so that the rows divide into this many equal parts.
+        least_part: Zero rows are added until a part has this many, so that buffers with different
+            contents can have one shape, and share their compiled code.
+    """
+
+    shapes: tuple[Shape, ...]
+    row: Shape = ()
+    parts: int = 1
+    least_part: int = 0
+
+    @property
+    def length(self) -> int:
+        """The number of values in a row."""
+        return math.prod(self.row)
+
+    @functools.cached_property
+    def counts(self) -> list[int]:
+        """The number of rows that each array fills."""
+        return [-(-math.prod(shape) // self.length) for shape in self.shapes]
+
+    @property
+    def filled(self) -> int:
+        """The number of rows that the arrays fill."""
+        return sum(self.counts)
+
+    @property
+    def part(self) -> int:
+        """The number of rows in each part."""
+        return max(-(-self.filled // self.parts), self.least_part)
+
+    @property
+    def total(self) -> int:
+        """The number of rows, with the zero rows."""
+        return self.parts * self.part
+
+    def pack(self, arrays: Sequence[Tree], lead: int = 0, padded: bool = True) -> Tree:
+        """Returns the arrays as one array of shape `[total, *row]`.
+
+        Args:
+            arrays: The arrays. Each may be a pytree of arrays of that shape, such as a gradient
+                with its residual. The result is then such a pytree too.
+            lead: The number of axes in front of each array's shape, which stay in front.
+            padded: If it is False, the zero rows are left out.
+        """
+
+        def packed(*columns: jax.Array) -> jax.Array:
+            pairs = zip(columns, self.counts, strict=True)
+            flat = [_flattened(x, lead, count * self.length) for x, count in pairs]
+            rows = lax.concatenate(flat, lead).reshape(*flat[0].shape[:lead], -1, *self.row)
+            return _padded(rows, lead, self.total) if padded else rows
+
+        return jax.tree.map(packed, *arrays)
+
+    def rows_of_each(self, rows: Tree, lead: int = 0) -> list[Tree]:
+        """Cuts a pytree with an entry for each row into such a pytree for each array."""
+        return ordering.cut(rows, self.counts, lead)
+
+    def unpack(self, rows: Tree, lead: int = 0) -> list[Tree]:
+        """Undoes `pack`."""
+        pairs = zip(self.rows_of_each(rows, lead), self.shapes, strict=True)
+        return [_shaped(own, lead, shape) for own, shape in pairs]
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """Which arrays lie in which buffer. It is made from shapes alone.
+
+    Attributes:
+        members: For each buffer, the numbers of its arrays.
+        buffers: How the arrays lie in each buffer.
+    """
+
+    members: tuple[tuple[int, ...], ...]
+    buffers: tuple[Buffer, ...]
+
+    @classmethod
+    def plan(cls, shapes: Sequence[Shape], rules: Sequence[Rule]) -> "Layout":
+        """Fills buffers with the arrays in order. The buffers are ordered by their first array."""
+        members: list[list[int]] = []
+        open_buffer: dict[Rule, list[int]] = {}
+        filled: dict[Rule, int] = {}
+        for i, (shape, rule) in enumerate(zip(shapes, rules, strict=True)):
+            if rule not in open_buffer or filled[rule] >= rule.capacity:
+                open_buffer[rule], filled[rule] = [], 0
+                members.append(open_buffer[rule])
+            open_buffer[rule].append(i)
+            filled[rule] += math.prod(shape)
+
+        buffers = []
+        for own in members:
+            rule = rules[own[0]]
+            buffers.append(Buffer(tuple(shapes[i] for i in own), rule.row, rule.parts))
+        return cls(tuple(map(tuple, members)), tuple(buffers))
+
+    def by_buffer(self, each_array: Sequence[Tree]) -> list[list[Tree]]:
+        """Sorts a list with an entry for each array into such a list for each buffer."""
+        return [[each_array[i] for i in own] for own in self.members]
+
+    def by_array(self, each_buffer: Sequence[Sequence[Tree]]) -> list[Tree]:
+        """Undoes `by_buffer`."""
+        found: dict[int, Tree] = {}
+        for own, entries in zip(self.members, each_buffer, strict=True):
+            found.update(zip(own, entries, strict=True))
+        return [found[i] for i in range(len(found))]
+
+    def pack(self, arrays: Sequence[Tree], lead: int = 0) -> list[Tree]:
+        """Returns the rows of each buffer. See `Buffer.pack`."""
+        pairs = zip(self.buffers, self.by_buffer(arrays), strict=True)
+        return [buffer.pack(own, lead) for buffer, own in pairs]
+
+    def unpack(self, packed: Sequence[Tree], lead: int = 0) -> list[Tree]:
+        """Undoes `pack`."""
+        pairs = zip(self.buffers, packed, strict=True)
+        return self.by_array([buffer.unpack(rows, lead) for buffer, rows in pairs])
+
+
+# These two are jitted so that arrays of one shape are traced once, and inlined so that XLA sees no
+# call for each.
+@jax.jit(static_argnums=(1, 2), inline=True)
+def _flattened(x: jax.Array, lead: int, size: int) -> jax.Array:
+    """Returns `x` as a vector of `size` values, behind its `lead` first axes."""
+    return _padded(lax.collapse(x, lead), lead, size)
+
+
+@jax.jit(static_argnums=(1, 2), inline=True)
+def _shaped(rows: Tree, lead: int, shape: Shape) -> Tree:
+    """Returns the array of `shape` at the start of `rows`, behind their `lead` first axes."""
+
+    def shaped(x: jax.Array) -> jax.Array:
+        values = lax.slice_in_dim(lax.collapse(x, lead), 0, math.prod(shape), axis=lead)
+        return values.reshape((*x.shape[:lead], *shape))
+
+    return jax.tree.map(shaped, rows)
+
+
+def _padded(x: jax.Array, axis: int, size: int) -> jax.Array:
+    """Adds zeros behind `x`, until it has `size` entries along `axis`."""
+    if x.shape[axis] == size:
+        return x
+    widths = [(0, 0)] * x.ndim
+    widths[axis] = 0, size - x.shape[axis]
+    return jnp.pad(x, widths)

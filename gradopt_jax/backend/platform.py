@@ -1,0 +1,103 @@
+"""Finds out which kind of device the code is traced for. Only `backend` asks.
+
+The other packages call a function of `backend` that is named for its purpose, or read a `Tuning`.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+Result = TypeVar("Result")
+
+INTERPRET = False
+"""Take the device for a TPU, and run the kernels in Pallas's interpreter, as the tests do."""
+
+
+def device_kind() -> str:
+    """Returns the kind of device that the code is traced for: "cpu", "tpu v5 lite" and so on.
+
+    It is that of the ambient mesh, or else the default backend. Callers branch on it in Python
+    where `lax.platform_dependent` will not do, as that needs equal types on all platforms and
+    traces all branches.
+    """
+    if INTERPRET:
+        return "tpu"
+    device = jax.sharding.get_abstract_mesh().abstract_device
+    return (device.device_kind if device else jax.default_backend()).lower()
+
+
+def is_cpu() -> bool:
+    return device_kind() == "cpu"
+
+
+def is_tpu() -> bool:
+    return device_kind().startswith("tpu")
+
+
+def is_gpu() -> bool:
+    return not is_cpu() and not is_tpu()
+
+
+class Tuning(NamedTuple):
+    """The choices of a sync that are best made differently on each kind of device.
+
+    Attributes:
+        least_bucket: The fewest values at which a bucket closes. The CPU does not compute while it
+            sends, so there more buckets only compile slower.
+        least_alone: From so many bytes on, an array is worth a collective of its own, which spares
+            two copies. A TPU also takes seconds to compile the copies into a shared buffer.
+        has_reduce_scatter: Whether that collective beats an all-to-all and a sum. Over gloo it
+            does not.
+        adds_bfloat16: Whether an all-reduce may take bfloat16. The CPU would widen it by itself,
+            but aborts in doing so if some mesh axes are not bound.
+        waits_late: The compiler waits for a collective as late as it can. What is read after one,
+            such as the gradient, is then held until the end of the backward pass.
+        overlaps_one_collective: The device runs one collective at a time, and only the first
+            beside most of the model's work. So what is to overlap should travel in one buffer.
+        scatters_fast: Whether writing a few values into an array beats a pass over all of it.
+        has_kernels: Whether rows are encoded by Pallas kernels.
+    """
+
+    least_bucket: int = 2**22
+    least_alone: int = 2**21
+    has_reduce_scatter: bool = True
+    adds_bfloat16: bool = True
+    waits_late: bool = False
+    overlaps_one_collective: bool = False
+    scatters_fast: bool = True
+    has_kernels: bool = False
+
+
+CPU = Tuning(least_bucket=2**24, has_reduce_scatter=False, adds_bfloat16=False)
+GPU = Tuning(waits_late=True, overlaps_one_collective=True)
+TPU = Tuning(least_alone=2**14, scatters_fast=False, has_kernels=True)
+
+
+def tuning() -> Tuning:
+    """Returns the choices for the device that the code is traced for."""
+    if is_cpu():
+        return CPU
+    return TPU if is_tpu() else GPU
+
+
+def kernel_or_plain(
+    plain: Callable[[], Result], kernel: Callable[[], Result], alone: bool = False
+) -> Result:
+    """Returns `kernel()` where a TPU kernel can run, and otherwise `plain()`.
+
+    XLA cannot partition a kernel, so the code must already run once a device, with all mesh axes
+    bound. JAX's 64-bit mode must be off.
+
+    Args:
+        plain: Computes the result in `jax.numpy`.
+        kernel: Computes the same with Pallas.
+        alone: Whether the caller knows that without a mesh there is only one device.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    is_manual = mesh.are_all_axes_manual or alone and mesh.empty
+    if not (is_tpu() and is_manual and jnp.result_type(int) == jnp.int32):
+        return plain()
+    return kernel() if INTERPRET else lax.platform_dependent(tpu=kernel, default=plain)
