@@ -11,6 +11,7 @@ TABLES = {
     "memory": "memory",
     "offload": "offload",
     "growth": "growth",
+    "compile": "compile_times",
 }
 
 if __name__ == "__main__":
