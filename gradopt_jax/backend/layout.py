@@ -6,12 +6,14 @@ buffers and `chunked`'s batches differ only in the `Rule` that they give each le
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from gradopt_jax.backend import ordering
@@ -79,6 +81,30 @@ class Buffer:
         """The number of rows, with the zero rows."""
         return self.parts * self.part
 
+    @functools.cached_property
+    def has_short_rows(self) -> bool:
+        """Whether some array does not fill its last row."""
+        return any(math.prod(shape) % self.length for shape in self.shapes)
+
+    @functools.cached_property
+    def joined(self) -> "Buffer":
+        """The same rows as a buffer of one array: its only one, or else what `pack` makes."""
+        if len(self.shapes) == 1:
+            return self
+        return dataclasses.replace(self, shapes=((self.filled, *self.row),))
+
+    @functools.cached_property
+    def stacks(self) -> list[Shape]:
+        """For each run of arrays with one shape, their number and then that shape."""
+        return [(len(list(run)), *shape) for shape, run in itertools.groupby(self.shapes)]
+
+    def lengths(self) -> np.ndarray:
+        """Returns a column with each row's number of real values. Zero rows count as full."""
+        lengths = np.full((self.total, 1), self.length, np.int32)
+        last_rows = np.cumsum(self.counts) - 1
+        lengths[last_rows, 0] -= [-math.prod(shape) % self.length for shape in self.shapes]
+        return lengths
+
     def pack(self, arrays: Sequence[Tree], lead: int = 0, padded: bool = True) -> Tree:
         """Returns the arrays as one array of shape `[total, *row]`.
 
@@ -92,7 +118,8 @@ class Buffer:
         def packed(*columns: jax.Array) -> jax.Array:
             pairs = zip(columns, self.counts, strict=True)
             flat = [_flattened(x, lead, count * self.length) for x, count in pairs]
-            rows = lax.concatenate(flat, lead).reshape(*flat[0].shape[:lead], -1, *self.row)
+            rows = lax.concatenate(flat, lead)
+            rows = rows.reshape(*rows.shape[:lead], self.filled, *self.row)
             return _padded(rows, lead, self.total) if padded else rows
 
         return jax.tree.map(packed, *arrays)
@@ -105,6 +132,22 @@ class Buffer:
         """Undoes `pack`."""
         pairs = zip(self.rows_of_each(rows, lead), self.shapes, strict=True)
         return [_shaped(own, lead, shape) for own, shape in pairs]
+
+    def pack_stacks(self, stacks: Sequence[jax.Array]) -> jax.Array:
+        """Does what `pack` does with no zero rows, given the arrays as the `stacks`."""
+        flat = []
+        for stack in stacks:
+            size = math.prod(stack.shape[1:])
+            flat.append(_flattened(stack, 1, size + -size % self.length).ravel())
+        return lax.concatenate(flat, 0).reshape(-1, *self.row)
+
+    def unpack_stacks(self, rows: jax.Array) -> list[jax.Array]:
+        """Undoes `pack_stacks`."""
+        counts = [count * -(-math.prod(shape) // self.length) for count, *shape in self.stacks]
+        stacks = []
+        for (count, *shape), own in zip(self.stacks, lax.split(rows, counts), strict=True):
+            stacks.append(_shaped(own.reshape(count, -1), 1, tuple(shape)))
+        return stacks
 
 
 @dataclasses.dataclass(frozen=True)
@@ -158,6 +201,45 @@ class Layout:
         """Undoes `pack`."""
         pairs = zip(self.buffers, packed, strict=True)
         return self.by_array([buffer.unpack(rows, lead) for buffer, rows in pairs])
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Outer:
+    """Stands for a buffer's arrays, where each entry is its row's number times its column's.
+
+    Only those numbers are held. The lists have an entry for each of the buffer's `stacks`.
+
+    Attributes:
+        rows: Arrays `[matrices, rows, 1]`.
+        columns: Arrays `[matrices, 1, columns]`.
+    """
+
+    rows: list[jax.Array]
+    columns: list[jax.Array]
+    buffer: Buffer = dataclasses.field(metadata={"static": True})
+
+    @property
+    def is_one_run(self) -> bool:
+        """Whether its matrices have one shape, and no padding lies between them."""
+        is_alone = len(self.buffer.shapes) == 1
+        return len(self.rows) == 1 and (is_alone or not self.buffer.has_short_rows)
+
+    def whole(self) -> jax.Array:
+        """Returns the buffer's only array, or else the rows of all."""
+        stacks = []
+        for rows, columns, shape in zip(self.rows, self.columns, self.buffer.stacks, strict=True):
+            stacks.append((rows * columns).reshape(shape))
+        return stacks[0][0] if len(self.buffer.shapes) == 1 else self.buffer.pack_stacks(stacks)
+
+
+def is_outer(x: object) -> bool:
+    return isinstance(x, Outer)
+
+
+def multiplied_out(tree: Any) -> Any:
+    """Returns `tree` with an array in the place of each `Outer`."""
+    return jax.tree.map(lambda x: x.whole() if is_outer(x) else x, tree, is_leaf=is_outer)
 
 
 # These two are jitted so that arrays of one shape are traced once, and inlined so that XLA sees no

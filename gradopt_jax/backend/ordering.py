@@ -4,6 +4,7 @@ tests/backend/test_workarounds.py shows what happens without each of them.
 """
 
 import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar
 
@@ -48,7 +49,7 @@ def stored(tree: Tree) -> Tree:
     return lax.platform_dependent(cpu=through_a_call, default=lambda: _barriers(tree))
 
 
-def stored_on_cpu(tree: Tree) -> Tree:
+def stored_to_vectorise(tree: Tree) -> Tree:
     """Makes XLA compute `tree` once on the CPU, and does nothing elsewhere.
 
     Use it where the CPU would compute `tree` again inside a reader, without vectorising.
@@ -56,7 +57,7 @@ def stored_on_cpu(tree: Tree) -> Tree:
     return stored(tree) if platform.is_cpu() else tree
 
 
-def stored_on_tpu(tree: Tree) -> Tree:
+def stored_before_reshape(tree: Tree) -> Tree:
     """Makes XLA compute `tree` once on a TPU, and does nothing elsewhere.
 
     Use it before a reshape. A TPU would otherwise reshape the operands that `tree` is computed
@@ -65,7 +66,7 @@ def stored_on_tpu(tree: Tree) -> Tree:
     return lax.platform_dependent(tpu=lambda: stored(tree), default=lambda: tree)
 
 
-def in_turn_on_gpu(first: Any, tree: Tree) -> tuple[Any, Tree]:
+def in_turn(first: Any, tree: Tree) -> tuple[Any, Tree]:
     """Returns its arguments. On a GPU, nothing reads `tree` before `first` has been computed.
 
     A GPU's scheduler takes small collectives to be free, so it would run them all last, and hold
@@ -106,20 +107,21 @@ def writes_parts_if(wanted: jax.Array, change: Callable[[Tree], Tree], tree: Tre
 def cut(tree: Tree, sizes: Sequence[int], axis: int = 0) -> list[Tree]:
     """Cuts each array of `tree` into consecutive slices, and returns a pytree for each of `sizes`.
 
-    With three slices or more, the offsets are hidden from the CPU compiler, which compiles
-    identical kernels only once. Constant offsets would make each slice's kernels unique, and the
-    compile time would follow the number of leaves, not the number of shapes.
+    The CPU compiles identical kernels only once. Constant offsets would make the kernels that read
+    each slice unique, and the compile time would follow the number of leaves, not the number of
+    shapes. So where sizes recur, the offsets are `hidden`.
     """
-    starts: Any = np.cumsum([0, *sizes[:-1]], dtype=np.int32)
-    if len(sizes) < 3 or not jax.tree.leaves(tree):
-        pairs = zip(starts, starts + sizes, strict=True)
-        return [
-            jax.tree.map(lambda x, a=a, b=b: lax.slice_in_dim(x, a, b, 1, axis), tree)
-            for a, b in pairs
-        ]
-
-    starts = hidden(starts, jax.tree.leaves(tree)[0].ravel()[:1])
-    return [_slice(tree, *pair, axis) for pair in zip(starts, sizes, strict=True)]
+    starts = list(itertools.accumulate(sizes[:-1], initial=0))
+    arrays = [x for x in jax.tree.leaves(tree) if x.size]
+    if len(sizes) - len(set(sizes)) < 2 or not arrays or not platform.is_cpu():
+        slices = []
+        for start, size in zip(starts, sizes, strict=True):
+            take = functools.partial(lax.slice_in_dim, start_index=start, limit_index=start + size)
+            slices.append(jax.tree.map(functools.partial(take, axis=axis), tree))
+        return slices
+    first_value = lax.slice(arrays[0], [0] * arrays[0].ndim, [1] * arrays[0].ndim)
+    pairs = zip(hidden(starts, first_value), sizes, strict=True)
+    return [_slice(tree, start, size, axis) for start, size in pairs]
 
 
 def hidden(offsets: Iterable[int], traced: jax.Array) -> list[jax.Array]:
@@ -132,7 +134,7 @@ def hidden(offsets: Iterable[int], traced: jax.Array) -> list[jax.Array]:
     return lax.platform_dependent(cpu=lambda: stored((known, traced))[0], default=lambda: known)
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@jax.jit(static_argnums=(2, 3), inline=True)
 def _slice(tree: Tree, start: jax.Array, size: int, axis: int) -> Tree:
     take = functools.partial(lax.dynamic_slice_in_dim, allow_negative_indices=False)
     return jax.tree.map(lambda x: take(x, start, size, axis), tree)

@@ -58,7 +58,7 @@ class Tuning(NamedTuple):
         overlaps_one_collective: The device runs one collective at a time, and only the first
             beside most of the model's work. So what is to overlap should travel in one buffer.
         scatters_fast: Whether writing a few values into an array beats a pass over all of it.
-        has_kernels: Whether rows are encoded by Pallas kernels.
+        pads_messages: Whether arrays need the care of `collectives.padded` and `by_columns`.
     """
 
     least_bucket: int = 2**22
@@ -68,12 +68,12 @@ class Tuning(NamedTuple):
     waits_late: bool = False
     overlaps_one_collective: bool = False
     scatters_fast: bool = True
-    has_kernels: bool = False
+    pads_messages: bool = False
 
 
 CPU = Tuning(least_bucket=2**24, has_reduce_scatter=False, adds_bfloat16=False)
 GPU = Tuning(waits_late=True, overlaps_one_collective=True)
-TPU = Tuning(least_alone=2**14, scatters_fast=False, has_kernels=True)
+TPU = Tuning(least_alone=2**14, scatters_fast=False, pads_messages=True)
 
 
 def tuning() -> Tuning:
@@ -81,6 +81,11 @@ def tuning() -> Tuning:
     if is_cpu():
         return CPU
     return TPU if is_tpu() else GPU
+
+
+def on_cpu(fast: Callable[[], Result], plain: Callable[[], Result]) -> Result:
+    """Returns `fast()` if the program is compiled for the CPU, and otherwise `plain()`."""
+    return lax.platform_dependent(cpu=fast, default=plain)
 
 
 def kernel_or_plain(

@@ -1,29 +1,38 @@
-"""Walks the large arrays of a group in one loop over slices, on the CPU.
+"""Runs a function on large arrays in one loop over slices, on the CPU.
 
 There, XLA stores each intermediate that a reduction or a matrix product reads, and the page
 faults of a full-size buffer cost several passes over it. A slice stays in the cache. A branch
 picks each slice's array, so the arrays are not copied together, and the rest is compiled once.
 """
 
-import dataclasses
+import collections
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradopt_jax.backend import platform
-from gradopt_jax.backend.outer import Outer, is_outer
-from gradopt_jax.backend.pieces import Piece
+from gradopt_jax.backend import ordering, platform
+from gradopt_jax.backend.layout import Buffer, Outer, is_outer, multiplied_out
 
+Tree = TypeVar("Tree")
+PyTree = Any
 SLICE_VALUES = 2**17
+# `each` loops over at least so many arrays, if a copy of one is no larger than this.
+_MANY, _LARGEST_COPY = 4, 2**22
 
 
-def take(x: jax.Array, start: Any, size: int, inside: bool = True) -> jax.Array:
+def pays(rows: int, length: int) -> bool:
+    """Returns whether `read` is the way to read so many rows."""
+    return rows > 1 and rows * length > 4 * SLICE_VALUES and platform.is_cpu()
+
+
+def take(x: jax.Array, start: jax.typing.ArrayLike, size: int, inside: bool = True) -> jax.Array:
     """Returns `size` rows of `x` from `start` on.
 
     Pass `inside=False` if they may reach past the end of `x`. The missing rows are then zeros.
@@ -42,119 +51,201 @@ def _from_words(x: jax.Array) -> jax.Array:
     return x.view(jnp.bfloat16) if x.dtype == jnp.uint16 else x
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True)
-class _Lazy:
-    """The rows of an `Outer`, which are multiplied out a slice at a time."""
+def _picked(
+    load: Callable[[PyTree], Tree], sources: Sequence[PyTree], number: Any, start: Any, size: int
+) -> Tree:
+    """Applies `load` to `size` rows of `sources[number]`, from `start` on."""
 
-    array: Outer
-    length: int = dataclasses.field(metadata={"static": True})
+    @jax.jit  # So sources of one shape are traced once.
+    def loaded(source: PyTree, start: jax.Array) -> Tree:
+        return load(jax.tree.map(lambda x: _from_words(take(x, start, size)), source))
 
-    def take(self, start: jax.Array, size: int) -> jax.Array:
-        return self.array.run(start * self.length, size * self.length).reshape(size, -1)
-
-
-def _source(piece: Piece, terms: Sequence[Any], padded: bool, front: int) -> Any:
-    """Returns a piece's terms as rows, with `front` zero rows before each part."""
-    rows = piece.split(terms, padded)
-    if front:
-        return jax.tree.map(functools.partial(_with_rows_in_front, front, piece.parts), rows)
-
-    def lazy(term: Any, x: jax.Array) -> Any:
-        return _Lazy(term, piece.length) if is_outer(term) and term.width <= SLICE_VALUES else x
-
-    return jax.tree.map(lazy, terms[0], rows, is_leaf=is_outer) if len(terms) == 1 else rows
+    return lax.switch(number, [functools.partial(loaded, source) for source in sources], start)
 
 
-def _picked(load: Callable[[Any], Any], sources: Sequence[Any], number: Any, *where: Any) -> Any:
-    """Applies `load` to a slice of `sources[number]`.
+class _Slice(NamedTuple):
+    """One iteration of `read`.
 
-    `where` is the slice's first row and its size.
+    Attributes:
+        buffer: The number of the buffer that it reads.
+        start: Its first row in that buffer.
+        target: Its first row among the sides and the results.
     """
 
-    def part(x: Any) -> jax.Array:
-        return x.take(*where) if isinstance(x, _Lazy) else take(x, *where)
-
-    one = jax.jit(
-        lambda rows: load(jax.tree.map(part, rows, is_leaf=lambda x: isinstance(x, _Lazy)))
-    )
-    return lax.switch(number, [functools.partial(one, rows) for rows in sources])
-
-
-def _lengths(piece: Piece, least: int) -> np.ndarray:
-    """Returns how many rows of each part are read.
-
-    Zero rows are left out, unless too few would remain.
-    """
-    lengths = np.minimum(sum(piece.counts) - piece.part * np.arange(piece.parts), piece.part)
-    is_short = 2 * lengths[-1] < piece.part or lengths[-1] < least
-    return np.full_like(lengths, piece.part) if is_short else lengths
-
-
-def _with_rows_in_front(count: int, parts: int, x: jax.Array) -> jax.Array:
-    by_part = x.reshape(parts, -1, *x.shape[1:])
-    return lax.collapse(jnp.pad(by_part, [(0, 0), (count, 0), *[(0, 0)] * (x.ndim - 1)]), 0, 2)
+    buffer: Any
+    start: Any
+    target: Any
 
 
 def read(
-    load: Callable[[Any], Any],
-    fn: Callable[[Any, Any], Any],
-    pieces: Sequence[Piece],
-    terms: Sequence[Any],
-    sides: Any,
+    load: Callable[[PyTree], jax.Array],
+    fn: Callable[[jax.Array, Any, PyTree], Tree],
+    buffers: Sequence[Buffer],
+    terms: Sequence[PyTree],
+    scales: Sequence[Outer | jax.Array | None],
+    sides: PyTree,
     parts: jax.Array,
-) -> Any:
-    """Does the work of `Rows.read` in one loop, which computes `fn(load(slice), sides)` each time.
+) -> Tree:
+    """Does the work of `RowLayout.read` in one loop, as `fn(load(terms), scales, sides)` on slices.
 
     Args:
         load: Merges a slice of the terms' rows, value by value.
         fn: Returns a pytree with an entry for each row of the slice.
-        pieces: How the arrays are cut into rows.
-        terms: For each piece, the terms of its arrays.
+        buffers: How the arrays are cut into rows.
+        terms: For each buffer, a pytree of arrays.
+        scales: For each buffer, one more array, which does not pass through `load`.
         sides: A pytree with an entry for each row.
         parts: The numbers of the parts to read. The results of other parts, and of zero rows that
             the loop skips, are zeros.
     """
-    first = pieces[0]
-    most = max(1, min(SLICE_VALUES // first.length, _lengths(first, 0)[-1]))
-    # Among the heights above half the largest, take the one that repeats the fewest rows.
-    size = int(min(range(most, most // 2, -1), key=lambda n: sum(-x.part % n for x in pieces)))
-
-    # For each part, the steps (piece, row there, row in the part). A last slice moves back to fit.
-    # A piece that is lower than a slice gets zero rows in front, whose results the pieces before it
-    # overwrite.
-    offsets, sources = [0, *itertools.accumulate(piece.part for piece in pieces)], []
-    steps: list[Any] = []
-    for i, (piece, piece_terms) in enumerate(zip(pieces, terms, strict=True)):
-        lengths, front = _lengths(piece, size), max(size - piece.part, 0)
-        source = _source(piece, piece_terms, lengths[-1] == piece.part, front)
-        sources.append(jax.tree.map(_as_words, source))
-        starts = (piece.part + front) * np.arange(piece.parts)
-        steps[:0] = [
-            [np.full_like(at, i), starts + at, offsets[i] - front + at]
-            for row in range(0, piece.part, size)
-            for at in [np.minimum(row, lengths + front - size)]
-        ]
-    table, rows = np.array(steps, np.int32).transpose(2, 0, 1), len(jax.tree.leaves(sides)[0])
-    if rows > offsets[-1]:
-        table[..., 2] += offsets[-1] * np.arange(len(table), dtype=np.int32)[:, None]
+    height, rows = _height(buffers), len(jax.tree.leaves(sides)[0])
+    sources = [_source(*pair, height) for pair in zip(buffers, terms, strict=True)]
+    scales_of = _scale_reader(buffers, scales, height)
 
     @jax.jit
-    def one(entry: jax.Array) -> Any:
-        x = _picked(lambda x: load(jax.tree.map(_from_words, x)), sources, entry[0], entry[1], size)
-        return fn(x, jax.tree.map(lambda side: take(side, entry[2], size), sides))
+    def on_slice(entry: jax.Array) -> Tree:
+        at = _Slice(*entry)
+        x = _picked(load, sources, at.buffer, at.start, height)
+        return fn(x, scales_of(at), jax.tree.map(lambda side: take(side, at.target, height), sides))
 
-    def step(results: Any, entry: jax.Array) -> tuple[Any, None]:
+    def step(results: Tree, entry: jax.Array) -> tuple[Tree, None]:
         put = functools.partial(lax.dynamic_update_slice_in_dim, allow_negative_indices=False)
-        return jax.tree.map(lambda x, y: put(x, y, entry[2], 0), results, one(entry)), None
+        target = _Slice(*entry).target
+        return jax.tree.map(lambda x, y: put(x, y, target, 0), results, on_slice(entry)), None
 
-    def blank(like: Any) -> jax.Array:
+    def blank(like: jax.ShapeDtypeStruct) -> jax.Array:
         varying = like.manual_axis_type.varying if like.manual_axis_type else frozenset()
         names = tuple(varying | jax.typeof(parts).mat.varying)
         return lax.pcast(jnp.zeros((rows, *like.shape[1:]), like.dtype), names, to="varying")
 
-    entries = jnp.asarray(table).at[parts].get(mode="promise_in_bounds").reshape(-1, 3)
-    return lax.scan(step, jax.tree.map(blank, jax.eval_shape(one, entries[0])), entries)[0]
+    table = jnp.asarray(_schedule(buffers, height, rows))
+    entries = table.at[parts].get(mode="promise_in_bounds").reshape(-1, len(_Slice._fields))
+    return lax.scan(step, jax.tree.map(blank, on_slice.eval_shape(entries[0])), entries)[0]
+
+
+def _height(buffers: Sequence[Buffer]) -> int:
+    """Returns how many rows a slice has: of those that are large enough, the one that fits best."""
+    most = max(1, min(SLICE_VALUES // buffers[0].length, int(_heights_read(buffers[0], 0)[-1])))
+
+    def repeated_rows(height: int) -> int:
+        return sum(-buffer.part % height for buffer in buffers)
+
+    return min(range(most, most // 2, -1), key=repeated_rows)
+
+
+def _heights_read(buffer: Buffer, least: int) -> np.ndarray:
+    """Returns how many rows of each part are read. Zero rows are not, unless too few are left."""
+    heights = np.minimum(buffer.filled - buffer.part * np.arange(buffer.parts), buffer.part)
+    is_short = 2 * heights[-1] < buffer.part or heights[-1] < least
+    return np.full_like(heights, buffer.part) if is_short else heights
+
+
+def _schedule(buffers: Sequence[Buffer], height: int, rows: int) -> np.ndarray:
+    """Returns the `_Slice`s of each part, as an array `[parts, slices, fields]`.
+
+    `rows` is the number of results: those of all parts, or of one.
+    """
+    offsets = list(itertools.accumulate((buffer.part for buffer in buffers), initial=0))
+    parts = np.arange(buffers[0].parts)
+    part_starts = parts * offsets[-1] if rows > offsets[-1] else 0
+    found = []
+    # A buffer that is lower than a slice has zero rows in front. Their results fall on those of
+    # the buffer before it, which therefore comes later.
+    for number, buffer in reversed(list(enumerate(buffers))):
+        front = max(height - buffer.part, 0)
+        last = _heights_read(buffer, height) + front - height
+        for row in range(0, buffer.part, height):
+            at = np.minimum(row, last)  # The last slice moves back to fit.
+            start = parts * (buffer.part + front) + at
+            target = part_starts + offsets[number] - front + at
+            found.append(_Slice(np.full_like(parts, number), start, target))
+    return np.array(found, np.int32).transpose(2, 0, 1)
+
+
+def _source(buffer: Buffer, terms: PyTree, height: int) -> PyTree:
+    """Returns a buffer's terms as the rows that `_schedule` counts."""
+    reads_zero_rows = _heights_read(buffer, height)[-1] == buffer.part
+    rows = buffer.pack([terms], padded=reads_zero_rows)
+
+    def with_rows_in_front(x: jax.Array) -> jax.Array:
+        by_part = x.reshape(buffer.parts, -1, *x.shape[1:])
+        widths = [(0, 0), (height - buffer.part, 0), *[(0, 0)] * (x.ndim - 1)]
+        return lax.collapse(jnp.pad(by_part, widths), 0, 2)
+
+    if height > buffer.part:
+        rows = jax.tree.map(with_rows_in_front, rows)
+    return jax.tree.map(_as_words, rows)
+
+
+def _scale_reader(
+    buffers: Sequence[Buffer], scales: Sequence[Any], height: int
+) -> Callable[[_Slice], jax.Array | None]:
+    """Returns a function that gives a slice's scales. An `Outer` is multiplied out only there.
+
+    The `Outer`s of like buffers are stacked, so that they share one branch.
+    """
+    if scales[0] is None:
+        return lambda _: None
+    families: dict[Buffer | int, list[int]] = collections.defaultdict(list)
+    for number, (buffer, own) in enumerate(zip(buffers, scales, strict=True)):
+        is_lazy = is_outer(own) and own.is_one_run and buffer.part >= height
+        is_lazy = is_lazy and own.columns[0].shape[2] <= SLICE_VALUES
+        families[buffer if is_lazy else number].append(number)
+
+    def stored_rows(source: jax.Array, start: jax.Array, _: jax.Array) -> jax.Array:
+        return take(source, start, height)
+
+    branches: list[Callable[..., jax.Array]] = []
+    # For each buffer, its branch and its place in that branch's stack.
+    places = np.zeros((len(buffers), 2), np.int32)
+    for key, members in families.items():
+        places[members] = [(len(branches), place) for place in range(len(members))]
+        if isinstance(key, Buffer):
+            rows = jnp.stack([scales[i].rows[0] for i in members])
+            columns = jnp.stack([scales[i].columns[0] for i in members])
+            branches.append(functools.partial(_outer_rows, rows, columns, (height, key.length)))
+        else:
+            source = _source(buffers[key], multiplied_out(scales[key]), height)
+            branches.append(functools.partial(stored_rows, source))
+
+    def scales_of(at: _Slice) -> jax.Array:
+        branch, place = take(jnp.asarray(places), at.buffer, 1)[0]
+        return lax.switch(branch, branches, at.start, place)
+
+    return scales_of
+
+
+def _outer_rows(
+    rows: jax.Array, columns: jax.Array, shape: tuple[int, int], start: jax.Array, place: jax.Array
+) -> jax.Array:
+    """Returns a slice of `shape` of one array in a stack, where an entry is its row times column.
+
+    `rows` is `[arrays, matrices, rows, 1]`, and `columns` is `[arrays, matrices, 1, columns]`.
+    Values past the array's end are arbitrary.
+    """
+    rows, columns = (lax.dynamic_index_in_dim(x, place, keepdims=False) for x in (rows, columns))
+    size, width = math.prod(shape), columns.shape[2]
+    first, offset = jnp.divmod(start * shape[1], width)
+    covered = jnp.minimum(first + jnp.arange(size // width + 2), rows.size - 1)
+    own_columns = columns[covered // rows.shape[1], 0] if len(rows) > 1 else columns[0]
+    # Unless these are stored, the CPU divides by the width to find each value.
+    covering = ordering.stored(rows.reshape(-1, 1)[covered] * own_columns)
+    return take(covering.ravel(), offset, size).reshape(shape)
+
+
+def loops_over(count: int, size: int) -> bool:
+    """Returns whether `each` is the way to run a function on so many arrays of one size."""
+    return count >= _MANY and size <= _LARGEST_COPY and platform.is_cpu()
+
+
+def each(
+    load: Callable[[PyTree], jax.Array], fn: Callable[[jax.Array], Tree], terms: Sequence[PyTree]
+) -> Tree:
+    """Returns `fn(load(x))` for each of `terms`, stacked. They have one shape, and one `fn`."""
+    sources = jax.tree.map(_as_words, list(terms))
+    size = len(jax.tree.leaves(sources)[0])
+    numbers = jnp.arange(len(sources))
+    return lax.map(lambda number: fn(_picked(load, sources, number, 0, size)), numbers)
 
 
 def mapped(fn: Callable[[Any], jax.Array], rows: Any) -> jax.Array:
@@ -210,7 +301,7 @@ def sweep(
     def on_slice(number: jax.Array, matrix: jax.Array, row: jax.Array) -> tuple[Any, Any]:
         # The last slice moves back to fit, and the rows that it repeats count as zeros.
         start = jnp.minimum(row, rows - size)
-        flat = jax.tree.map(lambda x: lax.collapse(x, 0, 2), list(stacks))
+        flat = jax.tree.map(lambda x: _as_words(lax.collapse(x, 0, 2)), list(stacks))
         x = _picked(load, flat, number, (matrix - jnp.int32(starts)[number]) * rows + start, size)
         x = jnp.where(start + jnp.arange(size)[:, None] < row, 0, x) if rows % size else x
         own = jax.tree.map(lambda y: take(y, matrix, 1), each_matrix)

@@ -4,15 +4,17 @@ A TPU stores the last two axes in tiles of 8 × 128, so cutting a matrix into ro
 length is a copy there, and XLA fuses nothing across it. A kernel does the cutting on the chip.
 """
 
+import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradopt_jax.backend import platform
+from gradopt_jax.backend import ordering, platform
+from gradopt_jax.backend.layout import Buffer, Shape
 
 LEAST_VALUES = 2**18
 _LANES, _SUBLANES = 128, 8
@@ -20,17 +22,19 @@ _LANES, _SUBLANES = 128, 8
 # have up to _MOST_TILE_VALUES. Each operand needs two tiles in the chip's own memory, and compile
 # time grows with their size.
 _TILE_VALUES, _MOST_TILE_VALUES = 2**16, 2**18
+# The share of zero rows that may be added, so that the rows divide into tiles.
+_WASTE = 0.01
 
 
 class View(NamedTuple):
-    """The matrix that a kernel reads: an array's own, its transpose, or the arrays' joined rows.
+    """The matrix that a kernel reads: an array's own, its transpose, or the array cut into rows.
 
     Attributes:
         shape: The shape of that matrix.
         height: How many of the matrix's rows are in a tile.
         length: The length of the rows that a tile is cut into for the row-wise function.
         transposed: Whether the matrix is the array's transpose.
-        joined: Whether the arrays are cut into rows of `length` and concatenated beforehand.
+        joined: Whether the array is flattened and cut into rows of `length` beforehand.
     """
 
     shape: tuple[int, int]
@@ -56,13 +60,13 @@ class View(NamedTuple):
         return jnp.moveaxis(matrix, 0, -1) if self.transposed else matrix
 
 
-def views(shapes: Sequence[tuple[int, ...]], length: int) -> list[View]:
-    """Lists the ways in which a kernel can read these arrays in rows of `length`, best first."""
-    rows, shape = sum(-(-math.prod(shape) // length) for shape in shapes), shapes[0]
+def views(shape: Shape, length: int) -> list[View]:
+    """Lists the ways in which a kernel can read an array in rows of `length`, best first."""
+    rows = -(-math.prod(shape) // length)
     if length % _LANES or rows * length < LEAST_VALUES:
         return []
     found = [View((rows, length), 0, length, joined=True)]
-    if len(shapes) == 1 and len(shape) > 1:
+    if len(shape) > 1:
         matrix = math.prod(shape[:-1]), shape[-1]
         # XLA stores a matrix whose last axis is ragged by its columns, so transposing is free.
         flipped = len(shape) == 2 and shape[-1] % _LANES > 0
@@ -79,28 +83,63 @@ def views(shapes: Sequence[tuple[int, ...]], length: int) -> list[View]:
     )
 
 
+def view_of(buffer: Buffer) -> View | None:
+    """Returns the best view of a buffer that needs few zero rows, if it has one."""
+    part = -(-buffer.filled // buffer.parts)
+    fitting = views(buffer.joined.shapes[0], buffer.length)
+    return next((view for view in fitting if -part % view.rows <= _WASTE * part), None)
+
+
+def fitted(buffer: Buffer) -> Buffer:
+    """Returns `buffer`, with as many zero rows as make each part a whole number of tiles."""
+    if (view := view_of(buffer)) is None:
+        return buffer
+    return dataclasses.replace(buffer, least_part=buffer.part + -buffer.part % view.rows)
+
+
 def read(
-    fn: Callable[..., Any], view: Any, first: Any, matrices: Any, sides: Any, scalars: Any
+    fn: Callable[..., Any], buffer: Buffer, first: Any, terms: Any, sides: Any, scalars: Any
 ) -> Any:
     """Runs `fn(rows, sides, scalars)` as a kernel, and returns its results for each row.
 
-    The rows are those of `matrices` from row `first` on, as many as `sides` has entries. Rows past
-    the end of the matrices are zeros.
+    The rows are those of `terms` from row `first` on, as many as `sides` has entries. Rows past
+    the end of the terms are zeros.
     """
+    view, matrices = _matrices(buffer, terms)
     count = len(jax.tree.leaves(sides)[0]) // view.rows
     results = _call(fn, view, first // view.rows, count, (matrices, sides, scalars))
     return jax.tree.map(lambda y: y.reshape(count * view.rows, -1), results)
 
 
-def write(fn: Callable[..., Any], view: View, over: Any, *args: Any) -> jax.Array:
-    """Runs `fn(rows, sides, scalars)` as a kernel, and returns its rows as the view's matrix.
+def write(
+    fn: Callable[..., Any],
+    buffer: Buffer,
+    over: Callable[[Any], jax.Array] | None,
+    terms: Any,
+    sides: Any,
+    scalars: Any,
+) -> jax.Array:
+    """Runs `fn(rows, sides, scalars)` as a kernel, and returns its values in the array's order.
 
-    `args` are the matrices, the sides and the scalars. If `over` is given, the result takes the
-    buffer of `over(matrices)`.
+    If `over` is given, the result takes the memory of the term that it picks.
     """
-    return _call(
-        fn, view, 0, -(-view.shape[0] // view.height), args, over(args[0]) if over else view
-    )
+    view, matrices = _matrices(buffer, terms)
+    target = over(matrices) if over else view
+    steps = -(-view.shape[0] // view.height)
+    matrix = _call(fn, view, 0, steps, (matrices, sides, scalars), target)
+    if not view.joined:
+        return view.restore(matrix)
+    # The reshape is a copy. XLA would move it past other operations, and store their operands.
+    return ordering.stored(buffer.unpack(ordering.stored(matrix))[0])
+
+
+def _matrices(buffer: Buffer, terms: Any) -> tuple[View, Any]:
+    """Returns the view of a buffer that has one, and each of its terms as that matrix."""
+    view = view_of(buffer)
+    assert view is not None
+    if view.joined:
+        return view, buffer.pack([terms], padded=False)
+    return view, jax.tree.map(view.matrix, terms)
 
 
 def _call(

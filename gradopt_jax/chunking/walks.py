@@ -170,7 +170,7 @@ def kernel_view(program: Program, shape: Shape) -> tiles.View | None:
     if not (is_known and program.bits and platform.is_tpu()):
         return None
     # The stored blocks follow the array's own order, and bytes lie in tiles of 32 rows.
-    views = [x for x in tiles.views([shape], BLOCK) if not x.transposed and x.rows % 32 == 0]
+    views = [x for x in tiles.views(shape, BLOCK) if not x.transposed and x.rows % 32 == 0]
     has_bytes = any(x.large and x.type.dtype.itemsize == 1 for x in program.sources)
     return next((x for x in views if not (has_bytes and x.height % 32)), None)
 

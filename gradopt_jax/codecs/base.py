@@ -5,13 +5,14 @@ import dataclasses
 import enum
 import math
 from collections.abc import Hashable
-from typing import Any, ClassVar, Protocol, runtime_checkable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradopt_jax.backend.pieces import Piece, Shape
+from gradopt_jax.backend.layout import Buffer, Shape
+from gradopt_jax.backend.rows import as_array
 from gradopt_jax.backend.tracing import with_default_promotion
 from gradopt_jax.codecs import floats, noise, zero_rows
 from gradopt_jax.codecs.floats import Like
@@ -117,22 +118,31 @@ class RowInfo:
         return self.masked(x).sum(1, keepdims=True) / count
 
 
+class Traits(NamedTuple):
+    """What a codec states of itself. The defaults are safe for any codec that passes NaNs on.
+
+    Attributes:
+        route: How the replicas' payloads become one result.
+        auto_feedback: The share of the error that `error_feedback="auto"` carries to the next
+            step. If it is under 1 and the codec shrinks its input, make the codec `Amplified`.
+        keeps_faults: A row with a NaN or an inf always decodes to one.
+        is_evened: A reduction first divides each leaf by the sizes of its rows and columns.
+        has_kernels: Pallas can compile `encode_rows` and `decode_rows` for a TPU.
+    """
+
+    route: Route = Route.COLLECT
+    auto_feedback: float = 1.0
+    keeps_faults: bool = True
+    is_evened: bool = False
+    has_kernels: bool = False
+
+
 class BaseCodec(abc.ABC):
     """A codec that cuts a leaf into rows of float32 or float64 values, and encodes each by itself.
 
     So the rows of several leaves can be encoded together, and any part of them can be sent alone.
+    Only `encode_rows` and `decode_rows` are required. `capabilities` has what a few codecs add.
     """
-
-    route: ClassVar[Route] = Route.COLLECT
-    is_evened: ClassVar[bool] = False
-    """Whether a reduction first evens out each leaf's rows and columns, as `lines` describes."""
-
-    def row_shape(self, shape: Shape) -> Shape | None:
-        """Returns the shape of a leaf's rows: by default, one row of all values.
-
-        None keeps it whole.
-        """
-        return (math.prod(shape),)
 
     @abc.abstractmethod
     def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
@@ -142,212 +152,86 @@ class BaseCodec(abc.ABC):
     def decode_rows(self, payload: Payload, row: Like) -> jax.Array:
         """Returns the rows that `payload` stands for. `row` has the shape and dtype of one."""
 
-    def round_trip(self, x: jax.Array, info: RowInfo) -> tuple[Payload, jax.Array]:
-        """Encodes rows, and returns the payload with what it decodes to."""
-        payload = self.encode_rows(x, info)
-        return payload, self.decode_rows(payload, floats.like_a_row(x))
+    @property
+    def traits(self) -> Traits:
+        return Traits()
 
-    @with_default_promotion
-    def encode(self, x: jax.Array, key: jax.Array | None = None) -> Payload:
-        """Returns the payload of `x`. Without a key, a random codec uses a fixed one."""
-        wide = floats.widen(x)
-        if (rows := self._rows(wide)) is None:
-            return {"whole": jnp.asarray(x)}
-        lengths = rows.lengths() if wide.size % rows.length else None
-        seeds = noise.words(noise.seed_from(key), rows.part)[:, None]
-        marking = self.marking(wide.shape, rows.row)
-        info = RowInfo(seeds, lengths, marking.is_thrifty)
-        return marking.wrapped(self.encode_rows(rows.split([wide]), info), wide)
-
-    @with_default_promotion
-    def decode(self, payload: Payload, like: Like) -> jax.Array:
-        """Returns the array that `payload` stands for, with the shape and dtype of `like`."""
-        wide = floats.widened(like)
-        if (rows := self._rows(wide)) is None:
-            return payload["whole"].astype(like.dtype)
-
-        def values(payload: Payload) -> jax.Array:
-            return rows.join(self.decode_rows(payload, wide.update(shape=rows.row)))[0]
-
-        return floats.narrow(self.marking(wide.shape, rows.row).decoded(values, payload), like)
-
-    def _rows(self, wide: Like) -> Piece | None:
-        """Returns how a leaf is cut into rows, or None if it is empty or kept whole."""
-        row = None if 0 in wide.shape else self.row_shape(wide.shape)
-        return None if row is None else Piece((wide.shape,), row)
-
-    def as_payload(self, of_rows: Payload, x: jax.Array) -> Payload:
-        """Turns `of_rows`, the payload of a leaf's rows, into the payload that `decode` takes.
-
-        `x` is the array that `of_rows` decodes to.
-        """
-        if (rows := self._rows(wide := floats.widen(x))) is None:
-            return self.encode(x)
-        return self.marking(wide.shape, rows.row).wrapped(of_rows, wide)
+    def row_shape(self, shape: Shape) -> Shape | None:
+        """Returns the shape of a leaf's rows, or None to keep it whole. By default it is a row."""
+        return (math.prod(shape),)
 
     def keeps_zeros(self, width: int, row: Shape) -> bool:
         """Returns whether `width` zeros decode to zeros, if they start at a multiple of `width`."""
         return True
 
-    def marking(self, shape: Shape, row: Shape | None, column_shards: int = 1) -> zero_rows.Marking:
-        """Returns whether and how marks travel with a leaf whose rows have shape `row`."""
-        is_wide = len(shape) > 1 and shape[-1] * column_shards >= zero_rows.LEAST_WIDTH
-        if not is_wide or row is None or self.keeps_zeros(shape[-1], row):
-            return zero_rows.Marking()
-        # Only a codec that works in blocks has room to make.
-        is_short = zero_rows.LEAST_WIDTH <= shape[-1] < zero_rows.THRIFTY_WIDTH
-        return zero_rows.Marking(True, is_thrifty=is_short and self.route is Route.RECODE)
+    def unbiased(self) -> "BaseCodec | None":
+        """Returns the form of this codec whose mean is its input, or None if it has none.
 
-    def add_rows(self, total: jax.Array, payload: Payload, factor: float) -> jax.Array:
-        """Returns `total + factor * decode_rows(payload)`."""
-        return total + factor * self.decode_rows(payload, floats.like_a_row(total))
-
-    def merged_rows(self, payloads: Payload, row: Like, factor: float) -> jax.Array:
-        """Decodes the replicas' stacked payloads, and adds up `factor` times each, in order."""
-        replicas, rows = jax.tree.leaves(payloads)[0].shape[:2]
-
-        def add(i: int | jax.Array, total: jax.Array) -> jax.Array:
-            return self.add_rows(total, jax.tree.map(lambda x: x[i], payloads), factor)
-
-        first = add(0, jnp.zeros((rows, *row.shape), row.dtype))
-        # A few terms are written out, and fuse into one pass.
-        return lax.fori_loop(1, replicas, add, first, unroll=replicas <= 4)
-
-    @property
-    def auto_feedback(self) -> float:
-        """The share of the error that `error_feedback="auto"` carries to the next step."""
-        return 1.0
-
-    def amplified(self, payload: Payload, kept: jax.Array, row: Like) -> Payload:
-        """Scales a payload up by what `auto_feedback` would lose of the gradient over time.
-
-        `kept` is a column with, for each row, the share of its leaf's squared norm that is sent.
-        """
-        return payload
-
-    def _gain(self, kept: Any) -> Any:
-        """Returns the inverse of the share that arrives, which is `kept / (1 − β · (1 − kept))`."""
-        return self.auto_feedback + (1 - self.auto_feedback) / kept
-
-    @property
-    def has_kernels(self) -> bool:
-        """Whether Pallas can compile `encode_rows` and `decode_rows` for a TPU."""
-        return False
-
-    @property
-    def keeps_faults(self) -> bool:
-        """Whether a row with a NaN or an inf always decodes to one."""
-        return True
-
-    def coordinates(self, payload: Payload) -> jax.Array | None:
-        """Returns values that have the norm of the decoded rows, which spares decoding them.
-
-        It is None unless the round trip is an orthogonal projection.
+        The gradient functions keep no residual, so they take only codecs that have one.
         """
         return None
 
-    def positions(self, payload: Payload, row: Like) -> jax.Array | None:
-        """Returns the places in each row of the values that were kept.
+    def for_leaf(self, path: str, like: Like) -> "BaseCodec":
+        """Returns this codec, with any setting that depends on the leaf resolved."""
+        return self
 
-        It is None unless the round trip keeps some values exactly and drops the rest.
+    # Only `Clipped`, which wraps another codec, changes the next two.
+
+    def prepare(self, gradient: jax.Array) -> jax.Array:
+        """Changes a gradient value by value, before the residual is added.
+
+        What this takes away is not carried over by error feedback.
         """
-        return None
+        return gradient
 
     @property
     def core(self) -> "BaseCodec":
         """The codec that is left once `prepare` has been applied."""
         return self
 
-    def prepare(self, gradient: jax.Array) -> jax.Array:
-        """Changes a gradient value by value, before the residual is added, as `Clipped` does.
+    # These two are the public `Codec` protocol, on one whole array.
 
-        What this takes away is not carried over by error feedback.
-        """
-        return gradient
-
-    def for_leaf(self, path: str, like: Like) -> "BaseCodec":
-        """Returns this codec, with any setting that depends on the leaf resolved."""
-        return self
-
-    def equalized(self) -> "BaseCodec":
-        """Returns the codec that `equalize=True` puts in this one's place."""
-        return self
-
-    def unbiased(self) -> "BaseCodec | None":
-        """Returns the form of this codec whose mean is its input, or None if it has none."""
-        return None
-
-    def factor_like(self, like: Like) -> jax.ShapeDtypeStruct | None:
-        """Returns the shape and dtype of a leaf's factor, or None if the codec needs none.
-
-        A factor is what the codec remembers of a leaf from step to step, alike on all replicas.
-        """
-        return None
-
-    def scales(self, factor: jax.Array, like: Like) -> jax.Array | None:
-        """Returns what a leaf is divided by before it is encoded, and multiplied by afterwards."""
-        return None
-
-    def next_factor(self, factor: jax.Array, output: jax.Array, payload: Payload) -> jax.Array:
-        """Returns the next step's factor, from this step's output and the payload that gave it."""
-        return factor
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class _UserCodec(BaseCodec):
-    """Wraps a user's `encode` and `decode` as a `BaseCodec`, and checks what they return."""
-
-    codec: Codec
-
-    def __hash__(self) -> int:
-        return hash(identity(self.codec))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _UserCodec) and identity(self.codec) == identity(other.codec)
-
-    @property
-    def keeps_faults(self) -> bool:
-        return False
-
-    def keeps_zeros(self, width: int, row: Shape) -> bool:
-        return False
-
-    def unbiased(self) -> BaseCodec:
-        return self
-
-    def row_shape(self, shape: Shape) -> Shape:
-        return shape
-
-    def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
-        return jax.vmap(self._encode)(x, noise.keys(info.seeds))
-
-    def decode_rows(self, payload: Payload, row: Like) -> jax.Array:
-        return jax.vmap(lambda each: self._decode(each, row))(payload)
-
-    def as_payload(self, of_rows: Payload, x: jax.Array) -> Payload:
-        return super().as_payload(jax.tree.map(lambda each: each[0], of_rows), x)
-
+    @with_default_promotion
     def encode(self, x: jax.Array, key: jax.Array | None = None) -> Payload:
-        reals = floats.widen(x) if floats.is_complex(x) else x
-        payload = self._encode(reals, noise.key_or_default(key))
-        return self.marking(reals.shape, reals.shape).wrapped(payload, reals)
+        """Returns the payload of `x`. Without a key, a random codec uses a fixed one."""
+        wide = floats.widen(x)
+        if (rows := rows_of(self, wide.shape)) is None:
+            return {"whole": jnp.asarray(x)}
+        lengths = rows.lengths() if rows.has_short_rows else None
+        seeds = noise.words(noise.seed_from(key), rows.total)[:, None]
+        marks = marking(self, wide.shape, rows.row)
+        info = RowInfo(seeds, lengths, marks.is_thrifty)
+        return marks.wrapped(self.encode_rows(rows.pack([wide]), info), wide)
 
+    @with_default_promotion
     def decode(self, payload: Payload, like: Like) -> jax.Array:
-        reals = floats.widened(like) if floats.is_complex(like) else like
-        marking = self.marking(reals.shape, reals.shape)
-        return floats.narrow(marking.decoded(lambda x: self._decode(x, reals), payload), like)
+        """Returns the array that `payload` stands for, with the shape and dtype of `like`."""
+        wide = floats.widened(like)
+        if (rows := rows_of(self, wide.shape)) is None:
+            return payload["whole"].astype(like.dtype)
 
-    def _encode(self, x: jax.Array, key: jax.Array) -> Payload:
-        return jax.tree.map(jnp.asarray, self.codec.encode(x, key))
+        def values(payload: Payload) -> jax.Array:
+            return as_array(rows, self.decode_rows(payload, wide.update(shape=rows.row)))
 
-    def _decode(self, payload: Payload, like: Like) -> jax.Array:
-        x = jnp.asarray(self.codec.decode(payload, like))
-        if x.shape != tuple(like.shape):
-            raise ValueError(
-                f"{type(self.codec).__name__}.decode returned shape {x.shape} for an array of "
-                f"shape {tuple(like.shape)}. Reshape its result to `like.shape`."
-            )
-        return x.astype(like.dtype)
+        return floats.narrow(marking(self, wide.shape, rows.row).decoded(values, payload), like)
+
+
+def rows_of(codec: BaseCodec, shape: Shape) -> Buffer | None:
+    """Returns how a codec cuts one leaf into rows, or None if that is empty or kept whole."""
+    row = None if 0 in shape else codec.row_shape(shape)
+    return None if row is None else Buffer((shape,), row)
+
+
+def marking(
+    codec: BaseCodec, shape: Shape, row: Shape | None, column_shards: int = 1
+) -> zero_rows.Marking:
+    """Returns whether and how marks travel with a leaf whose rows have shape `row`."""
+    is_wide = len(shape) > 1 and shape[-1] * column_shards >= zero_rows.LEAST_WIDTH
+    if not is_wide or row is None or codec.keeps_zeros(shape[-1], row):
+        return zero_rows.Marking()
+    # Only a codec that works in blocks has room to make.
+    is_short = zero_rows.LEAST_WIDTH <= shape[-1] < zero_rows.THRIFTY_WIDTH
+    return zero_rows.Marking(True, is_thrifty=is_short and codec.traits.route is Route.RECODE)
 
 
 def identity(codec: object) -> Hashable:
@@ -360,20 +244,6 @@ def identity(codec: object) -> Hashable:
     except TypeError:
         return id(codec)
     return codec
-
-
-def as_codec(codec: object, role: str) -> BaseCodec:
-    """Returns `codec` as a `BaseCodec`, or raises. `role` names the argument in the message."""
-    if isinstance(codec, BaseCodec):
-        return codec
-    if isinstance(codec, type):
-        raise TypeError(f"{role} is the class {codec.__name__}. Call it: {codec.__name__}(...).")
-    if isinstance(codec, str) or not isinstance(codec, Codec):
-        raise TypeError(
-            f"{role} is {codec!r}, which is not a codec. Pass one such as gradopt_jax.Quantize(8), "
-            "or an object with encode(x, key) and decode(payload, like)."
-        )
-    return _UserCodec(codec)
 
 
 def nbytes(tree: Any) -> int:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from gradopt_jax.codecs import floats, noise
-from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo, Shape
+from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo, Shape, Traits
 from gradopt_jax.codecs.floats import Like
 
 _BLOCK = 256
@@ -34,8 +34,6 @@ class Cast(BaseCodec):
 
     dtype: Any
 
-    route = Route.RECODE
-
     def __post_init__(self) -> None:
         message = (
             f"Cast: dtype must be bfloat16, float16 or a signed float8 type, but it is "
@@ -50,8 +48,8 @@ class Cast(BaseCodec):
         object.__setattr__(self, "dtype", jnp.dtype(self.dtype))
 
     @property
-    def has_kernels(self) -> bool:
-        return self.dtype == jnp.bfloat16
+    def traits(self) -> Traits:
+        return Traits(Route.RECODE, has_kernels=self.dtype == jnp.bfloat16)
 
     def row_shape(self, shape: Shape) -> Shape:
         # A length that divides the leaf saves padding.

@@ -7,8 +7,9 @@ import jax.numpy as jnp
 
 from gradopt_jax.checks.arguments import check_real
 from gradopt_jax.codecs import floats
-from gradopt_jax.codecs.base import BaseCodec, Codec, Payload, RowInfo, as_codec
+from gradopt_jax.codecs.base import BaseCodec, Codec, Payload, RowInfo, Traits
 from gradopt_jax.codecs.floats import Like
+from gradopt_jax.codecs.user import as_codec
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,6 +42,10 @@ class Clipped(BaseCodec):
         return as_codec(self.codec, "Clipped: codec")
 
     @property
+    def traits(self) -> Traits:
+        return self._inner.traits
+
+    @property
     def core(self) -> BaseCodec:
         return self._inner.core
 
@@ -51,9 +56,6 @@ class Clipped(BaseCodec):
     def for_leaf(self, path: str, like: Like) -> BaseCodec:
         inner = self._inner.for_leaf(path, like)
         return self if inner == self._inner else dataclasses.replace(self, codec=inner)
-
-    def equalized(self) -> BaseCodec:
-        return dataclasses.replace(self, codec=self._inner.equalized())
 
     def unbiased(self) -> BaseCodec | None:
         inner = self._inner.unbiased()

@@ -9,13 +9,14 @@ import numpy as np
 from jax import lax
 
 from gradopt_jax.codecs import floats
-from gradopt_jax.codecs.base import BaseCodec, Payload, RowInfo, Shape
+from gradopt_jax.codecs.base import Payload, RowInfo, Shape
+from gradopt_jax.codecs.capabilities import Merging
 from gradopt_jax.codecs.floats import Like
 from gradopt_jax.codecs.top_k import TopK
 
 
 @dataclasses.dataclass(frozen=True)
-class Cosines(BaseCodec):
+class Cosines(Merging):
     """Keeps `k` coefficients of each tile's DCT-II. The tiles are as even as possible."""
 
     k: int
@@ -62,7 +63,7 @@ class Cosines(BaseCodec):
     def decode_rows(self, payload: Payload, row: Like) -> jax.Array:
         return floats.saturated(self._inverse(self._spectra(payload, row), row) * self.tile**2)
 
-    def merged_rows(self, payloads: Payload, row: Like, factor: float) -> jax.Array:
+    def merged_rows(self, payloads: Payload, row: Like) -> jax.Array:
         """Returns the sign of the replicas' coefficients, each averaged over those that sent it."""
         replicas = len(payloads["values"])
 

@@ -14,7 +14,8 @@ import jax.numpy as jnp
 from gradopt_jax.backend import bits as bit_packing
 from gradopt_jax.backend import ordering, sums
 from gradopt_jax.codecs import floats, noise
-from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo, Shape
+from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo, Shape, Traits
+from gradopt_jax.codecs.capabilities import RoundTrip
 from gradopt_jax.codecs.floats import Like
 
 # A block's tag has the seed, and above it where zero lies: in thirteenths of the range, or far
@@ -25,7 +26,7 @@ _NARROW = 16
 
 
 @dataclasses.dataclass(frozen=True)
-class Dithered(BaseCodec):
+class Dithered(RoundTrip):
     """What `Quantize` is from 4 bits up, in the gradient functions and in `all_reduce`.
 
     Each block also sends one word, which is its step between levels, `floats.tagged`.
@@ -34,8 +35,7 @@ class Dithered(BaseCodec):
     bits: int
     block_size: int
 
-    route = Route.RECODE
-    is_evened = True
+    traits = Traits(Route.RECODE, is_evened=True)
 
     @property
     def _top(self) -> int:
@@ -46,9 +46,6 @@ class Dithered(BaseCodec):
 
     def unbiased(self) -> BaseCodec:
         return self
-
-    def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
-        return self.round_trip(x, info)[0]
 
     def round_trip(self, x: jax.Array, info: RowInfo) -> tuple[Payload, jax.Array]:
         place, step = self._grid(x)

@@ -6,6 +6,7 @@ typical size of each row and column without sending anything. A profile is the r
 of each row and then of each column, relative to that of the whole matrix.
 """
 
+import dataclasses
 import math
 
 import jax
@@ -13,14 +14,27 @@ import jax.numpy as jnp
 
 from gradopt_jax.codecs import floats
 from gradopt_jax.codecs.base import BaseCodec, Payload
+from gradopt_jax.codecs.capabilities import Remembering
+from gradopt_jax.codecs.clipped import Clipped
 from gradopt_jax.codecs.floats import Like
+from gradopt_jax.codecs.quantize import Quantize
 
 _DECAY = 0.95
 _FLOOR = 1e-3
 
 
-class Equalizer(BaseCodec):
-    """Gives a codec a profile as its factor."""
+def equalized(codec: BaseCodec) -> BaseCodec:
+    """Returns the codec that `equalize=True` puts in the place of `codec`."""
+    if isinstance(codec, Clipped) and isinstance(codec.codec, BaseCodec):
+        return dataclasses.replace(codec, codec=equalized(codec.codec))
+    # At one bit the output's magnitudes are the scales themselves, so nothing could be learnt.
+    if isinstance(codec, Quantize) and codec.bits > 1:
+        return _Equalized(**dataclasses.asdict(codec))
+    return codec
+
+
+class _Equalized(Quantize, Remembering):
+    """`Quantize`, with a profile as its factor."""
 
     def factor_like(self, like: Like) -> jax.ShapeDtypeStruct | None:
         shape = floats.widened(like).shape

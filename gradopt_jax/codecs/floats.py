@@ -157,7 +157,7 @@ def unhalved(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x.astype(jnp.uint32) << 16, jnp.float32)
 
 
-def times(x: jax.Array, factor: jax.Array) -> jax.Array:
+def times(x: jax.Array, factor: jax.Array | float) -> jax.Array:
     """Multiplies `x`, which may be `halved`, and returns it in the same form."""
     return halved(unhalved(x) * factor, x.dtype == jnp.uint16)
 

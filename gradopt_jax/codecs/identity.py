@@ -5,7 +5,7 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 
-from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo, Shape
+from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo, Shape, Traits
 from gradopt_jax.codecs.floats import Like
 
 
@@ -19,7 +19,7 @@ class Identity(BaseCodec):
         (8, [1.0, 257.0])
     """
 
-    route = Route.DENSE
+    traits = Traits(Route.DENSE)
 
     def row_shape(self, shape: Shape) -> None:
         return None

@@ -11,7 +11,8 @@ from jax import lax
 from gradopt_jax.checks.arguments import check_integer
 from gradopt_jax.checks.shapes import layer_axes
 from gradopt_jax.codecs import floats, noise
-from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo, Shape
+from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo, Shape, Traits
+from gradopt_jax.codecs.capabilities import Projecting, Remembering
 from gradopt_jax.codecs.floats import Like
 
 # Up to this rank, a sum of outer products is faster than a matrix product, because it fuses.
@@ -20,7 +21,7 @@ _MOST_AXES = 64
 
 
 @dataclasses.dataclass(frozen=True)
-class PowerSGD(BaseCodec):
+class PowerSGD(Projecting, Remembering):
     """Keeps a factorisation of rank `rank`, warm-started from the last step's.
 
     By default a leaf is the matrix `[all other axes, last axis]`. Scalars, vectors, and matrices
@@ -46,7 +47,7 @@ class PowerSGD(BaseCodec):
     stacked: Any = 0
     split: int = -1
 
-    route = Route.FACTOR
+    traits = Traits(Route.FACTOR)
 
     def __post_init__(self) -> None:
         check_integer("PowerSGD", "rank", self.rank, 1)

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 from gradopt_jax.backend import bits as bit_packing
 from gradopt_jax.backend import sums
 from gradopt_jax.checks.arguments import check_integer
-from gradopt_jax.codecs import equalizer, floats, noise
-from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo, Shape
+from gradopt_jax.codecs import floats, noise
+from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo, Shape, Traits
+from gradopt_jax.codecs.capabilities import Amplified, RoundTrip
 from gradopt_jax.codecs.dithered import Dithered
 from gradopt_jax.codecs.floats import Like, inverse_or_zero
 from gradopt_jax.codecs.turned import Turned
@@ -24,7 +25,7 @@ _DITHERED = range(4, 17)
 
 
 @dataclasses.dataclass(frozen=True)
-class Quantize(BaseCodec):
+class Quantize(RoundTrip, Amplified):
     """Keeps `bits` bits a value, and a scale for each block.
 
     In the gradient functions and in `all_reduce` it is unbiased from 1 bit up, and an entry's noise
@@ -55,26 +56,21 @@ class Quantize(BaseCodec):
     block_size: int = 256
     stochastic: bool = False
 
-    route = Route.RECODE
-
     def __post_init__(self) -> None:
         check_integer("Quantize", "bits", self.bits, 1, 32)
         check_integer("Quantize", "block_size", self.block_size, 1)
 
     @property
-    def auto_feedback(self) -> float:
-        return {1: 0.2, 2: 0.3, 3: 0.5}.get(self.bits, 1.0)
+    def traits(self) -> Traits:
+        auto_feedback = {1: 0.2, 2: 0.3, 3: 0.5}.get(self.bits, 1.0)
+        return Traits(Route.RECODE, auto_feedback, has_kernels=self.bits <= bit_packing.MANTISSA)
 
     def amplified(self, payload: Payload, kept: jax.Array, row: Like) -> Payload:
         if self.bits not in _REACH:  # Levels that cover the range shrink nothing.
             return payload
         # An equalizer that is far off can make the error as large as the row, for a few steps.
         kept = jnp.maximum(kept, 0.25) if self.bits == 2 else kept
-        return payload | {"scale": floats.times(payload["scale"], self._gain(kept))}
-
-    @property
-    def has_kernels(self) -> bool:
-        return self.bits <= bit_packing.MANTISSA
+        return payload | {"scale": floats.times(payload["scale"], self.gain(kept))}
 
     @property
     def _top(self) -> float:
@@ -94,18 +90,11 @@ class Quantize(BaseCodec):
     def keeps_zeros(self, width: int, row: Shape) -> bool:
         return self.bits not in _REACH or width % row[0] == 0
 
-    def equalized(self) -> BaseCodec:
-        # At one bit the output's magnitudes are the scales themselves, so nothing could be learnt.
-        return self if self.bits < 2 else _Equalized(**dataclasses.asdict(self))
-
     def unbiased(self) -> BaseCodec | None:
         if self.bits >= _DITHERED.stop:
             return dataclasses.replace(self, stochastic=True)
         kind = Dithered if self.bits in _DITHERED else Turned
         return kind(int(self.bits), int(self.block_size))
-
-    def encode_rows(self, x: jax.Array, info: RowInfo) -> Payload:
-        return self.round_trip(x, info)[0]
 
     def round_trip(self, x: jax.Array, info: RowInfo) -> tuple[Payload, jax.Array]:
         low, high = sums.row_range(x)
@@ -181,7 +170,3 @@ class Quantize(BaseCodec):
         # Signed integers convert faster.
         levels = (codes.astype(jnp.int32) if self.bits < 32 else codes).astype(zero.dtype)
         return (levels - zero) * (1 / self._steps_in_scale) * scale
-
-
-class _Equalized(equalizer.Equalizer, Quantize):
-    """`Quantize`, of a matrix whose rows and columns have been evened out."""

@@ -7,12 +7,13 @@ import jax.numpy as jnp
 
 from gradopt_jax.checks.arguments import check_k_or_ratio
 from gradopt_jax.codecs import floats, noise, sparse
-from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo
+from gradopt_jax.codecs.base import Payload, Route, RowInfo, Traits
+from gradopt_jax.codecs.capabilities import Amplified, Projecting
 from gradopt_jax.codecs.floats import Like
 
 
 @dataclasses.dataclass(frozen=True)
-class RandomK(BaseCodec):
+class RandomK(Projecting, Amplified):
     """Keeps the values at k distinct positions that follow from the key, unscaled.
 
     The payload holds a seed in place of positions. Replicas share the key, so their payloads add.
@@ -31,24 +32,16 @@ class RandomK(BaseCodec):
     _: dataclasses.KW_ONLY
     ratio: float | None = None
 
-    route = Route.ADD
+    traits = Traits(Route.ADD, auto_feedback=0.5, keeps_faults=False)
 
     def __post_init__(self) -> None:
         check_k_or_ratio("RandomK", self.k, self.ratio)
 
-    @property
-    def auto_feedback(self) -> float:
-        return 0.5
-
     def amplified(self, payload: Payload, kept: jax.Array, row: Like) -> Payload:
         # The share that is kept on average is known, and is the same on all replicas.
         values = payload["values"]
-        gain = self._gain(values.shape[1] / row.shape[0])
+        gain = self.gain(values.shape[1] / row.shape[0])
         return payload | {"values": floats.saturated(gain * values) + 0 * values}
-
-    @property
-    def keeps_faults(self) -> bool:
-        return False
 
     def positions(self, payload: Payload, row: Like) -> jax.Array:
         """Draws one position in each of k stretches, so they are distinct and need no sort."""

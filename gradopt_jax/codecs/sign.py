@@ -9,12 +9,13 @@ import jax.numpy as jnp
 from gradopt_jax.backend import bits
 from gradopt_jax.checks.arguments import check_integer
 from gradopt_jax.codecs import floats
-from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo, Shape
+from gradopt_jax.codecs.base import Payload, Route, RowInfo, Shape, Traits
+from gradopt_jax.codecs.capabilities import Amplified
 from gradopt_jax.codecs.floats import Like
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Sign(BaseCodec):
+class Sign(Amplified):
     """Keeps each value's sign, and each block's mean magnitude. Zero counts as positive.
 
     Args:
@@ -28,21 +29,13 @@ class Sign(BaseCodec):
 
     block_size: int = 256
 
-    route = Route.RECODE
+    traits = Traits(Route.RECODE, auto_feedback=0.3, has_kernels=True)
 
     def __post_init__(self) -> None:
         check_integer("Sign", "block_size", self.block_size, 1)
 
-    @property
-    def auto_feedback(self) -> float:
-        return 0.3
-
     def amplified(self, payload: Payload, kept: jax.Array, row: Like) -> Payload:
-        return payload | {"scale": floats.times(payload["scale"], self._gain(kept))}
-
-    @property
-    def has_kernels(self) -> bool:
-        return True
+        return payload | {"scale": floats.times(payload["scale"], self.gain(kept))}
 
     def row_shape(self, shape: Shape) -> Shape:
         return (min(int(self.block_size), math.prod(shape)),)

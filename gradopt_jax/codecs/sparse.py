@@ -9,8 +9,10 @@ from jax import lax
 
 from gradopt_jax.backend import bits, ordering, selection
 from gradopt_jax.codecs import floats, noise
-from gradopt_jax.codecs.base import BaseCodec, Codec, Payload, RowInfo, Shape, as_codec
+from gradopt_jax.codecs.base import BaseCodec, Codec, Payload, RowInfo, Shape, Traits
+from gradopt_jax.codecs.capabilities import Accumulating, Amplified, Projecting
 from gradopt_jax.codecs.floats import Like
+from gradopt_jax.codecs.user import as_codec
 
 # From this length on, a count for each block is cheaper than a mark for each row of the leaf.
 _COUNTED_BLOCK = 1024
@@ -35,7 +37,7 @@ def scattered(total: jax.Array, places: jax.Array, values: jax.Array, ascend: bo
     return at.add(values.ravel(), mode="promise_in_bounds", **facts).reshape(total.shape)
 
 
-class Largest(BaseCodec):
+class Largest(Accumulating, Projecting, Amplified):
     """Keeps the largest magnitudes of each block of a row. Of equals, the earlier wins."""
 
     values: Codec | None
@@ -49,19 +51,15 @@ class Largest(BaseCodec):
         return None if self.values is None else as_codec(self.values, role)
 
     @property
-    def auto_feedback(self) -> float:
-        return 0.5
+    def traits(self) -> Traits:
+        return Traits(auto_feedback=0.5, keeps_faults=self.values is None)
 
     def amplified(self, payload: Payload, kept: jax.Array, row: Like) -> Payload:
         # An entry that is sent on every step loses nothing, and real gradients have some.
-        gain = 1 + 0.85 * (self._gain(kept) - 1)
+        gain = 1 + 0.85 * (self.gain(kept) - 1)
         values = gain * lax.collapse(self._unpacked(payload, row)[1], 1)
         codec = self._values_codec()
         return payload | {"values": jax.vmap(codec.encode)(values) if codec else values}
-
-    @property
-    def keeps_faults(self) -> bool:
-        return self.values is None
 
     @property
     def _spoils_zeros(self) -> bool:
@@ -126,7 +124,7 @@ class Largest(BaseCodec):
         columns, found = _places(blocks), jnp.zeros_like(blocks)
         for i in range(k):
             found = jnp.where(columns == places[..., i, None], values[..., i, None], found)
-        return ordering.stored_on_tpu(blocks + factor * found).reshape(total.shape)
+        return ordering.stored_before_reshape(blocks + factor * found).reshape(total.shape)
 
     def coordinates(self, payload: Payload) -> jax.Array | None:
         return payload["values"] if self.values is None else None

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from gradopt_jax.checks.arguments import check_ratio, check_real
 from gradopt_jax.codecs import sparse
-from gradopt_jax.codecs.base import Payload, RowInfo
+from gradopt_jax.codecs.base import Payload, RowInfo, Traits
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,15 +33,12 @@ class Threshold(sparse.Largest):
     max_ratio: float = 0.25
 
     values = None
+    traits = Traits(auto_feedback=1.0)
 
     def __post_init__(self) -> None:
         allowed = "that is finite and at least 0"
         check_real("Threshold", "threshold", self.threshold, allowed, lambda t: 0 <= t < math.inf)
         check_ratio("Threshold", "max_ratio", self.max_ratio)
-
-    @property
-    def auto_feedback(self) -> float:
-        return 1.0
 
     def _block(self, length: int) -> tuple[int, int]:
         return length, sparse.kept(length, None, self.max_ratio)

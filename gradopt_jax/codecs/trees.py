@@ -10,9 +10,11 @@ import numpy as np
 
 from gradopt_jax.backend import boxes
 from gradopt_jax.checks.shapes import check_sizes, path_name
-from gradopt_jax.codecs import floats, lines, noise
-from gradopt_jax.codecs.base import BaseCodec, Codec, Payload, as_codec, nbytes
+from gradopt_jax.codecs import floats, noise
+from gradopt_jax.codecs.base import BaseCodec, Codec, Payload, nbytes
+from gradopt_jax.codecs.capabilities import Remembering
 from gradopt_jax.codecs.identity import Identity
+from gradopt_jax.codecs.user import as_codec
 
 Rule = Callable[[str, jax.ShapeDtypeStruct], Codec | None]
 CodecOrRule = Codec | Rule | None
@@ -31,12 +33,18 @@ class Leaf:
     column_shards: int = 1
     """Over how many devices the parameter's last axis is split."""
     is_flat: bool = False
-    """Whether it is one of `lines.flat`."""
+    """Whether it is a vector too large to be evened out. See `sync.plan.flat`."""
 
     @property
     def is_numeric(self) -> bool:
         """Whether there are floating-point values to work on."""
         return floats.is_numeric(self.like)
+
+    @property
+    def factor_like(self) -> jax.ShapeDtypeStruct | None:
+        """The shape and dtype of what its codec remembers of it, if anything."""
+        codec = self.codec.core
+        return codec.factor_like(self.like) if isinstance(codec, Remembering) else None
 
 
 def no_update(leaf: Leaf) -> Any:
@@ -70,8 +78,7 @@ def describe(tree: Any, rule: ResolvedRule) -> list[Leaf]:
         name, like = path_name(path), jax.ShapeDtypeStruct(jnp.shape(x), jnp.result_type(x))
         codec = rule(name, like) if floats.is_numeric(like) else Identity()
         leaves.append(Leaf(name, like, codec))
-    pairs = zip(leaves, lines.flat([leaf.like.shape for leaf in leaves]), strict=True)
-    return [dataclasses.replace(leaf, is_flat=is_flat) for leaf, is_flat in pairs]
+    return leaves
 
 
 @jax.tree_util.register_dataclass

@@ -14,7 +14,7 @@ from gradopt_jax.backend import bits as bit_packing
 from gradopt_jax.backend import slices, sums
 from gradopt_jax.backend.rounding import rounded
 from gradopt_jax.codecs import floats, turn
-from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo, Shape
+from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo, Shape, Traits
 from gradopt_jax.codecs.floats import Like
 
 # By the number of bits, Lloyd and Max's quantizer for the magnitude of a normal value: the bounds
@@ -34,14 +34,9 @@ class Turned(BaseCodec):
     bits: int
     block_size: int
 
-    route = Route.RECODE
-    is_evened = True
-
-    @property
-    def auto_feedback(self) -> float:
-        # The rounding shrinks nothing, so no share of the gradient is lost. All of the error would
-        # only add to Adam's second moment.
-        return 0.6
+    # The rounding shrinks nothing, so partial feedback loses no share of the gradient. All of the
+    # error would only add to Adam's second moment.
+    traits = Traits(Route.RECODE, auto_feedback=0.6, is_evened=True)
 
     def row_shape(self, shape: Shape) -> Shape:
         return (next((x for x in turn.LENGTHS if x >= self.block_size), turn.LENGTHS[-1]),)

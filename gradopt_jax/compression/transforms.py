@@ -10,12 +10,16 @@ from gradopt_jax.backend import derivatives, ordering
 from gradopt_jax.checks.arguments import check_count
 from gradopt_jax.checks.shapes import check_against_params, check_sizes
 from gradopt_jax.codecs import floats, trees
-from gradopt_jax.codecs.base import Route, nbytes
-from gradopt_jax.codecs.trees import CodecOrRule, Compressed
-from gradopt_jax.compression import feedback, plan, resets, slots, step
-from gradopt_jax.compression.values import Merged, Units
+from gradopt_jax.codecs.base import Payload, Route, marking, nbytes, rows_of
+from gradopt_jax.codecs.trees import CodecOrRule, Compressed, Leaf
+from gradopt_jax.codecs.user import UserCodec
 from gradopt_jax.contract.wrapper import transformation
 from gradopt_jax.stats.totals import CompressionTotals
+from gradopt_jax.sync import derivative, encode, plan, reduce, whole_leaves
+from gradopt_jax.sync.feedback import factors, resets, residuals, slots
+from gradopt_jax.sync.feedback.setting import Feedback, Setting
+from gradopt_jax.sync.inputs import Inputs, Slots, Units
+from gradopt_jax.sync.reduce import Exchanged
 
 _NO_DERIVATIVE = (
     "encoder: a payload cannot carry a derivative. Differentiate through gradopt_jax.compress, "
@@ -32,7 +36,7 @@ class CompressState(NamedTuple):
 
 
 def compress(
-    codec: CodecOrRule, *, error_feedback: feedback.Setting = "auto", seed: int = 0
+    codec: CodecOrRule, *, error_feedback: Setting = "auto", seed: int = 0
 ) -> optax.GradientTransformationExtraArgs:
     """Replaces each gradient by its round trip through `codec`, on one device.
 
@@ -65,7 +69,7 @@ def compress(
 
 
 def encoder(
-    codec: CodecOrRule, *, error_feedback: feedback.Setting = "auto", seed: int = 0
+    codec: CodecOrRule, *, error_feedback: Setting = "auto", seed: int = 0
 ) -> optax.GradientTransformationExtraArgs:
     """Compresses each gradient as `compress` does, but leaves it encoded, for your own transport.
 
@@ -90,11 +94,11 @@ def encoder(
 
 
 def _transformation(
-    owner: str, codec: CodecOrRule, error_feedback: feedback.Setting, seed: int, decoded: bool
+    owner: str, codec: CodecOrRule, error_feedback: Setting, seed: int, decoded: bool
 ) -> optax.GradientTransformationExtraArgs:
     """Builds `compress` if `decoded` is true, and else `encoder`."""
     rule = trees.as_rule(codec, owner)
-    carry = feedback.Feedback(owner, error_feedback)
+    carry = Feedback(owner, error_feedback)
     check_count(owner, "seed", seed)
 
     def init(params: optax.Params) -> CompressState:
@@ -102,8 +106,8 @@ def _transformation(
         leaves, structure = trees.describe(params, rule), jax.tree.structure(params)
         return CompressState(
             step=jnp.zeros((), jnp.int32),
-            residual=feedback.zeros(carry.residual_likes(leaves), structure),
-            factors=feedback.zeros(feedback.factor_likes(leaves), structure),
+            residual=slots.fresh_residuals(carry, leaves, structure),
+            factors=slots.fresh_factors(leaves, structure),
             compression_totals=CompressionTotals.cleared(),
             recent_sizes=carry.fresh_sizes(leaves),
         )
@@ -113,46 +117,32 @@ def _transformation(
         leaves, structure = trees.describe(gradients, rule), jax.tree.structure(gradients)
         arrays, state = jax.lax.stop_gradient((jax.tree.leaves(gradients), state))
         memory = slots.read_state(carry, leaves, state.residual, state.factors, state.recent_sizes)
-        inputs = step.inputs(leaves, arrays, *memory, carry, seed, state.step)._replace(
-            units=Units(amplifies=carry.is_auto), recent_sizes=state.recent_sizes
-        )
+        inputs = Inputs.of(leaves, arrays, state.step, seed, memory.residuals, memory.factors)
+        inputs = inputs._replace(units=Units(amplifies=carry.is_auto))
         groups = plan.groups(leaves, kernels=decoded)
-        inputs, reports = resets.judged(inputs, [x.members for x in groups])
-        started = step.start(groups, inputs)
-        norms = step.norms(groups, inputs, [each.squares for each in started])
-        merged = [Merged(each.sent, each.payload) for each in started]
-        merged = step.with_marks(groups, inputs, merged, step.marks(groups, inputs))
-        outputs = step.finish(groups, inputs, merged)
-        residuals = step.commit(groups, inputs, merged, outputs, norms.finite)
+        inputs, reports = resets.checked(inputs, memory.recent_sizes, [x.members for x in groups])
 
-        def after_residuals(group: plan.Group, each: Merged) -> Merged:
-            """Returns `each` with a result that the CPU cannot decode before the residuals.
+        done = _encoded(groups, inputs)
+        norms = residuals.norms(carry, inputs, residuals.squares(done))
+        outputs = reduce.outputs(done, inputs)
+        kept = residuals.following(carry, done, memory.residuals, outputs, norms.finite)
+        if decoded:
+            late = reduce.outputs([_after(kept, each, state.step) for each in done], inputs)
+            outputs = [x if floats.is_narrow(x) else y for x, y in zip(outputs, late, strict=True)]
+        remembered = factors.following(done, memory.factors, outputs, norms.finite)
 
-            The residuals have then read the gradient, so the output can take its buffer.
-            """
-            if group.kind.route is Route.DENSE or not decoded:
-                return each
-            own = [residuals[i] for i in group.members]
-            return each._replace(result=ordering.not_before(own, each.result, state.step))
-
-        late = step.finish(groups, inputs, list(map(after_residuals, groups, merged)))
-        outputs = [x if floats.is_narrow(x) else y for x, y in zip(outputs, late, strict=True)]
-        factors = step.next_factors(groups, inputs.factors, merged, outputs, norms.finite)
-        payloads = list(outputs)
-        for (kind, members, *_), each in zip(groups, started, strict=True):
-            for i, payload in zip(members, kind.rows.cut(each.payload), strict=True):
-                payloads[i] = leaves[i].codec.core.as_payload(payload, outputs[i])
+        payloads = _payloads(leaves, done, outputs)
         totals = state.compression_totals.with_sizes(nbytes(gradients), nbytes(payloads))
         if decoded:
-            outputs = step.differentiable(leaves, outputs, jax.tree.leaves(gradients))
+            outputs = derivative.attached(leaves, outputs, jax.tree.leaves(gradients))
             result = structure.unflatten(outputs)
         else:
             result = Compressed(tuple(payloads), tuple(leaves), structure)
             result = derivatives.refused(_NO_DERIVATIVE, result, gradients)
         return result, CompressState(
             step=optax.safe_increment(state.step),
-            residual=slots.write_slots(state.residual, residuals),
-            factors=slots.write_slots(state.factors, factors),
+            residual=slots.write_slots(state.residual, kept),
+            factors=slots.write_slots(state.factors, remembered),
             compression_totals=totals.with_error(norms, norms.finite),
             recent_sizes=resets.next_sizes(state.recent_sizes, reports, norms.finite),
         )
@@ -164,3 +154,40 @@ def _transformation(
         return run(gradients, state)
 
     return transformation(owner, init, update)
+
+
+def _encoded(groups: list[plan.Group], inputs: Inputs) -> list[Exchanged]:
+    """Encodes the groups. With no other replica, a payload is its own result."""
+    sources, encoded = list(map(inputs.source, groups)), []
+    for source in sources:
+        sketch = whole_leaves.sketch(source) if source.encoding.route is Route.FACTOR else None
+        encoded.append(encode.gradients(source, summed_sketch=sketch))
+    payloads, marks = [x.payload for x in encoded], encode.marks(groups, inputs)
+    return reduce.recorded(groups, inputs, sources, encoded, payloads, marks)
+
+
+def _after(kept: Slots, done: Exchanged, count: jax.Array) -> Exchanged:
+    """Returns `done` with a result that the CPU cannot decode before the residuals are `kept`.
+
+    The residuals have then read the gradient, so the output can take its buffer.
+    """
+    if done.group.encoding.route is Route.DENSE:
+        return done
+    own = [kept[i] for i in done.group.members]
+    return done.with_payload(ordering.not_before(own, done.result.payload, count))
+
+
+def _payloads(leaves: list[Leaf], done: list[Exchanged], outputs: Slots) -> list[Payload]:
+    """Returns each leaf's payload in the form that its codec's `decode` takes."""
+    payloads: list[Payload] = list(outputs)
+    for each in done:
+        of_rows = each.group.layout.rows_of_each(each.own.payload)
+        for i, payload in zip(each.group.members, of_rows, strict=True):
+            codec, wide = leaves[i].codec.core, floats.widen(payloads[i])
+            if (rows := rows_of(codec, wide.shape)) is None:
+                payloads[i] = codec.encode(payloads[i])
+                continue
+            if isinstance(codec, UserCodec):  # It knows nothing of rows.
+                payload = jax.tree.map(lambda x: x[0], payload)
+            payloads[i] = marking(codec, wide.shape, rows.row).wrapped(payload, wide)
+    return payloads

@@ -99,5 +99,5 @@ def of_lanes(
 
     settings, blank = channel.settings, (None,) * len(lanes)
     axis = channel.lanes.packings[channel.members[0]].sharded.axis
-    sharded = Sharded(settings.feedback.owner, settings, axis, moved, channel.lanes.spec, 1)
+    sharded = Sharded(settings.owner, settings, axis, moved, channel.lanes.spec, 1)
     return of_leaves(sharded, moved, residual, state._replace(factors=blank), weights, reduce)

@@ -17,7 +17,7 @@ from gradopt_jax.backend import ordering
 from gradopt_jax.backend.layout import Shape
 from gradopt_jax.checks.shapes import MOST_VALUES
 from gradopt_jax.codecs import floats
-from gradopt_jax.codecs.base import BaseCodec, Route, identity, nbytes
+from gradopt_jax.codecs.base import BaseCodec, Route, identity, marking, nbytes
 from gradopt_jax.codecs.identity import Identity
 from gradopt_jax.codecs.trees import Leaf
 from gradopt_jax.mesh import shards
@@ -51,17 +51,17 @@ class Lane:
 
     @classmethod
     def of(cls, leaf: Leaf, spec: P, min_size: int) -> "Lane":
-        like, route = leaf.like, leaf.codec.core.route
+        like, route = leaf.like, leaf.codec.traits.route
         codec = Identity() if like.size < min_size else leaf.codec
         lane = cls(codec, identity(codec), like.dtype, frozenset(shards.names_in([spec])))
-        if leaf.codec.core.factor_like(like) is not None:
+        if leaf.factor_like is not None:
             return dataclasses.replace(lane, is_sendable=False)
         if route is Route.DENSE or like.size < min_size:
             return lane
         block: Any = codec.core.row_shape((2**30,))
         if route is not Route.RECODE or like.size < block[0] or floats.is_complex(like):
             return dataclasses.replace(lane, is_sendable=False)
-        if codec.core.marking(like.shape, block, leaf.column_shards).is_needed:
+        if marking(codec.core, like.shape, block, leaf.column_shards).is_needed:
             return dataclasses.replace(lane, unit=like.shape[-1], is_marked=True)
         return dataclasses.replace(lane, unit=block[0])
 

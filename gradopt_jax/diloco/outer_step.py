@@ -38,7 +38,7 @@ def outer_step(
     stored = host.beside(stored, jax.tree.map(keep, new_state, state))
     if any(map(host.holds, jax.tree.leaves(agreed))):
         # The state is back on the host before the parameters are fetched.
-        (change, stored), agreed = ordering.in_turn_on_gpu((change, stored), agreed)
+        (change, stored), agreed = ordering.in_turn((change, stored), agreed)
     wide = floats.upcast(old := fragment.of(agreed))
     new = _rounded_like(jax.tree.map(lax.add, wide, optax.tree.cast_like(change, wide)), old, count)
     return old, jax.tree.map(keep, new, old), stored

@@ -57,7 +57,7 @@ class Rounds:
             self.method.settings,
             jax.tree.structure(self.params).unflatten(self.specs),
         )
-        return Sharded(settings.feedback.owner, settings, axis, tree, specs, 0, self.params)
+        return Sharded(settings.owner, settings, axis, tree, specs, 0, self.params)
 
     def init(self, axis_name: AxisName) -> DilocoState:
         method, params = self.method, self.params
@@ -133,7 +133,7 @@ class Rounds:
             _, state = on_replicas(self._depart, state, local, None, {})
             if any(x.streams for x in self.channels):
                 # A GPU would otherwise exchange a slice beside the optimizer, and not the model.
-                in_flight, gradients = ordering.in_turn_on_gpu(state.in_flight, gradients)
+                in_flight, gradients = ordering.in_turn(state.in_flight, gradients)
                 state = state._replace(in_flight=in_flight)
             local = _cleared(local, now.departs)
         own = gradients, copies, weight

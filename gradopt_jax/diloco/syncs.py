@@ -184,7 +184,7 @@ class Syncs:
             arrived, state = exchange.of_leaves(sharded, progress.moved, residual, state, weights)
             agreed = agreed._replace(factors=_with(agreed.factors, i, state.factors))
         # The CPU would decode the mean again in each kernel that reads it.
-        arrived = arrived._replace(mean=ordering.stored_on_cpu(arrived.mean))
+        arrived = arrived._replace(mean=ordering.stored_to_vectorise(arrived.mean))
         return arrived, agreed._replace(reduction=state._replace(factors=None))
 
     def _applied(

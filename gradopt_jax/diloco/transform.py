@@ -14,7 +14,6 @@ from gradopt_jax.checks.arguments import check_static_count, check_transformatio
 from gradopt_jax.codecs.quantize import Quantize
 from gradopt_jax.codecs.sign import Sign
 from gradopt_jax.codecs.trees import CodecOrRule
-from gradopt_jax.compression import feedback
 from gradopt_jax.contract import order
 from gradopt_jax.contract.wrapper import transformation
 from gradopt_jax.diloco import corrections, local_copies
@@ -26,6 +25,7 @@ from gradopt_jax.mesh import axes, inputs, shards, stacking
 from gradopt_jax.mesh.axes import Axis, AxisName
 from gradopt_jax.mesh.state_specs import state_specs
 from gradopt_jax.replicas import sharded
+from gradopt_jax.sync.feedback.setting import Setting
 from gradopt_jax.sync.settings import Settings
 
 
@@ -36,7 +36,7 @@ def diloco(
     sync_every: int,
     outer: optax.GradientTransformation | None = None,
     codec: CodecOrRule = None,
-    error_feedback: feedback.Setting = True,
+    error_feedback: Setting = True,
     fragments: int = 1,
     min_size: int = 1024,
     seed: int = 0,

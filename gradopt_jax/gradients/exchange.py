@@ -103,7 +103,7 @@ class Exchange:
     def is_lossy(self, settings: Settings, place: Place) -> bool:
         """Returns whether `settings`, which is one of the two here, has a codec for a leaf."""
         is_large = place.whole.size >= (settings.min_size or 0)
-        return is_large and settings.rule(place.path, place.whole).core.route is not Route.DENSE
+        return is_large and settings.rule(place.path, place.whole).traits.route is not Route.DENSE
 
     def bytes_a_value(self, settings: Settings, place: Place) -> float:
         """Returns about how much of a payload each value of a leaf takes."""
@@ -182,7 +182,7 @@ class Exchange:
         return axes.axis_names(self.axis_name)
 
     def _axis(self, names: Names) -> axes.Axis:
-        return axes.find_or_alone(names or None, self.gradients.feedback.owner)
+        return axes.find_or_alone(names or None, self.gradients.owner)
 
     def _grid(self, spec: P) -> tuple[int, ...]:
         """Returns into how many shards the replicas cut each axis of an array."""
@@ -320,7 +320,7 @@ def _leaves(settings: Settings, places: Sequence[Place], shapes: Arrays) -> list
     leaves = []
     for place, x in zip(places, shapes, strict=True):
         like = jax.ShapeDtypeStruct(x.shape, x.dtype)
-        check_sizes(settings.feedback.owner, {place.path: like})
+        check_sizes(settings.owner, {place.path: like})
         codec = settings.rule(place.path, place.whole) if floats.is_float(x) else Identity()
         leaves.append(Leaf(place.path, like, codec, is_flat=place.is_flat))
     return leaves

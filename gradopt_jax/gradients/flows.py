@@ -111,7 +111,7 @@ def _planned(
 ) -> fsdp.Traffic:
     """Decides what travels where, and warns of what cannot gain."""
     owner, places, gradients = (
-        exchange.gradients.feedback.owner,
+        exchange.gradients.owner,
         dict(task.places),
         rewrite.gradients,
     )
@@ -161,7 +161,7 @@ def _checked(exchange: Exchange, task: Task, rewrite: Rewrite, arrays: Any) -> A
             is_hidden = unbound.is_hidden(exchange, place, rewrite.plan.group(gradient))
             assumed[i] = place.path, place.spec, is_hidden
     leaves, structure = jax.tree.flatten((list(weights), pieces.whole, list(others)))
-    leaves = diagnosis.checked(exchange.gradients.feedback.owner, rewrite, leaves, assumed)
+    leaves = diagnosis.checked(exchange.gradients.owner, rewrite, leaves, assumed)
     weights, whole, others = structure.unflatten(leaves)
     return weights, dataclasses.replace(pieces, whole=whole), others
 

@@ -174,7 +174,7 @@ class Traffic:
         layers = self._layers(gradient, place)
         if self.meter and layers and not self._is_measurable(self.meter, gradient, place, layers):
             warnings.warn(
-                f'{self.exchange.gradients.feedback.owner}: for has_stats, the gradient of "'
+                f'{self.exchange.gradients.owner}: for has_stats, the gradient of "'
                 f'{place.path}" is held whole on each replica, which takes more memory, '
                 "because it is more than the stacked results of one lax.scan.",
                 stacklevel=1,

@@ -155,7 +155,7 @@ class Meter:
         return self._axis(self.exchange.axis_name).size
 
     def _axis(self, names: Any) -> axes.Axis:
-        return axes.find_or_alone(names or None, self.exchange.gradients.feedback.owner)
+        return axes.find_or_alone(names or None, self.exchange.gradients.owner)
 
     def _mapped(self, fn: Any, arrays: Any, specs: Any, out: P) -> Any:
         names = axes.axis_names(self.exchange.axis_name)
@@ -202,7 +202,7 @@ def _products(
         whole = lax.dynamic_update_slice(jnp.zeros(shape[:rank], rows.dtype), rows, starts[:rank])
         return whole * (math.prod(shape) // result.size)
 
-    result = ordering.stored_on_cpu(result)
+    result = ordering.stored_to_vectorise(result)
     mine = own if own is None or starts is None else lax.dynamic_slice(own, starts, result.shape)
     mine = result if mine is None else mine
     last = times * mine - result if starts is None else -result

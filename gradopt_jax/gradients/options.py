@@ -10,7 +10,6 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend.tracing import is_placed
-from gradopt_jax.codecs import lines
 from gradopt_jax.codecs.base import BaseCodec
 from gradopt_jax.codecs.quantize import Quantize
 from gradopt_jax.codecs.trees import CodecOrRule
@@ -24,6 +23,7 @@ from gradopt_jax.gradients.tracing import Program
 from gradopt_jax.mesh import hosts, shards
 from gradopt_jax.mesh.axes import Axis
 from gradopt_jax.stats.rows import Rows
+from gradopt_jax.sync import plan
 from gradopt_jax.sync.settings import Settings, check_local_replicas
 
 
@@ -86,7 +86,7 @@ class Options:
             shape = exchange.whole_shape(x.shape, spec) if axis.bound else x.shape
             is_known = given is not None or is_placed(x)
             places.append(Place(path, jax.ShapeDtypeStruct(shape, x.dtype), spec, is_known))
-        flat = lines.flat([place.whole.shape for place in places])
+        flat = plan.flat([place.whole.shape for place in places])
         places = [place._replace(is_flat=x) for place, x in zip(places, flat, strict=True)]
         if not axis.bound:
             frozen = call.frozen

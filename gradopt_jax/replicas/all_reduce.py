@@ -11,8 +11,8 @@ from jax import lax
 from gradopt_jax.backend import derivatives
 from gradopt_jax.checks.arguments import check_count
 from gradopt_jax.codecs.base import BaseCodec
+from gradopt_jax.codecs.equalizer import equalized
 from gradopt_jax.codecs.trees import CodecOrRule
-from gradopt_jax.compression import feedback
 from gradopt_jax.contract import order
 from gradopt_jax.contract.wrapper import transformation
 from gradopt_jax.mesh import axes, hosts, inputs, stacking
@@ -23,6 +23,7 @@ from gradopt_jax.replicas import reduction
 from gradopt_jax.replicas.reduction import AllReduceState
 from gradopt_jax.replicas.sharded import Sharded, declared_specs
 from gradopt_jax.replicas.timing import Stopwatch
+from gradopt_jax.sync.feedback.setting import Setting
 from gradopt_jax.sync.settings import Settings, check_local_replicas
 from gradopt_jax.sync.wire import Wire
 
@@ -32,7 +33,7 @@ def all_reduce(
     codec: CodecOrRule = None,
     *,
     op: Literal["mean", "sum"] = "mean",
-    error_feedback: feedback.Setting = "auto",
+    error_feedback: Setting = "auto",
     min_size: int = 1024,
     warmup_steps: int = 0,
     timed: bool = False,
@@ -101,7 +102,7 @@ def all_reduce(
 
     def rule(path: str, like: jax.ShapeDtypeStruct) -> BaseCodec:
         chosen = given(path, like)
-        return chosen.equalized() if equalize else chosen.unbiased() or chosen
+        return equalized(chosen) if equalize else chosen.unbiased() or chosen
 
     settings = dataclasses.replace(settings, rule=rule, mean=op == "mean")
     stopwatch = Stopwatch() if timed else None

@@ -10,7 +10,6 @@ import optax
 from gradopt_jax.backend.tracing import jit_update
 from gradopt_jax.checks.arguments import check_setting, check_static_count
 from gradopt_jax.codecs.cosines import Cosines
-from gradopt_jax.compression.feedback import Feedback
 from gradopt_jax.contract import order
 from gradopt_jax.contract.wrapper import transformation
 from gradopt_jax.mesh import axes, inputs, stacking
@@ -19,6 +18,7 @@ from gradopt_jax.mesh.shards import ParamSpecs
 from gradopt_jax.replicas import reduction
 from gradopt_jax.replicas.sharded import Sharded, declared_specs
 from gradopt_jax.stats.totals import CompressionTotals, DistributedTotals
+from gradopt_jax.sync.feedback.setting import Feedback
 from gradopt_jax.sync.settings import Settings
 from gradopt_jax.sync.wire import Wire
 

@@ -11,12 +11,13 @@ from gradopt_jax.backend import ordering
 from gradopt_jax.checks.shapes import check_sizes
 from gradopt_jax.codecs import floats
 from gradopt_jax.codecs.base import nbytes
-from gradopt_jax.compression import feedback, slots, step
-from gradopt_jax.compression.values import Scalars, Units
 from gradopt_jax.mesh import stacking
 from gradopt_jax.mesh.axes import Axis, AxisName
 from gradopt_jax.stats.totals import CompressionTotals, DistributedTotals
-from gradopt_jax.sync import error_feedback
+from gradopt_jax.sync import derivative
+from gradopt_jax.sync.feedback import slots
+from gradopt_jax.sync.feedback.reduce import all_reduce
+from gradopt_jax.sync.inputs import Inputs, Scalars, Units
 from gradopt_jax.sync.settings import Settings, relative
 from gradopt_jax.sync.wire import Wire
 
@@ -33,14 +34,13 @@ class AllReduceState(NamedTuple):
 
 
 def initial_state(settings: Settings, params: optax.Params, axis_name: AxisName) -> AllReduceState:
-    check_sizes(settings.feedback.owner, params)
+    check_sizes(settings.owner, params)
     leaves, structure = settings.describe(params), jax.tree.structure(params)
-    likes = settings.feedback.residual_likes(leaves)
-    residual = functools.partial(feedback.zeros, likes, structure)
+    residual = functools.partial(slots.fresh_residuals, settings.feedback, leaves, structure)
     return AllReduceState(
         step=jnp.zeros((), jnp.int32),
         per_replica_residual=stacking.init_per_replica(residual, axis_name),
-        factors=feedback.zeros(feedback.factor_likes(leaves), structure),
+        factors=slots.fresh_factors(leaves, structure),
         compression_totals=CompressionTotals.cleared(),
         distributed_totals=DistributedTotals.cleared(),
         recent_sizes=settings.feedback.fresh_sizes(leaves),
@@ -68,7 +68,7 @@ def reduce(
     leaves, (given, structure) = settings.describe(gradients), jax.tree.flatten(gradients)
     arrays, state, decay = jax.lax.stop_gradient((given, state, settings.decay))
     stored, replicas = state.per_replica_residual, wire.axis.size
-    residuals, factors = slots.read_state(
+    memory = slots.read_state(
         settings.feedback,
         leaves,
         stacking.drop_replica_axis(stored),
@@ -77,7 +77,7 @@ def reduce(
     )
     # `read_state` checked the residuals without their replica axis. The step takes them as they are
     # stored, because XLA does not update a reshaped array in place.
-    residuals = slots.slots_like(residuals, stored)
+    memory = memory._replace(residuals=slots.slots_like(memory.residuals, stored))
     scalars, active, share = Scalars(decay=decay), None, None
     if weights is not None:
         shares, active = relative(weights, settings.mean), jnp.any(weights != 0)
@@ -85,16 +85,14 @@ def reduce(
         # XLA would work these out again in each leaf's kernel, which is slow to compile.
         weight, room, active = ordering.stored(jax.lax.stop_gradient((share, room, active)))
         scalars = scalars._replace(weight=weight, room=room)
-    inputs = step.inputs(
-        leaves, arrays, residuals, factors, settings.feedback, settings.seed, state.step
-    )
+    inputs = Inputs.of(leaves, arrays, state.step, settings.seed, memory.residuals, memory.factors)
     units = Units(replicas, settings.mean, amplifies=settings.feedback.is_auto)
-    inputs = inputs._replace(units=units, scalars=scalars, recent_sizes=state.recent_sizes)
+    inputs = inputs._replace(units=units, scalars=scalars)
 
-    synced = error_feedback.run(wire, settings, inputs, active)
+    synced = all_reduce(wire, settings, inputs, memory, active)
 
     add_up = functools.partial(_exact_sum, wire.axis, units.share)
-    outputs = step.differentiable(
+    outputs = derivative.attached(
         leaves, synced.outputs, given, add_up, share, names=wire.axis.names
     )
     finite = synced.norms.finite
@@ -103,13 +101,13 @@ def reduce(
     traffic = state.distributed_totals.with_sync(finite & ~jnp.asarray(faulty))
     return structure.unflatten(outputs), AllReduceState(
         step=optax.safe_increment(state.step),
-        per_replica_residual=slots.write_slots(stored, synced.residuals),
-        factors=slots.write_slots(state.factors, synced.factors),
+        per_replica_residual=slots.write_slots(stored, synced.memory.residuals),
+        factors=slots.write_slots(state.factors, synced.memory.factors),
         compression_totals=sizes.with_error(
             synced.norms, finite if active is None else finite & active
         ),
         distributed_totals=traffic.with_traffic(wire.collectives, wire.sent_bytes()),
-        recent_sizes=synced.recent_sizes,
+        recent_sizes=synced.memory.recent_sizes,
     )
 
 

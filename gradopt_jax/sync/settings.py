@@ -12,8 +12,8 @@ from gradopt_jax.checks.arguments import check_count, check_static_count
 from gradopt_jax.codecs import floats, trees
 from gradopt_jax.codecs.base import Route
 from gradopt_jax.codecs.trees import Leaf
-from gradopt_jax.compression import feedback, plan
-from gradopt_jax.compression.feedback import Setting
+from gradopt_jax.sync import plan
+from gradopt_jax.sync.feedback.setting import Feedback, Setting
 
 _WORTH_A_WARNING = 2**15
 
@@ -32,7 +32,7 @@ class Settings:
     """
 
     rule: trees.ResolvedRule
-    feedback: feedback.Feedback
+    feedback: Feedback
     min_size: int | None
     seed: int | jax.Array = 0
     mean: bool = True
@@ -54,13 +54,20 @@ class Settings:
     ) -> "Settings":
         check_static_count(owner, "min_size", min_size, 0)
         check_count(owner, "seed", seed)
-        return cls(
-            trees.as_rule(codec, owner), feedback.Feedback(owner, beta, dtype), min_size, seed
-        )
+        return cls(trees.as_rule(codec, owner), Feedback(owner, beta, dtype), min_size, seed)
+
+    @property
+    def owner(self) -> str:
+        """The call that error messages name."""
+        return self.feedback.owner
 
     def describe(self, tree: Any) -> list[Leaf]:
-        leaves = trees.describe(tree, self.rule)
-        return [dataclasses.replace(x, **self.layouts.get(x.path, {})) for x in leaves]
+        """Lists the leaves of `tree`, with their codecs and how they lie."""
+        leaves, found = trees.describe(tree, self.rule), []
+        for leaf, is_flat in zip(leaves, plan.flat([x.like.shape for x in leaves]), strict=True):
+            layout = self.layouts.get(leaf.path, {})
+            found.append(dataclasses.replace(leaf, is_flat=is_flat, **layout))
+        return found
 
     def planned(
         self, leaves: Sequence[Leaf], replicas: int, shards: int = 1, **options: Any
@@ -79,16 +86,16 @@ def _warn_of_dense_leaves(
 ) -> None:
     """Says once which large leaves go dense although the user chose a codec for them."""
     least = max(_WORTH_A_WARNING, settings.min_size or 0)
-    for leaf in (leaves[i] for x in groups if x.kind.route is Route.DENSE for i in x.members):
-        codec = leaf.codec.core
-        if codec.route is Route.DENSE or leaf.like.size < least or leaf.path in settings.warned:
+    for leaf in (leaves[i] for x in groups if x.encoding.route is Route.DENSE for i in x.members):
+        route = leaf.codec.traits.route
+        if route is Route.DENSE or leaf.like.size < least or leaf.path in settings.warned:
             continue
         settings.warned.add(leaf.path)
         reason = f"it would send no less between {replicas} replicas. Choose a coarser codec"
-        if codec.factor_like(leaf.like) is None and codec.route is Route.FACTOR:
+        if leaf.factor_like is None and route is Route.FACTOR:
             reason = "its factors would be no smaller. Set `split` or `stacked`, lower the rank"
         warnings.warn(
-            f'{settings.feedback.owner}: "{leaf.path}", of shape {leaf.like.shape}, goes dense and '
+            f'{settings.owner}: "{leaf.path}", of shape {leaf.like.shape}, goes dense and '
             f"not by {leaf.codec!r}, because {reason}, or have a rule return None for this leaf.",
             stacklevel=1,
         )

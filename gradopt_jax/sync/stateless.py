@@ -14,9 +14,8 @@ from gradopt_jax.backend.tracing import with_default_promotion
 from gradopt_jax.codecs import floats
 from gradopt_jax.codecs.base import Route
 from gradopt_jax.codecs.trees import Leaf
-from gradopt_jax.compression import step
-from gradopt_jax.compression.values import Scalars, Units
-from gradopt_jax.sync import halves, reduce
+from gradopt_jax.sync import levels, reduce, shards
+from gradopt_jax.sync.inputs import Inputs, Scalars, Slots, Units
 from gradopt_jax.sync.settings import Settings
 from gradopt_jax.sync.wire import Wire
 
@@ -35,15 +34,17 @@ def all_reduce(
 ) -> Arrays:
     """Returns the mean or the sum of the replicas' arrays, each times its replica's `weight`."""
     replicas = wire.axis.size
-    inputs = _inputs(settings, leaves, arrays, replicas, mean, salt)
+    inputs = _inputs(leaves, arrays, replicas, mean, salt)
     # A float16 gradient times its weight has to stay in range on the way.
     inputs = inputs._replace(
         scalars=Scalars(weight, room=1.0 if weight is None else float(replicas))
     )
-    groups = reduce.whole_groups(wire, settings, inputs)
-    return reduce.reduce(wire, settings, inputs, groups).outputs()
+    if settings.local_replicas > 1:
+        return _arrays(levels.all_reduce(wire, settings, inputs))
+    return _arrays(reduce.all_reduce(wire, settings.planned(leaves, replicas), inputs))
 
 
+@with_default_promotion
 def reduce_scatter(
     wire: Wire,
     settings: Settings,
@@ -56,36 +57,40 @@ def reduce_scatter(
 ) -> Arrays:
     """Returns this replica's shard of that mean or sum, given each array as a stack of shards."""
     replicas = wire.axis.size
-    inputs = _inputs(settings, leaves, [x[0] for x in stacks], replicas, mean, salt)
+    inputs = _inputs(leaves, [x[0] for x in stacks], replicas, mean, salt)
     if weight is not None:  # As shares of 1, the weights take no float16 value out of range.
         units = inputs.units._replace(mean=False)
         inputs = inputs._replace(units=units, scalars=Scalars(weight / replicas))
-    terms = jax.vmap(lambda x: _inputs(settings, leaves, x, replicas).terms)(stacks)
-    return halves.scatter(wire, settings, inputs, terms, grids)
+    terms = jax.vmap(lambda x: Inputs.of(leaves, x, 0).terms)(stacks)
+    return _arrays(shards.scatter(wire, settings, inputs, terms, grids))
 
 
+@with_default_promotion
 def all_gather(
-    wire: Wire, settings: Settings, leaves: Sequence[Leaf], shards: Arrays, exact: Any
+    wire: Wire, settings: Settings, leaves: Sequence[Leaf], own: Arrays, exact: Any
 ) -> tuple[list[jax.Array], Any]:
     """Returns each replica's shard of each leaf, stacked, and each replica's pytree `exact`."""
-    return halves.gather(wire, settings, _inputs(settings, leaves, shards, wire.axis.size), exact)
+    stacks, exact = shards.gather(wire, settings, _inputs(leaves, own, wire.axis.size), exact)
+    return _arrays(stacks), exact
+
+
+def _arrays(outputs: Slots) -> list[jax.Array]:
+    return [x for x in outputs if x is not None]
 
 
 def _inputs(
-    settings: Settings,
     leaves: Sequence[Leaf],
     arrays: Arrays,
     replicas: int,
     mean: bool = True,
-    salt: Any = 0,
-) -> step.Inputs:
+    salt: jax.Array | int = 0,
+) -> Inputs:
     """Returns the inputs of an exchange with no residuals, for the arrays' mean or their sum."""
-    nothing: Any = [None] * len(leaves)
-    inputs = step.inputs(leaves, arrays, nothing, nothing, settings.feedback, 0, salt)
     # A clip or a user's codec is to see the scale of the whole gradient, so the sum is then the
     # mean of its terms times their number. In float16 that could overflow.
-    sees_scale = any(x.codec is not x.codec.core or x.codec.route is Route.COLLECT for x in leaves)
+    codecs = [leaf.codec for leaf in leaves]
+    sees_scale = any(x is not x.core or x.traits.route is Route.COLLECT for x in codecs)
     units = Units(replicas, mean, rounds_own=platform.tuning().waits_late, has_state=False)
     if not mean and sees_scale and not any(floats.has_short_range(x.dtype) for x in arrays):
         units = units._replace(mean=True, gain=replicas)
-    return inputs._replace(units=units)
+    return Inputs.of(leaves, arrays, salt)._replace(units=units)

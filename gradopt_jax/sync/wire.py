@@ -1,8 +1,6 @@
 """Runs collectives on pytrees through a few large buffers, and counts what is sent."""
 
-import collections
 import functools
-import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -10,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradopt_jax.backend import collectives
+from gradopt_jax.backend import collectives, platform
+from gradopt_jax.backend.layout import Layout, Rule
 from gradopt_jax.codecs import floats
-from gradopt_jax.codecs.base import nbytes
 from gradopt_jax.mesh.axes import Axis
 from gradopt_jax.stats import counter
 from gradopt_jax.sync import traffic
@@ -62,12 +60,11 @@ class Wire:
     def sent_bytes(self) -> jax.Array:
         """Returns what one replica has sent, as a counter."""
 
-        def on(platform: str) -> jax.Array:
-            sizes = [(k, collectives.operand_bytes(platform, x), n) for k, x, n in self._sent]
-            return counter.words(sum(traffic.bytes_sent(*each) for each in sizes))
+        def total(size: Callable[[Any], int]) -> jax.Array:
+            each = [traffic.bytes_sent(kind, size(x), replicas) for kind, x, replicas in self._sent]
+            return counter.words(sum(each))
 
-        branches = {name: functools.partial(on, name) for name in ("cpu", "default")}
-        return lax.platform_dependent(**branches)
+        return collectives.by_operand_size(total)
 
     def all_reduce(self, tree: Any) -> Any:
         """Returns the sum of `tree` over the replicas."""
@@ -75,10 +72,10 @@ class Wire:
 
     def reduce_scatter(self, tree: Any) -> Any:
         """Returns the sum of row i of each array over the replicas, for replica i."""
-        if collectives.scatters_slowly():
-            arrived = self._run("all-to-all", self.axis.all_to_all, tree)
-            return jax.tree.map(lambda x: x.sum(0), arrived)
-        return self._run("reduce-scatter", self.axis.reduce_scatter, tree)
+        if platform.tuning().has_reduce_scatter:
+            return self._run("reduce-scatter", self.axis.reduce_scatter, tree)
+        arrived = self._run("all-to-all", self.axis.all_to_all, tree)
+        return jax.tree.map(lambda x: x.sum(0), arrived)
 
     def all_gather(self, tree: Any) -> Any:
         """Returns every replica's `tree`, stacked on a new first axis."""
@@ -93,53 +90,48 @@ class Wire:
         """Moves arrays of any dtypes as unsigned integers, which no backend widens or rounds."""
         plain = jax.tree.map(_to_plain, tree)
         words = jax.tree.map(lambda x: x.view(f"uint{8 * x.dtype.itemsize}"), plain)
-        moved = collectives.by_columns(functools.partial(self._run, kind, collective), words)
+        run = functools.partial(self._run, kind, collective)
+        moved = (
+            collectives.by_columns(run, words) if platform.tuning().pads_messages else run(words)
+        )
         return jax.tree.map(lambda x, a, b: _from_plain(x.view(a.dtype), b), moved, plain, tree)
 
     def _run(self, kind: str, collective: Callable[[jax.Array], jax.Array], tree: Any) -> Any:
         """Applies `collective` to each array of `tree`. Small ones of one dtype share a buffer."""
         arrays, structure = jax.tree.flatten(tree)
-        # `before` counts the leading axes of an operand that number the replicas, and `after` is
-        # the shape of those axes in a result.
-        before = int(kind in ("all-to-all", "reduce-scatter"))
-        after = (self.axis.size,) * (kind in ("all-to-all", "all-gather"))
-        results = [
-            jnp.zeros((*after, *x.shape[before:]), x.dtype) if not x.size else x for x in arrays
-        ]
+        # An operand of the first two has an entry for each replica, and a result of the last two.
+        lead = int(kind in ("reduce-scatter", "all-to-all"))
+        stacked = (self.axis.size,) if kind in ("all-to-all", "all-gather") else ()
 
         def send(buffer: jax.Array) -> jax.Array:
             if self.axis.size > 1:
                 self._sent.append((kind, jax.typeof(buffer), self.axis.size))
             elif not self.axis.checked:
-                return buffer.reshape(*after, *buffer.shape[before:])
+                return buffer.reshape((*stacked, *buffer.shape[lead:]))
             with jax.named_scope(self._scope):
                 return collective(self.axis.varying(buffer))
 
-        if kind == "all-gather":
+        if kind == "all-gather" and platform.tuning().pads_messages:
             send = functools.partial(collectives.padded, send)
-        for members in _buffers(arrays):
-            if len(members) == 1:
-                results[members[0]] = send(arrays[members[0]])
-                continue
-            parts = [arrays[i].reshape(*arrays[i].shape[:before], -1) for i in members]
-            ends = list(itertools.accumulate(x.shape[-1] for x in parts))
-            arrived = jnp.split(send(jnp.concatenate(parts, axis=-1)), ends[:-1], axis=-1)
-            for i, x in zip(members, arrived, strict=True):
-                results[i] = x.reshape((*after, *arrays[i].shape[before:]))
-        return structure.unflatten(results)
+        layout, results = _layout(arrays, lead), []
+        for buffer, own in zip(layout.buffers, layout.by_buffer(arrays), strict=True):
+            if not buffer.filled:
+                results.append([jnp.zeros((*stacked, *buffer.shapes[0]), own[0].dtype)])
+            elif len(own) == 1:
+                results.append([send(own[0])])
+            else:
+                results.append(buffer.unpack(send(buffer.pack(own, lead)), len(stacked)))
+        return structure.unflatten(layout.by_array(results))
 
 
-def _buffers(arrays: list[jax.Array]) -> list[list[int]]:
-    """Groups the arrays that are not empty. A buffer closes once it has `BUFFER_BYTES`."""
-    runs: dict[Any, list[list[int]]] = collections.defaultdict(lambda: [[]])
-    filled: dict[Any, int] = collections.Counter()
+def _layout(arrays: list[jax.Array], lead: int) -> Layout:
+    """Lets small arrays of one dtype share a buffer, which closes once it has `BUFFER_BYTES`."""
+    rules = []
     for i, x in enumerate(arrays):
-        key = i if collectives.travels_alone(x) else str(x.dtype)
-        if filled[key] >= BUFFER_BYTES:
-            runs[key], filled[key] = [*runs[key], []], 0
-        runs[key][-1] += [i] * (x.size > 0)
-        filled[key] += nbytes(x)
-    return [run for each in runs.values() for run in each if run]
+        is_shared = 0 < x.size * x.dtype.itemsize < platform.tuning().least_alone
+        capacity = BUFFER_BYTES / x.dtype.itemsize / (len(x) if lead else 1)
+        rules.append(Rule(x.dtype.name if is_shared else i, capacity=capacity))
+    return Layout.plan([x.shape[lead:] for x in arrays], rules)
 
 
 def _to_plain(x: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ from support import Replicas, assert_close, assert_same, each, normal
 
 import gradopt_jax as gx
 from gradopt_jax.backend import bits, platform, selection, slices, tiles
-from gradopt_jax.compression import plan
+from gradopt_jax.sync import plan
 
 SHAPES = {"ragged": (131, 53), "twin": (131, 53), "even": (64, 128)}
 

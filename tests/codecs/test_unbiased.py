@@ -7,8 +7,9 @@ import pytest
 from support import each, normal
 
 import gradopt_jax as gx
-from gradopt_jax.backend import kronecker, outer
-from gradopt_jax.codecs import lines, turn
+from gradopt_jax.backend import kronecker, slices
+from gradopt_jax.codecs import turn
+from gradopt_jax.sync import plan
 
 
 def round_trip(bits, x, **settings):
@@ -87,10 +88,10 @@ def test_both_forms_of_a_product_are_numpys(form):
 
 
 def test_a_run_of_an_outer_product_is_numpys():
-    array = outer.Outer(jnp.asarray(normal((3, 5, 1))), jnp.asarray(normal((3, 1, 7))), (105,))
-    run = jax.jit(lambda start: array.run(start, 20))
+    rows, columns = normal((2, 3, 5, 1)), normal((2, 3, 1, 7))
+    run = jax.jit(lambda start: slices._outer_rows(rows, columns, (20, 1), start, 1))
     for start in (0, 6, 30, 85):
-        assert np.array_equal(run(start), array.whole()[start : start + 20])
+        assert np.array_equal(run(start)[:, 0], (rows * columns)[1].ravel()[start : start + 20])
 
 
 @pytest.mark.parametrize(
@@ -105,8 +106,8 @@ def test_a_run_of_an_outer_product_is_numpys():
     ],
 )
 def test_layers_get_a_matrix_each_and_short_axes_are_joined(shape, view):
-    assert lines.matrices(shape) == view
+    assert plan.matrices(shape) == view
 
 
 def test_only_vectors_that_are_much_of_a_model_go_without_scales():
-    assert lines.flat([(64, 1024), (1024,), (50_000,), (64,)]) == [False, False, True, False]
+    assert plan.flat([(64, 1024), (1024,), (50_000,), (64,)]) == [False, False, True, False]

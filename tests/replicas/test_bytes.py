@@ -6,8 +6,7 @@ import pytest
 from support import Replicas, each, normal
 
 import gradopt_jax as gx
-from gradopt_jax.compression import plan
-from gradopt_jax.sync import wire
+from gradopt_jax.sync import plan, wire
 
 FLAT = [
     (gx.Cast(jnp.bfloat16), 1.95),
@@ -65,11 +64,12 @@ def test_collectives_follow_the_total_size_not_the_number_of_leaves(monkeypatch)
         return sum(each.times for each in measure(gx.Quantize(4), shapes, 4)[0].collectives)
 
     assert count(80) == count(4) == 5  # Two for the scales, two for the codes, and one sum.
-    monkeypatch.setattr(plan, "BUCKET_VALUES", (2048, 2048))
+    monkeypatch.setattr(plan, "LARGEST_BUCKET", 2048)
     assert count(4) == 7
 
 
 def test_the_wire_splits_its_buffers_by_size(monkeypatch):
     monkeypatch.setattr(wire, "BUFFER_BYTES", 8000)
     arrays = [np.zeros(size, dtype) for size in (1000, 0, 1000, 1000) for dtype in ("f4", "u1")]
-    assert wire._buffers(arrays) == [[0, 4], [6], [1, 5, 7]]
+    filled = [x for x in wire._layout(arrays, 0).members if arrays[x[0]].size]
+    assert filled == [(0, 4), (1, 5, 7), (6,)]

@@ -7,7 +7,6 @@ fall well beyond the usual one counts, so a gradient that varies by nature keeps
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,35 +14,41 @@ import numpy as np
 
 from gradopt_jax.backend import ordering
 from gradopt_jax.codecs import floats
-from gradopt_jax.compression.step import Inputs
+from gradopt_jax.sync.inputs import Inputs
 
 Members = tuple[int, ...]
 Reports = dict[Members, jax.Array]
-"""For each set of leaves that is judged as one, a device's proposal for their next two numbers."""
+"""For each set of leaves that is checked as one, a device's proposal for their next two numbers."""
 
 _PEAK_DECAY = 0.95
 _LEARNING_RATE = 0.1
 _LARGEST_USUAL_FALL = 1024
 
 
-def judged(inputs: Inputs, sets: Iterable[Members]) -> tuple[Inputs, Reports]:
-    """Returns `inputs` with a verdict on the residuals of each set of leaves, and the reports.
+def checked(
+    inputs: Inputs, recent_sizes: jax.Array | None, sets: Iterable[Members]
+) -> tuple[Inputs, Reports]:
+    """Returns `inputs`, with whether to keep the residuals of each set of leaves, and the reports.
 
     A set waits for no other leaf and no other replica, so it can be sent as early as before.
     """
-    keeps, reports = dict(inputs.keeps), {}
-    for each in () if inputs.recent_sizes is None else sets:
-        if members := tuple(i for i in each if inputs.residuals[i] is not None):
+    keeps: dict[int, jax.Array] = {}
+    reports: Reports = {}
+    for each in sets:
+        members = tuple(i for i in each if inputs.terms[i].residual is not None)
+        if members and recent_sizes is not None:
             gradients = [inputs.terms[i].gradient for i in members]
             # A GPU merges small kernels that read one array, and each would then wait for all.
-            shared = ordering.stored((inputs.scalars.weight, inputs.recent_sizes[members[0]]))
-            keep, reports[members] = _judge(gradients, *shared)
+            shared = ordering.stored((inputs.scalars.weight, recent_sizes[members[0]]))
+            keep, reports[members] = _check(gradients, *shared)
             keeps |= dict.fromkeys(members, keep)
     return inputs._replace(keeps=keeps), reports
 
 
 @jax.jit
-def _judge(gradients: list[jax.Array], weight: jax.Array | None, recent: jax.Array) -> Any:
+def _check(
+    gradients: list[jax.Array], weight: jax.Array | None, recent: jax.Array
+) -> tuple[jax.Array, jax.Array]:
     # A sum that overflows need only count as huge. `sums.squares` would take the CPU a temporary.
     squares = sum(jnp.sum(x * x) for x in map(floats.widen, gradients))
     size = jnp.sqrt(jnp.minimum(squares, 1e38) / float(sum(x.size for x in gradients)))

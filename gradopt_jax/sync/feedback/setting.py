@@ -1,4 +1,4 @@
-"""The `error_feedback` argument, and the residuals and factors that a state holds."""
+"""The `error_feedback` argument, and the residuals that a state holds for it."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -10,12 +10,10 @@ import numpy as np
 
 from gradopt_jax.checks.arguments import check_setting
 from gradopt_jax.codecs import floats
-from gradopt_jax.codecs.base import Route
+from gradopt_jax.codecs.base import BaseCodec, Route
 from gradopt_jax.codecs.trees import Leaf
 
 Setting = bool | float | jax.Array | Literal["auto"]
-Slots = list[jax.Array | None]
-"""One entry a leaf, with None where the leaf stores nothing."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,11 +48,11 @@ class Feedback:
     def is_auto(self) -> bool:
         return isinstance(self.setting, str)
 
-    def beta(self, leaf: Leaf) -> float | jax.Array:
-        """Returns the share of a leaf's error that is carried into the next step."""
+    def beta(self, codec: BaseCodec) -> float | jax.Array:
+        """Returns the share of a codec's error that is carried into the next step."""
         if isinstance(self.setting, jax.Array):
             return jax.lax.stop_gradient(self.setting)
-        return leaf.codec.core.auto_feedback if self.is_auto else float(self.setting)
+        return codec.traits.auto_feedback if self.is_auto else float(self.setting)
 
     def sizes_shape(self, leaves: Sequence[Leaf]) -> tuple[int, int] | None:
         """Returns the shape of the state of `resets`, or None if that is not in use."""
@@ -69,7 +67,7 @@ class Feedback:
         """Returns the shape and dtype of each leaf's residual, or None where it has none."""
         # An array comes from `inject_hyperparams`, and may be 0 now but not later.
         wanted = isinstance(self.setting, jax.Array) or bool(self.setting)
-        lossy = [wanted and leaf.codec.core.route is not Route.DENSE for leaf in leaves]
+        lossy = [wanted and leaf.codec.traits.route is not Route.DENSE for leaf in leaves]
         return [
             self._stored(x.like) if kept else None for x, kept in zip(leaves, lossy, strict=True)
         ]
@@ -78,12 +76,3 @@ class Feedback:
         if self.dtype is not None and not floats.is_complex(like):
             return like.update(dtype=self.dtype)
         return like.update(dtype=jnp.float32) if floats.is_narrow(like) else like
-
-
-def factor_likes(leaves: Sequence[Leaf]) -> list[jax.ShapeDtypeStruct | None]:
-    return [leaf.codec.core.factor_like(leaf.like) for leaf in leaves]
-
-
-def zeros(likes: Sequence[jax.ShapeDtypeStruct | None], structure: Any) -> Any:
-    """Returns the stored form of fresh slots: a pytree like the parameters."""
-    return structure.unflatten([None if x is None else jnp.zeros(x.shape, x.dtype) for x in likes])

@@ -1,24 +1,48 @@
 """Between the stored residuals and factors, and lists with one entry a leaf."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from gradopt_jax.backend import boxes
 from gradopt_jax.checks.shapes import check_shape, path_name
 from gradopt_jax.codecs import floats
 from gradopt_jax.codecs.trees import Leaf
-from gradopt_jax.compression.feedback import Feedback, Slots, factor_likes
+from gradopt_jax.sync.feedback.setting import Feedback
+from gradopt_jax.sync.inputs import Slots
+
+
+class Memory(NamedTuple):
+    """What a step keeps for the next: each leaf's residual and factor, and what `resets` needs."""
+
+    residuals: Slots
+    factors: Slots
+    recent_sizes: jax.Array | None
+
+
+def fresh_residuals(feedback: Feedback, leaves: Sequence[Leaf], structure: Any) -> Any:
+    """Returns the residuals as a state stores them: in a pytree like the parameters."""
+    return _zeros(feedback.residual_likes(leaves), structure)
+
+
+def fresh_factors(leaves: Sequence[Leaf], structure: Any) -> Any:
+    return _zeros([leaf.factor_like for leaf in leaves], structure)
+
+
+def _zeros(likes: Sequence[jax.ShapeDtypeStruct | None], structure: Any) -> Any:
+    return structure.unflatten([None if x is None else jnp.zeros(x.shape, x.dtype) for x in likes])
 
 
 def read_state(
     feedback: Feedback, leaves: Sequence[Leaf], residual: Any, factors: Any, recent_sizes: Any
-) -> tuple[Slots, Slots]:
+) -> Memory:
     """Checks a state, and returns its residuals and factors in the order of `leaves`."""
-    found = (
+    found = Memory(
         _read_slots(feedback.owner, "residual", residual, leaves, feedback.residual_likes(leaves)),
-        _read_slots(feedback.owner, "factor", factors, leaves, factor_likes(leaves)),
+        _read_slots(feedback.owner, "factor", factors, leaves, [x.factor_like for x in leaves]),
+        recent_sizes,
     )
     if getattr(recent_sizes, "shape", None) != feedback.sizes_shape(leaves):
         raise ValueError(
