@@ -45,8 +45,10 @@ class Tuning(NamedTuple):
     """The choices of a sync that are best made differently on each kind of device.
 
     Attributes:
-        least_bucket: The fewest values at which a bucket closes. The CPU does not compute while it
-            sends, so there more buckets only compile slower.
+        buckets: The fewest and the most values at which a bucket closes. The CPU does not compute
+            while it sends, so there more buckets only compile slower.
+        own_group: From so many values on, a leaf is a group by itself, and its payload needs no
+            copy. On the CPU that gains less than another group costs to compile.
         least_alone: From so many bytes on, an array is worth a collective of its own, which spares
             two copies. A TPU also takes seconds to compile the copies into a shared buffer.
         has_reduce_scatter: Whether that collective beats an all-to-all and a sum. Over gloo it
@@ -61,7 +63,8 @@ class Tuning(NamedTuple):
         pads_messages: Whether arrays need the care of `collectives.padded` and `by_columns`.
     """
 
-    least_bucket: int = 2**22
+    buckets: tuple[int, int] = 2**22, 2**26
+    own_group: int = 2**23
     least_alone: int = 2**21
     has_reduce_scatter: bool = True
     adds_bfloat16: bool = True
@@ -71,7 +74,7 @@ class Tuning(NamedTuple):
     pads_messages: bool = False
 
 
-CPU = Tuning(least_bucket=2**24, has_reduce_scatter=False, adds_bfloat16=False)
+CPU = Tuning(buckets=(2**28, 2**28), own_group=2**28, has_reduce_scatter=False, adds_bfloat16=False)
 GPU = Tuning(waits_late=True, overlaps_one_collective=True)
 TPU = Tuning(least_alone=2**14, scatters_fast=False, pads_messages=True)
 

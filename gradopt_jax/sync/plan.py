@@ -26,12 +26,8 @@ from gradopt_jax.codecs.identity import Identity
 from gradopt_jax.codecs.trees import Leaf
 from gradopt_jax.codecs.zero_rows import Marking
 
-LARGEST_BUCKET = 2**26
-"""A bucket closes at a third of the model, but at no more values than this."""
 SMALL = 2**17
 """Smaller leaves are copied together into one buffer."""
-# From this size on, a leaf is a group by itself, and its payload needs no copy.
-_HUGE = 2**23
 # A leaf may be seen as more and smaller matrices while they have at most so many scales a value.
 _CHEAP_SCALES = 1 / 32
 # Vectors are evened out while they make up no more than this share of the model.
@@ -163,9 +159,9 @@ def buckets(planned: Sequence[Group]) -> list[Bucket]:
 
 
 def _capacity(shapes: Iterable[Shape]) -> int:
-    """Returns the number of values at which a group or a bucket closes."""
-    third = sum(map(math.prod, shapes)) // 3
-    return min(max(third, platform.tuning().least_bucket), LARGEST_BUCKET)
+    """Returns the number of values at which a group or a bucket closes: a third of the model."""
+    least, most = platform.tuning().buckets
+    return min(max(sum(map(math.prod, shapes)) // 3, least), most)
 
 
 def _row(leaf: Leaf, replicas: int | None, min_size: int) -> Shape | None:
@@ -206,7 +202,7 @@ def _grouped(choices: dict[int, _Choice], parts: int, kernels: bool) -> list[Gro
 def _group_key(i: int, choice: _Choice) -> Hashable:
     """Returns what leaves must have in common to share a group. No other leaf has the key `i`."""
     leaf = choice.leaf
-    if leaf.like.size >= (SMALL if choice.route is Route.DENSE else _HUGE):
+    if leaf.like.size >= (SMALL if choice.route is Route.DENSE else platform.tuning().own_group):
         return i
     of_leaf = base.identity(leaf.codec), leaf.like.dtype, leaf.copies, leaf.factor_like is None
     return of_leaf, choice.row, choice.is_evened, choice.marking.is_thrifty

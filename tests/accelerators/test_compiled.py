@@ -15,9 +15,9 @@ from jax.sharding import PartitionSpec as P
 from support import each
 
 import gradopt_jax as gx
-from gradopt_jax.backend import hlo
+from gradopt_jax.backend import hlo, platform
 from gradopt_jax.reports.audit import audit_compiled
-from gradopt_jax.sync import plan, traffic
+from gradopt_jax.sync import traffic
 from gradopt_jax.sync.wire import Wire
 
 pytestmark = pytest.mark.skipif(not compilers.target(), reason="`make test-accelerators` runs it.")
@@ -247,7 +247,9 @@ def test_the_first_bucket_does_not_wait_for_the_last_gradient(mesh, monkeypatch)
     def step(params, state, x):
         return tx.update(gx.value_and_grad(loss, "data")(params, x)[1], state, params)
 
-    monkeypatch.setattr(plan, "LARGEST_BUCKET", 2**18)
+    for name in ("GPU", "TPU"):
+        tuning = getattr(platform, name)._replace(buckets=(2**18, 2**18))
+        monkeypatch.setattr(platform, name, tuning)
     tx, params = (
         gx.all_reduce("data", gx.Quantize(4)),
         [jax.ShapeDtypeStruct((512, 512), "float32")] * 3,

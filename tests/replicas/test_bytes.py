@@ -6,7 +6,8 @@ import pytest
 from support import Replicas, each, normal
 
 import gradopt_jax as gx
-from gradopt_jax.sync import plan, wire
+from gradopt_jax.backend import platform
+from gradopt_jax.sync import wire
 
 FLAT = [
     (gx.Cast(jnp.bfloat16), 1.95),
@@ -64,7 +65,7 @@ def test_collectives_follow_the_total_size_not_the_number_of_leaves(monkeypatch)
         return sum(each.times for each in measure(gx.Quantize(4), shapes, 4)[0].collectives)
 
     assert count(80) == count(4) == 5  # Two for the scales, two for the codes, and one sum.
-    monkeypatch.setattr(plan, "LARGEST_BUCKET", 2048)
+    monkeypatch.setattr(platform, "CPU", platform.CPU._replace(buckets=(2048, 2048)))
     assert count(4) == 7
 
 

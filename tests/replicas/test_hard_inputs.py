@@ -13,8 +13,7 @@ from subnormals import keeping_subnormals
 from support import MODES, EveryOther, Replicas, assert_close, assert_same, each, normal
 
 import gradopt_jax as gx
-from gradopt_jax.backend import slices
-from gradopt_jax.sync import plan
+from gradopt_jax.backend import platform, slices
 
 SHAPES = {"matrix": (37, 29), "twin": (37, 29), "prime": (1031,), "scalar": (), "empty": (0, 4)}
 ROUTES = [gx.Quantize(4), gx.BlockTopK(1, 16), gx.RandomK(ratio=0.2), gx.PowerSGD(2)]
@@ -136,7 +135,7 @@ def test_the_promises_hold_on_a_random_tree(seed, monkeypatch):
     dtypes = [DTYPES[i] for i in rng.integers(len(DTYPES), size=3)]
     if isinstance(codec, EveryOther):
         dtypes[-1] = np.float32
-    monkeypatch.setattr(plan, "LARGEST_BUCKET", 2**13)
+    monkeypatch.setattr(platform, "CPU", platform.CPU._replace(buckets=(2**13, 2**13)))
     monkeypatch.setattr(slices, "SLICE_VALUES", 2**9)
 
     def draw(step, lead=(n,)):
