@@ -181,6 +181,12 @@ def fingerprint(traced: Traced) -> Hashable:
     return *rows, tuple(map(atom, jaxpr.outvars))
 
 
+def signature(eqn: Equation) -> Hashable:
+    """Returns a key that two equations share only if they do the same to like operands."""
+    types = tuple(x.aval for x in (*eqn.invars, *eqn.outvars))
+    return eqn.primitive, types, _content(sorted(eqn.params.items()))
+
+
 def _content(x: Any) -> Hashable:
     """Returns a key for a literal, or for an equation's parameter."""
     if isinstance(x, core.Jaxpr | core.ClosedJaxpr):

@@ -1,7 +1,8 @@
 """Traces functions whose arguments are not all arrays, or whose caller has strict modes on."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -65,6 +66,24 @@ def jit_update(update: Callable[..., Result]) -> Callable[..., Result]:
         return jitted((gradients, state, params), extra)
 
     return call
+
+
+@contextlib.contextmanager
+def unless_refused() -> Iterator[list[Exception]]:
+    """Ends the block if JAX refuses a shape, a type or a sharding in it, and lists that error.
+
+    The caller then traces in another way. A fault of the user's own is raised again there.
+    """
+    refusals: list[Exception] = []
+    try:
+        yield refusals
+    except Exception as error:
+        # JAX's classes for these two derive from `Exception` alone, and are private.
+        is_about_sharding = type(error).__name__ in ("ShardingTypeError", "DuplicateSpecError")
+        is_usual = isinstance(error, TypeError | ValueError | NotImplementedError)
+        if not (is_about_sharding or is_usual):
+            raise
+        refusals.append(error)
 
 
 def with_default_promotion(fn: Callable[..., Result]) -> Callable[..., Result]:

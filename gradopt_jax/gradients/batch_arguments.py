@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradopt_jax.gradients import rules, tracing
+from gradopt_jax.gradients import tracing
 from gradopt_jax.gradients.call import Call
-from gradopt_jax.gradients.graph import Graph, Step
-from gradopt_jax.gradients.marks import Marks
+from gradopt_jax.gradients.rewrite import rules
+from gradopt_jax.gradients.rewrite.graph import Graph, Step
+from gradopt_jax.gradients.rewrite.marks import Marks
 from gradopt_jax.mesh import shards
 from gradopt_jax.mesh.axes import Axis
 

@@ -26,7 +26,10 @@ OWN = "<"
 
 
 class Carried(NamedTuple):
-    """A keyword argument that passes from piece to piece. Aux ends with its changed entries."""
+    """A keyword argument that passes from one microbatch to the next.
+
+    Aux ends with its changed entries.
+    """
 
     entries: dict[Any, Any]
 

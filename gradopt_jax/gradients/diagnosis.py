@@ -10,11 +10,12 @@ import jax
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import placement
-from gradopt_jax.gradients import graph, rules
-from gradopt_jax.gradients.fsdp import Traffic
-from gradopt_jax.gradients.graph import Step, Value
-from gradopt_jax.gradients.plan import Plan, upstream
-from gradopt_jax.gradients.rewrite import Rewrite
+from gradopt_jax.gradients.exchange import Exchange
+from gradopt_jax.gradients.gathering import Gathering
+from gradopt_jax.gradients.rewrite import graph, rules
+from gradopt_jax.gradients.rewrite.graph import Step, Value, upstream
+from gradopt_jax.gradients.rewrite.plan import Plan
+from gradopt_jax.gradients.rewrite.program import Rewrite
 from gradopt_jax.mesh import axes, shards
 
 _WORTH_A_WARNING = 2**12
@@ -55,7 +56,7 @@ def _blamed(
     rewrite: Rewrite, chosen: Container[int], coded: Container[Step]
 ) -> Iterator[tuple[int, Step]]:
     """Yields the input of each large gradient that XLA has to sum, and the step to blame."""
-    plan, program = rewrite.plan, rewrite.plan.program
+    plan, program = rewrite.plan, rewrite.plan.graph
     data = [*rewrite.inputs[rewrite.program.weights :], *program.constants]
     from_data = program.downstream([x for x in data if x.shape])
     linear = {x for x in program.steps if rules.terms(x) and not rules.of(x).sums}
@@ -95,7 +96,7 @@ def _pinned_over(plan: Plan, value: Value) -> set[Any]:
 def _is_kept_apart(plan: Plan, gradient: Value) -> bool:
     """Returns whether each replica computes its own piece of a gradient, as of its own experts."""
     is_refused = any(step in plan.sums for step in upstream([gradient], plan.refused))
-    return not is_refused and _pinned_over(plan, gradient) >= set(plan.program.replica_axes)
+    return not is_refused and _pinned_over(plan, gradient) >= set(plan.graph.replica_axes)
 
 
 def kept_apart(owner: str, rewrite: Rewrite, paths: Mapping[int, str]) -> None:
@@ -131,12 +132,12 @@ def frozen_weights(owner: str, rewrite: Rewrite) -> None:
             suspects[x] = rewrite.program.names[i - first]
     if not suspects:
         return
-    apart = {x for x in plan.program.steps if not any(plan.marks.on(y) & batch for y in x.outputs)}
-    from_weights = plan.program.downstream(rewrite.inputs[:first])
+    apart = {x for x in plan.graph.steps if not any(plan.marks.on(y) & batch for y in x.outputs)}
+    from_weights = plan.graph.downstream(rewrite.inputs[:first])
     # A mask that is applied to a sharded weight stays sharded.
     unmixed = {x for x in apart if from_weights.isdisjoint(x.inputs)}
     found: dict[str, Step] = {}
-    for step in plan.program.steps:
+    for step in plan.graph.steps:
         if step.name in rules.PRODUCTS and step not in apart:
             read = [x for each in (step, *upstream(step.inputs, unmixed)) for x in each.inputs]
             found = {suspects[x]: step for x in read if x in suspects} | found
@@ -151,29 +152,29 @@ def frozen_weights(owner: str, rewrite: Rewrite) -> None:
         )
 
 
-def small_batch(owner: str, plan: Plan, traffic: Traffic) -> None:
+def small_batch(owner: str, plan: Plan, exchange: Exchange, gathering: Gathering) -> None:
     """Warns if XLA would do better to move the activations than we do to gather the weights.
 
     It may do that for a product whose result no constraint or type keeps with its replica.
     """
     held: set[Value] = set()
-    for step in reversed(plan.program.steps):
+    for step in reversed(plan.graph.steps):
         is_pin = step.name in ("sharding_constraint", "reshard", graph.ENTER_MAP)
         if is_pin or step.name not in rules.PRODUCTS and not held.isdisjoint(step.outputs):
             held.update(step.inputs)
-    exchange, weights, activations, free = traffic.exchange, 0.0, 0, {}
-    for step, (i, *_) in traffic.reads.items():
+    weights, activations, free = 0.0, 0, {}
+    for step, reads in gathering.reads.items():
         if step.name != "dot_general" or any(shards.spec_of_type(step.outputs[0].type)):
             continue
         if step.outputs[0] in held or not plan.has_batch_axis(step.outputs[0]):
             continue
-        source = traffic.origin(step.inputs[i])[0]
-        place, others = traffic.gathered[source], set(exchange.names) - set(traffic.over[source])
+        i, (source, _) = next(iter(reads.items()))
+        place, others = gathering.places[source], set(exchange.names) - set(gathering.over[source])
         each = sum(exchange.bytes_a_value(x, place) for x in (exchange.weights, exchange.gradients))
         weights += step.times * step.inputs[i].size * each
         moved = sum(x.size * x.type.dtype.itemsize for x in (step.inputs[1 - i], step.outputs[0]))
         activations += step.times * moved // math.prod(shards.grid(P(*others)))
-        free[place.path] = step, traffic.over[source]
+        free[place.path] = step, gathering.over[source]
     if weights > activations:
         path, (step, names) = next(iter(free.items()))
         leaves = _first_and_more(f'"{path}"', len(free))

@@ -7,8 +7,9 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import itertools
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
@@ -63,7 +64,8 @@ class Exchange:
     Attributes:
         local_replicas: The size of a group along the whole replica axis, or 1 for one level.
         prunes: It leaves out the arrays whose results are not used. If not, its caller does.
-        sent: The collectives so far, with one entry for each time that one runs.
+        sent: The collectives so far, apart from those that are `looped`.
+        looped: Those of each block of `counted_for`.
         counted: The bytes of those that are traced only while XLA compiles, as counters.
     """
 
@@ -73,6 +75,7 @@ class Exchange:
     local_replicas: int = 1
     prunes: bool = True
     sent: list[Sent] = dataclasses.field(default_factory=list, compare=False)
+    looped: dict[Hashable, list[Sent]] = dataclasses.field(default_factory=dict, compare=False)
     counted: list[jax.Array] = dataclasses.field(default_factory=list, compare=False)
 
     def over(self, names: Names) -> "Exchange":
@@ -81,17 +84,20 @@ class Exchange:
             return self
         return dataclasses.replace(self, axis_name=names, local_replicas=self._neighbours(names))
 
-    def repeated(self, body: Callable[..., Any], times: int) -> Callable[..., Any]:
-        """Wraps a loop's body, so that its collectives count `times`, even if it is retraced."""
+    @contextlib.contextmanager
+    def counted_for(self, key: Hashable, times: int) -> Iterator[None]:
+        """Counts the collectives inside `times` times.
+
+        JAX may trace a loop's body again, so a later block with the same `key` replaces this one.
+        """
         start = len(self.sent)
+        yield
+        self.looped[key] = self.sent[start:] * times
+        del self.sent[start:]
 
-        def counted(*args: Any) -> Any:
-            del self.sent[start:]
-            results = body(*args)
-            self.sent.extend(self.sent[start:] * (times - 1))
-            return results
-
-        return counted
+    def all_sent(self) -> list[Sent]:
+        """Returns the collectives so far, with one entry for each time that one runs."""
+        return [*self.sent, *itertools.chain.from_iterable(self.looped.values())]
 
     def shard_spec(self, place: Place) -> P:
         """Returns how the replica axes cut an array where they are bound."""

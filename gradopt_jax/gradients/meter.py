@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -15,7 +15,7 @@ from jax.sharding import PartitionSpec as P
 from gradopt_jax.backend import droppable, ordering, sums
 from gradopt_jax.codecs import floats
 from gradopt_jax.gradients.exchange import Exchange, Place
-from gradopt_jax.gradients.parts import Parts, widened
+from gradopt_jax.gradients.rewrite.parts import Parts, widened
 from gradopt_jax.mesh import axes, shards, stacking
 from gradopt_jax.stats import counter, records, step_stats
 from gradopt_jax.stats.counter import Count
@@ -41,17 +41,12 @@ class Sums(NamedTuple):
 
 
 class Meter:
-    """The statistics of one call.
-
-    Attributes:
-        layers: By path, each replica's `Sums` of a leaf that was sent a layer at a time.
-    """
+    """The statistics of one call."""
 
     def __init__(self, exchange: Exchange, rows: Rows) -> None:
         self.exchange, self.rows = exchange, rows
-        self.layers: dict[str, Sums] = {}
 
-    def note(self, place: Place, parts: Parts, total: jax.Array, lead: int = 0) -> None:
+    def measured(self, place: Place, parts: Parts, total: jax.Array, lead: int = 0) -> Sums:
         """Measures one layer, or a leaf with `lead` axes of layers, from its parts and their sum.
 
         Replicas that differ only outside the parts' group count as having the same gradient.
@@ -70,7 +65,7 @@ class Meter:
             widened, group=parts.group, axis=self._axis(self.exchange.axis_name)
         )
         products, misses = jax.tree.map(everywhere, found)
-        self.layers[place.path] = Sums(products * (self._replicas // own._replicas), misses)
+        return Sums(products * (self._replicas // own._replicas), misses)
 
     def of_parts(
         self,
@@ -78,16 +73,18 @@ class Meter:
         found: Mapping[int, Parts],
         sent: Mapping[int, jax.Array],
         totals: Mapping[int, jax.Array],
+        measured: Mapping[Hashable, Sums],
     ) -> StepStats:
         """Returns `of_own` under plain `jit`, where a replica's gradient is n parts plus the rest.
 
         `sent` has the sums of the stacks alone. A leaf without parts is alike on all replicas.
+        `measured` has, by path, the leaves that were sent a layer at a time.
         """
-        stacks, rests, results = [], [], []
+        stacks, rests, results, measured = [], [], [], dict(measured)
         for (i, parts), layers in zip(found.items(), self.rows.stacks, strict=True):
             is_measured = i in sent and parts.group != self.exchange.names
             if is_measured:
-                self.note(places[i], parts, sent[i], len(layers))
+                measured[places[i].path] = self.measured(places[i], parts, sent[i], len(layers))
             # To add a sharded leaf's rest to a replica's part, it would have to be gathered.
             is_sharded = bool(self.exchange.sharded_over(places[i].spec))
             stacks.append(None if is_measured else parts.stack)
@@ -103,7 +100,7 @@ class Meter:
             return self.of_own(in_order, list(map(own, stacks, rests)), results, layers, n)
 
         split, specs = P(self.exchange.axis_name), list(map(self.exchange.shard_spec, in_order))
-        given = stacks, rests, results, self.layers
+        given = stacks, rests, results, measured
         stats = self._mapped(on_replica, given, (split, P(), specs, split), P())
         sent_bytes = functools.reduce(counter.add, self.exchange.counted, stats.bytes_sent.words)
         return dataclasses.replace(stats, bytes_sent=Count(sent_bytes))
@@ -135,7 +132,7 @@ class Meter:
         misses = jnp.concatenate([jnp.zeros(0, jnp.float32), *(found[i].misses for i in lossy)])
         is_mine = (jnp.arange(n) == axis.index())[:, None]
         shared = *(jnp.where(is_mine, x, 0) for x in mine), mean / n, misses
-        wire = Wire(axis, sent=self.exchange.sent)
+        wire = Wire(axis, sent=self.exchange.all_sent())
         squares, along, others, mean, misses = wire.all_reduce(axis.varying(shared))
 
         errors = jnp.zeros(len(found), jnp.float32)

@@ -1,28 +1,19 @@
 """The arguments that say how a gradient is synced, and what they come to for one call."""
 
 import dataclasses
-import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
 
 import jax
-from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend.tracing import is_placed
 from gradopt_jax.codecs.base import BaseCodec
 from gradopt_jax.codecs.quantize import Quantize
 from gradopt_jax.codecs.trees import CodecOrRule
-from gradopt_jax.gradients import flows, tracing
 from gradopt_jax.gradients.call import Call
 from gradopt_jax.gradients.exchange import Exchange, Place
-from gradopt_jax.gradients.flows import Task
-from gradopt_jax.gradients.meter import Meter
-from gradopt_jax.gradients.pieces import Pieces
-from gradopt_jax.gradients.tracing import Program
 from gradopt_jax.mesh import hosts, shards
 from gradopt_jax.mesh.axes import Axis
-from gradopt_jax.stats.rows import Rows
 from gradopt_jax.sync import plan
 from gradopt_jax.sync.settings import Settings, check_local_replicas
 
@@ -104,63 +95,6 @@ class Options:
                 "types cannot show how they are sharded. Pass their PartitionSpecs as param_specs."
             )
 
-    def task(
-        self,
-        axis: Axis,
-        places: Sequence[Place],
-        weights: Sequence[jax.Array],
-        trace: Callable[[list[Any]], tuple[Program, list[Any]]],
-    ) -> tuple[Task, list[Any]]:
-        """Returns the task of the gradient that `trace(weights' types)` traces, and its closure."""
-        exchange, numbers = self.exchange(axis, 1), range(len(weights))
-        sharded = {i for i in numbers if axis.size > 1 and exchange.sharded_over(places[i].spec)}
-        layered = sharded
-        if self.per_layer:
-            layered = {i for i in numbers if self.per_layer(places[i].path)}
-
-        def attempt(gathered: set[int]) -> tuple[Task, list[Any]]:
-            types = [_whole(x, axis) if i in gathered else x for i, x in enumerate(weights)]
-            program, closure = trace(types)
-            chosen = frozenset(layered), frozenset(gathered), self.has_weights
-            return Task(program, axis, tuple(enumerate(places)), *chosen), closure
-
-        try:
-            return attempt(sharded - layered)
-        except Exception as error:  # JAX's error for a sharding that it cannot infer is private.
-            if not (sharded & layered and jax.sharding.get_abstract_mesh().explicit_axes):
-                raise
-            found = attempt(sharded)
-            warnings.warn(
-                f"{self.owner}: all layers are gathered at once, which takes more memory, because "
-                f"JAX cannot run the model on sharded parameters: {str(error).splitlines()[0]}. "
-                "Give that operation an out_sharding, or use Auto mesh axes.",
-                stacklevel=1,
-            )
-            return found
-
-    def run(
-        self,
-        task: Task,
-        weights: Sequence[jax.Array],
-        pieces: Pieces,
-        others: Sequence[Any],
-        rows: Rows | None = None,
-    ) -> Any:
-        """Returns `flows.on_whole_batch`. With `rows`, the statistics follow the gradient."""
-        arrays = list(weights), pieces, list(others)
-        run = _compiled if tracing.is_eager(arrays) else _run
-        return run(self, task, self.group_size(task.axis), rows, arrays)
-
-
-def _run(options: Options, task: Task, group_size: int, rows: Rows | None, arrays: Any) -> Any:
-    exchange = options.exchange(task.axis, group_size)
-    weights, pieces, others = arrays
-    meter = None if rows is None else Meter(exchange, rows)
-    return flows.on_whole_batch(exchange, task, weights, pieces, others, meter)
-
-
-_compiled = jax.jit(_run, static_argnums=range(4))
-
 
 def place_of(path: str, x: jax.Array, stated: P | None = None) -> Place:
     """Returns the place of an array, by the spec that is stated for it, or by what it shows."""
@@ -168,14 +102,6 @@ def place_of(path: str, x: jax.Array, stated: P | None = None) -> Place:
     spec = shards.without(spec, jax.sharding.get_abstract_mesh().manual_axes, x.ndim)
     is_known = stated is not None or is_placed(x)
     return Place(path, jax.ShapeDtypeStruct(x.shape, x.dtype), spec, is_known)
-
-
-def _whole(x: jax.Array, axis: Axis) -> jax.ShapeDtypeStruct:
-    """Returns the type of a weight once it is gathered."""
-    kind = jax.typeof(x)
-    spec = shards.without(kind.sharding.spec, axis.names)
-    sharding = NamedSharding(jax.sharding.get_abstract_mesh(), spec)
-    return jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding, weak_type=kind.weak_type)
 
 
 def _settings(owner: str, role: str, codec: CodecOrRule, min_size: int) -> Settings:

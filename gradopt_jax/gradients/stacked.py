@@ -8,10 +8,11 @@ import numpy as np
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.checks.shapes import path_name, shapes_by_path
-from gradopt_jax.gradients import diagnosis, parts, tracing
+from gradopt_jax.gradients import diagnosis, tracing
 from gradopt_jax.gradients.call import Argnums, Call, Loss, Result, has_gradient
-from gradopt_jax.gradients.flows import mean_loss
-from gradopt_jax.gradients.rewrite import Rewrite
+from gradopt_jax.gradients.on_replica import mean_loss
+from gradopt_jax.gradients.rewrite import parts, replay
+from gradopt_jax.gradients.rewrite.program import Program, Rewrite
 from gradopt_jax.mesh import axes, constraints, inputs, shards, stacking
 from gradopt_jax.mesh.axes import Axis, AxisName
 
@@ -75,7 +76,7 @@ def value_and_grad(
 
 
 def _in_parts(
-    owner: str, program: tracing.Program, axis: Axis, paths: tuple[str, ...], arrays: list[Any]
+    owner: str, program: Program, axis: Axis, paths: tuple[str, ...], arrays: list[Any]
 ) -> Result:
     # The stacks keep the user's order of axes, as `all_reduce` expects them.
     sizes = jax.sharding.get_abstract_mesh().shape
@@ -83,7 +84,8 @@ def _in_parts(
     rewrite = Rewrite(program, axes.find(names, owner))
     diagnosis.uncompressed(owner, rewrite, dict(enumerate(paths)))
     diagnosis.kept_apart(owner, rewrite, dict(enumerate(paths)))
-    value, found = rewrite.run(diagnosis.checked(owner, rewrite, arrays, {}), scale=axis.size)
+    arrays = diagnosis.checked(owner, rewrite, arrays, {})
+    (value, found), _ = replay.run(rewrite, arrays, replay.Callbacks(), scale=axis.size)
     pairs = zip(found, rewrite.gradients.values(), strict=True)
     return value, [parts.folded(x, gradient, axis, scale=axis.size) for x, gradient in pairs]
 

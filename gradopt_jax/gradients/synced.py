@@ -7,11 +7,12 @@ from typing import Any
 from gradopt_jax.checks.arguments import check_static_count
 from gradopt_jax.checks.shapes import Stacked, check_stacked
 from gradopt_jax.codecs.trees import CodecOrRule
-from gradopt_jax.gradients import flows, tracing
+from gradopt_jax.gradients import on_replica, tracing, whole_batch
 from gradopt_jax.gradients.call import Argnums, Call, Loss
 from gradopt_jax.gradients.meter import Meter
+from gradopt_jax.gradients.microbatches import Microbatch, Microbatches, Weight
 from gradopt_jax.gradients.options import Options
-from gradopt_jax.gradients.pieces import Piece, Pieces, Weight
+from gradopt_jax.gradients.rewrite.program import Program
 from gradopt_jax.mesh import axes, shards
 from gradopt_jax.mesh.axes import Axis, AxisName
 from gradopt_jax.stats.rows import Rows
@@ -116,25 +117,29 @@ def synced_value_and_grad(
         axis = axes.in_mesh_order(named)
         places = options.places(axis, call)
         rows = Rows.of(owner, call.params, stacked) if has_stats else None
-        pieces = Pieces.of(call, microbatches, weight, None if axis_name is None else named)
+        batches = Microbatches.of(call, microbatches, weight, None if axis_name is None else named)
         if not axis.bound:
             arrays = [*call.arrays, *call.frozen.arrays]
-            trace = functools.partial(_traced, call, named, pieces)
-            task, closure = options.task(axis, places, arrays, trace)
-            return options.run(task, arrays, pieces, closure, rows)
+            trace = functools.partial(_traced, call, named, batches)
+            task, closure = whole_batch.traced(options, axis, places, arrays, trace)
+            return whole_batch.run(options, task, (arrays, batches, closure), rows)
         exchange = options.exchange(axis, options.group_size(axis))
         meter = None if rows is None else Meter(exchange, rows)
         if axis_name is not None:
-            return flows.on_replica(exchange, axis, call, places, pieces, meter)
-        value, grads = pieces.mean(lambda piece: piece.of(call).value_and_grad(call.arrays))
-        return value, grads, *([meter.of_own(places, grads, grads)] if meter else [])
+            return on_replica.run(exchange, axis, call, places, batches, meter)
+        value, grads = batches.mean(lambda batch: batch.of(call).value_and_grad(call.arrays))
+        if meter is None:
+            return value, grads
+        return value, grads, meter.of_own(places, grads, grads)
 
     return loss.gradient_function(axis_name, run)
 
 
-def _traced(call: Call, axis: Axis, pieces: Pieces, weights: list[Any]) -> Any:
-    """Returns the program of one piece's gradient, and its closure."""
-    piece = pieces.example()
+def _traced(
+    call: Call, axis: Axis, batches: Microbatches, weights: list[Any]
+) -> tuple[Program, list[Any]]:
+    """Returns the program of one microbatch's gradient, and its closure."""
+    example = batches.example()
     names = tracing.names_of(call)
-    names |= {id(piece.batch[i]): names[id(x)] for i, x in pieces.whole.batch.items()}
-    return tracing.gradient(call, axis, weights, piece, Piece.of, names)
+    names |= {id(example.batch[i]): names[id(x)] for i, x in batches.whole.batch.items()}
+    return tracing.gradient(call, axis, weights, example, Microbatch.of, names)

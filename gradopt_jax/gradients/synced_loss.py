@@ -11,12 +11,13 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero
 from gradopt_jax.backend import jaxprs
 from gradopt_jax.backend.tracing import with_default_promotion
 from gradopt_jax.codecs.trees import CodecOrRule
-from gradopt_jax.gradients import flows, tracing
+from gradopt_jax.gradients import on_replica, tracing, whole_batch
 from gradopt_jax.gradients.call import Argnums, Call, Loss, kept, mesh_of, unkept
 from gradopt_jax.gradients.exchange import Place
-from gradopt_jax.gradients.graph import Graph
+from gradopt_jax.gradients.microbatches import Microbatches
 from gradopt_jax.gradients.options import Options, place_of
-from gradopt_jax.gradients.pieces import Pieces
+from gradopt_jax.gradients.rewrite import program
+from gradopt_jax.gradients.rewrite.graph import Graph
 from gradopt_jax.mesh import axes, shards
 from gradopt_jax.mesh.axes import Axis, AxisName
 
@@ -105,7 +106,7 @@ def _entered(options: Options, axis: Axis, call: Call) -> list[jax.Array]:
 
     @jax.custom_vjp
     def enter(arrays: list[jax.Array]) -> Any:
-        return axis.varying(flows.whole_on_replica(exchange, places, arrays))
+        return axis.varying(on_replica.gathered(exchange, places, arrays))
 
     def backward(_: None, cotangents: list[jax.Array]) -> tuple[list[jax.Array]]:
         found: dict[int, jax.Array] = {}
@@ -238,13 +239,14 @@ class _Traced:
         def trace(weights: list[Any]) -> Any:
             names = {id(operands[i]): self.names[i] for i in numbers}
             given = weights, (arrays[count:], cotangents)
-            return tracing.trace(pulled_back, *given, list(map(numbers.index, chosen)), names)
+            return program.trace(pulled_back, *given, list(map(numbers.index, chosen)), names)
 
-        task, closure = self.options.task(axis, self.places, arrays[:count], trace)
+        task, closure = whole_batch.traced(self.options, axis, self.places, arrays[:count], trace)
         others = [(numbers.index(i), place_of(self.names[i], operands[i])) for i in chosen]
         task = dataclasses.replace(
             task, places=task.places + tuple(x for x in others if x[0] >= count)
         )
         rest = [*arrays[count:], *jax.tree.leaves(cotangents), *closure]
-        (_, outputs), gradients = self.options.run(task, arrays[:count], Pieces(), rest)
+        inputs = arrays[:count], Microbatches(), rest
+        (_, outputs), gradients = whole_batch.run(self.options, task, inputs)
         return outputs, gradients

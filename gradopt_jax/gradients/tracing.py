@@ -1,7 +1,6 @@
-"""Traces JAX's own gradient on the whole batch, apart from the values that it closes over."""
+"""Traces JAX's own gradient of a call, on the whole batch."""
 
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
@@ -9,77 +8,12 @@ from typing import Any
 import jax
 from jax.sharding import PartitionSpec as P
 
-from gradopt_jax.backend import jaxprs
-from gradopt_jax.backend.tracing import is_placed
+from gradopt_jax.backend.tracing import unless_refused
 from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.gradients.call import Call
+from gradopt_jax.gradients.rewrite.program import Program, trace
 from gradopt_jax.mesh import shards, stacking
 from gradopt_jax.mesh.axes import Axis
-
-
-@dataclasses.dataclass(frozen=True, eq=False)
-class Program:
-    """A traced gradient. Its inputs are the weights, its other arguments and then its closure.
-
-    Attributes:
-        structure: That of its result, which is a pytree that starts with the loss, and a list of
-            gradients.
-        weights: How many of its inputs are weights.
-        differentiated: The number of the input that each gradient is of.
-        names: What a message calls each input that is no weight.
-        specs: How each of those is placed, as far as that is known.
-        fixed: Which inputs are constants of the step.
-    """
-
-    jaxpr: jaxprs.Bare
-    structure: Any
-    weights: int
-    differentiated: tuple[int, ...]
-    names: tuple[str, ...]
-    specs: tuple[P, ...]
-    fixed: frozenset[int]
-
-    @functools.cached_property
-    def _key(self) -> Hashable:
-        fields = self.structure, self.weights, self.differentiated, self.specs, self.fixed
-        return jaxprs.fingerprint(self.jaxpr), *fields
-
-    # A call without `jit` traces the loss anew, and finds its compiled step by these two.
-    def __hash__(self) -> int:
-        return hash(self._key)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Program) and self._key == other._key
-
-
-def trace(
-    fn: Callable[[list[Any], Any], Any],
-    weights: Sequence[Any],
-    others: Any,
-    differentiated: Sequence[int],
-    names: dict[int, str],
-) -> tuple[Program, list[Any]]:
-    """Returns the program of `fn(weights, others)`, and the arrays that it closes over.
-
-    The arguments may be types. `names` has what to call some arrays, by their `id`.
-    """
-    traced, shapes = jax.make_jaxpr(fn, return_shape=True)(list(weights), others)
-    closure = list(traced.consts)
-    data = [*jax.tree.leaves(others), *closure]
-    # Without `jit`, all arrays are concrete, and that says nothing about them.
-    is_jitted = any(isinstance(x, jax.core.Tracer) for x in closure)
-    first = len(weights) + len(data) - len(closure)
-    fixed = [first + i for i, x in enumerate(closure) if not isinstance(x, jax.core.Tracer)]
-    program = Program(
-        jaxprs.Bare.of(traced),
-        jax.tree.structure(shapes),
-        len(weights),
-        tuple(differentiated),
-        tuple(names.get(id(x), f"an array of shape {x.shape}") for x in data),
-        tuple(x.sharding.spec if is_placed(x) else P() for x in data),
-        frozenset(fixed if is_jitted or jax.tree.leaves(others) else ()),
-    )
-    return program, closure
 
 
 def names_of(call: Call) -> dict[int, str]:
@@ -111,7 +45,7 @@ def gradient(
         call: The loss and its arguments.
         axis: The replica axis.
         weights: The parameters and then the frozen weights, or their types.
-        changing: What the program is to take as further inputs, such as a micro-batch.
+        changing: What the program is to take as further inputs, such as a microbatch.
         changed: `changed(changing, call)` puts that into the call.
         names: As for `trace`. By default they are the `names_of` the call.
     """
@@ -130,7 +64,7 @@ def gradient(
     # If no type splits a batch that came from the host, each replica would compute all of it.
     if _lacks_split_batch(call, axis):
         # JAX refuses some programs once their batch is typed. They are then traced as they came.
-        with contextlib.suppress(Exception):
+        with unless_refused():
             return as_only_replica(attempt, on_split_batch, axis)
     return as_only_replica(attempt, Call.value, axis)
 
@@ -145,7 +79,7 @@ def as_only_replica(attempt: Callable[..., Any], fn: Callable[..., Any], axis: A
 
         return mapped
 
-    with contextlib.suppress(NameError):
+    with contextlib.suppress(NameError):  # JAX's error for an axis name that is not bound.
         return attempt(fn)
     return attempt(functools.reduce(alone, axis.names if axis else (), fn))
 

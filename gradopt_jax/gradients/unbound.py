@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import derivatives, droppable, partitioner
 from gradopt_jax.gradients.exchange import Arrays, Exchange, Place
-from gradopt_jax.gradients.parts import Parts
+from gradopt_jax.gradients.rewrite.parts import Parts
 from gradopt_jax.mesh import axes, shards
 from gradopt_jax.mesh.axes import Names
 from gradopt_jax.sync.wire import PARTITIONED, Wire

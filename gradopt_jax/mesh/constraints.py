@@ -4,7 +4,6 @@ Where an axis is bound, JAX refuses every constraint that names it. Such a model
 on one replica's shapes, and that trace is run inside with the axis dropped from each sharding.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable, Container, Iterator
 from typing import Any
@@ -15,7 +14,7 @@ from jax.sharding import AbstractMesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import jaxprs
-from gradopt_jax.backend.tracing import partition
+from gradopt_jax.backend.tracing import partition, unless_refused
 from gradopt_jax.mesh import axes, shards
 from gradopt_jax.mesh.axes import Axis, Names
 from gradopt_jax.mesh.unpinning import PIN, Unpinning
@@ -55,8 +54,7 @@ def map_model(
         outputs = jaxprs.replay(traced, (), unpinned if is_pinned else jaxprs.bind)
         return jax.tree.structure(shapes).unflatten(outputs)
 
-    # A fault of the model's own is raised again by the second trace.
-    with contextlib.suppress(Exception):
+    with unless_refused():
         return mapped(inside, [])
     batch = range(len(jax.tree.leaves(args[0])), len(jax.tree.leaves(args[:2])))
     traced, shapes = _trace_outside(owner, lambda x: fn(*rebuild(x)), axis, arrays, specs, batch)
@@ -144,7 +142,7 @@ def _trace_outside(
 
     def trace(on: AbstractMesh) -> Any:
         if set(axis.names) & set(mesh.explicit_axes):
-            with contextlib.suppress(Exception):
+            with unless_refused():
                 return trace_with(on, batch)
         return trace_with(on, ())
 
@@ -157,7 +155,7 @@ def _trace_outside(
     # One replica's batch may not divide over an Explicit replica axis, and a `shard_map` must not
     # cut it again. The trace is then repeated on a mesh whose replica axes have size 1.
     first = None
-    with contextlib.suppress(Exception):
+    with unless_refused():
         first = trace(mesh)
     if first is not None and not any(_own_maps(axis, first[0])):
         return first

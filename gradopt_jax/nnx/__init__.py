@@ -20,7 +20,7 @@ from gradopt_jax.gradients import stacked as in_parts
 from gradopt_jax.gradients import synced as in_sync
 from gradopt_jax.gradients import synced_loss
 from gradopt_jax.gradients.call import Argnums, Carried, Loss
-from gradopt_jax.gradients.pieces import Weight
+from gradopt_jax.gradients.microbatches import Weight
 from gradopt_jax.mesh import shards
 from gradopt_jax.mesh.axes import AxisName
 from gradopt_jax.nnx import modules

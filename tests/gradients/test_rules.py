@@ -11,7 +11,7 @@ from support import assert_close, each, mesh_of, normal
 
 import gradopt_jax as gx
 from gradopt_jax.backend import jaxprs
-from gradopt_jax.gradients import graph, rules
+from gradopt_jax.gradients.rewrite import graph, rules
 
 pytestmark = pytest.mark.versions
 N = 2

@@ -14,7 +14,7 @@ from jax.sharding import AxisType
 from support import assert_close, each, mesh_of, normal
 
 import gradopt_jax as gx
-from gradopt_jax.gradients import replay
+from gradopt_jax.gradients.rewrite import replay
 
 pytestmark = pytest.mark.versions
 W, X = normal((32, 32)) / 8, normal((8, 32), 1)

@@ -5,9 +5,11 @@ up: its equations become steps too, and *links* lead its operands in and its res
 that is called twice is opened twice.
 """
 
+import collections
 import dataclasses
+import functools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -234,15 +236,44 @@ class Graph:
         self.steps.append(step)
         return step
 
+    def has(self, name: str) -> bool:
+        """Returns whether any step is of the primitive `name`."""
+        return any(step.name == name for step in self.steps)
+
+    @functools.cached_property
+    def readers(self) -> Mapping[Value, Sequence[Step]]:
+        """For each value, the steps that read it."""
+        found = collections.defaultdict(list)
+        for step in self.steps:
+            for value in step.inputs:
+                found[value].append(step)
+        return found
+
     def downstream(self, sources: Sequence[Value]) -> set[Value]:
         """Returns `sources` and all values that are computed from them."""
-        found, count = set(sources), -1
-        while count != len(found):
-            count = len(found)
-            for step in self.steps:
-                if not found.isdisjoint(step.inputs):
-                    found.update(step.outputs)
+        found, waiting = set(sources), list(sources)
+        while waiting:
+            for step in self.readers[waiting.pop()]:
+                new = [x for x in step.outputs if x not in found]
+                found.update(new)
+                waiting += new
         return found
+
+
+def upstream(
+    values: Sequence[Value], within: Container[Step | None], ends: Container[Step] = ()
+) -> list[Step]:
+    """Returns the steps that lead to `values`, nearest first, without leaving `within`.
+
+    The search does not go on past the steps in `ends`.
+    """
+    found: dict[Step, None] = {}
+    waiting = list(values)
+    for x in waiting:
+        if x.producer and x.producer in within and x.producer not in found:
+            found[x.producer] = None
+            waiting += [] if x.producer in ends else x.producer.inputs
+    return list(found)
 
 
 def _inputs(traced: jaxprs.Traced) -> list[Value]:

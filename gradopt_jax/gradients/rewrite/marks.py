@@ -7,8 +7,8 @@ the bits of all the axes that reach it.
 import collections
 from collections.abc import Iterator, Sequence
 
-from gradopt_jax.gradients import graph, rules
-from gradopt_jax.gradients.graph import Graph, Step, Value
+from gradopt_jax.gradients.rewrite import graph, rules
+from gradopt_jax.gradients.rewrite.graph import Graph, Step, Value
 
 
 class Marks:
@@ -19,7 +19,7 @@ class Marks:
     """
 
     def __init__(self, program: Graph, replicas: int) -> None:
-        self.program, self._replicas = program, replicas
+        self.graph, self._replicas = program, replicas
         self.scanned = 0
         self._marks: dict[Value, list[int]] = {}
         self._by_size: dict[int, int] = collections.defaultdict(int)
@@ -36,7 +36,7 @@ class Marks:
     def spread(self) -> None:
         """Carries the bits through the program."""
         # A loop can carry a mark back to an earlier step, so this repeats until nothing is new.
-        while sum(map(self._mark_results, self.program.steps)):
+        while sum(map(self._mark_results, self.graph.steps)):
             pass
 
     def on(self, value: Value, axis: int | None = None) -> int:

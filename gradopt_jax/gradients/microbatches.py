@@ -1,4 +1,4 @@
-"""Micro-batches: the weighted mean of a gradient function over pieces of its batch."""
+"""The weighted mean of a gradient function over microbatches, which are pieces of its batch."""
 
 import dataclasses
 import inspect
@@ -22,26 +22,26 @@ from gradopt_jax.sync.settings import relative
 Weight = Callable[..., jax.typing.ArrayLike] | None
 
 
-class Piece(NamedTuple):
-    """What differs between micro-batches: arrays and keys by their numbers, and carried state."""
+class Microbatch(NamedTuple):
+    """What differs between microbatches: arrays and keys by their numbers, and carried state."""
 
     batch: dict[int, jax.Array]
     keys: dict[int, jax.Array]
     carried: dict[str, Carried]
 
     def of(self, call: Call) -> Call:
-        """Returns the call for this piece."""
+        """Returns the call for this microbatch."""
         return call.with_leaves(self.batch | self.keys).with_keywords(self.carried)
 
 
-WHOLE = Piece({}, {}, {})
-"""The one piece of a batch that is not split."""
+WHOLE = Microbatch({}, {}, {})
+"""The one microbatch of a batch that is not split."""
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Pieces:
-    """The micro-batches of one call.
+class Microbatches:
+    """The microbatches of one call.
 
     Attributes:
         whole: What they are made from.
@@ -49,14 +49,14 @@ class Pieces:
         is_spread: The batch lies on several replicas.
     """
 
-    whole: Piece = WHOLE
+    whole: Microbatch = WHOLE
     weights: Any = None
     count: int = dataclasses.field(default=1, metadata={"static": True})
     is_spread: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @classmethod
-    def of(cls, call: Call, count: int, weight: Weight, axis: Axis | None) -> "Pieces":
-        """Returns the pieces for the arguments `microbatches` and `weight`."""
+    def of(cls, call: Call, count: int, weight: Weight, axis: Axis | None) -> "Microbatches":
+        """Returns the microbatches for the arguments `microbatches` and `weight`."""
         is_spread = axis is not None and not axis.bound
         if count == 1:
             is_weighted = weight is not None and axis is not None and axis.bound
@@ -65,53 +65,54 @@ class Pieces:
         for i, (argument, _, x) in enumerate(call.leaves()):
             if _is_key(x) and i not in batch and argument not in call.carried:
                 keys[i] = x
-        pieces = cls(Piece(batch, keys, call.carried), None, count, is_spread)
+        batches = cls(Microbatch(batch, keys, call.carried), None, count, is_spread)
         if weight is None:
-            return pieces
-        weights = jax.vmap(lambda own: _weigh(call.with_leaves(own), weight))(pieces._stacks())
-        return dataclasses.replace(pieces, weights=weights)
+            return batches
+        weights = jax.vmap(lambda own: _weigh(call.with_leaves(own), weight))(batches._stacks())
+        return dataclasses.replace(batches, weights=weights)
 
-    def example(self) -> Piece:
-        """Returns the types of a piece."""
+    def example(self) -> Microbatch:
+        """Returns the types of a microbatch."""
         if self.count == 1:
             return WHOLE
         batch = jax.eval_shape(lambda own: jax.tree.map(lambda x: x[0], own._stacks()), self)
         return self.whole._replace(batch=batch)
 
-    def mean(self, fn: Callable[[Piece], Result], axis: Axis | None = None) -> Result:
+    def mean(self, fn: Callable[[Microbatch], Result], axis: Axis | None = None) -> Result:
         """Returns the mean of `fn`'s loss and gradients, with aux stacked."""
         if self.count == 1:
             return fn(WHOLE)
 
         @jax.jit
-        def on_piece(batch: dict[int, jax.Array], number: jax.Array, carried: Any) -> Result:
+        def on_microbatch(batch: dict[int, jax.Array], number: jax.Array, carried: Any) -> Result:
             keys = {i: _folded(x, number) for i, x in self.whole.keys.items()}
-            return fn(Piece(batch, keys, carried))
+            return fn(Microbatch(batch, keys, carried))
 
         def add(carry: Any, each: Any) -> Any:
             (totals, carried), (batch, number, share) = carry, each
-            (loss, aux), grads = on_piece(batch, number, carried)
+            (loss, aux), grads = on_microbatch(batch, number, carried)
             totals = jax.tree.map(lambda a, b: a + weighted(share, b), totals, (loss, grads))
             carried = {name: old.updated(aux[-1]) for name, old in carried.items()}
             return (totals, carried), aux
 
         weights = jnp.ones(self.count, float) if self.weights is None else self.weights
-        pieces = self._stacks(), jnp.arange(self.count), relative(weights, mean=True) / self.count
-        first = jax.tree.map(lambda x: x[0], pieces[:2])
-        (loss, _), grads = on_piece.eval_shape(*first, self.whole.carried)
+        shares = relative(weights, mean=True) / self.count
+        scanned = self._stacks(), jnp.arange(self.count), shares
+        first = jax.tree.map(lambda x: x[0], scanned[:2])
+        (loss, _), grads = on_microbatch.eval_shape(*first, self.whole.carried)
         wide = jax.tree.map(_in_float32, (loss, grads))
         start = axes.zeros(wide), self.whole.carried
         start = axis.varying(start) if axis and axis.bound else start
-        (totals, _), aux = lax.scan(add, start, pieces)
+        (totals, _), aux = lax.scan(add, start, scanned)
         loss, grads = jax.tree.map(lambda x, like: x.astype(like.dtype), totals, (loss, grads))
         return (loss, aux), grads
 
     def _stacks(self) -> dict[int, jax.Array]:
-        """Returns the pieces of each array of the batch, along a new first axis."""
+        """Returns the microbatches of each array of the batch, along a new first axis."""
 
         def stack(x: jax.Array) -> jax.Array:
-            # Each device gives a part of its own examples to each piece, so none moves. Under Auto
-            # axes that has to hold whichever of the mesh's axes split the batch.
+            # Each device gives a part of its own examples to each microbatch, so none moves. Under
+            # Auto axes that has to hold whichever of the mesh's axes split the batch.
             devices = jax.sharding.get_abstract_mesh().size if self.is_spread else 1
             runs = math.gcd(len(x) // self.count, devices)
             by_run = x.reshape(runs, self.count, -1, *x.shape[1:])

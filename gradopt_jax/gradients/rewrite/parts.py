@@ -12,8 +12,8 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import jaxprs
-from gradopt_jax.gradients import rules
-from gradopt_jax.gradients.graph import Step, Value
+from gradopt_jax.gradients.rewrite import rules
+from gradopt_jax.gradients.rewrite.graph import Step, Value
 from gradopt_jax.mesh import axes, shards
 from gradopt_jax.mesh.axes import Axis, Names
 

@@ -9,17 +9,30 @@ over the mesh axis that holds the experts apart.
 """
 
 from collections.abc import Container, Hashable, Sequence
+from typing import NamedTuple
 
+import jax
 from jax.sharding import PartitionSpec as P
 
-from gradopt_jax.gradients import rules
-from gradopt_jax.gradients.batch_axis import BatchAxes, Cut
-from gradopt_jax.gradients.graph import Step, Value
+from gradopt_jax.gradients.rewrite import graph, rules
+from gradopt_jax.gradients.rewrite.batch_axis import BatchAxes, Cut
+from gradopt_jax.gradients.rewrite.graph import Step, Value, upstream
 from gradopt_jax.mesh import shards
 from gradopt_jax.mesh.axes import Names
 
 # A codec saves about this factor, so a sum that is this much smaller than its leaf goes exactly.
 _SMALLER = 4
+
+Entries = tuple[tuple[int, Names], ...]
+"""The axes of an array that are cut into shares, each with the mesh axes that it lies over."""
+
+
+class ShareReader(NamedTuple):
+    """A product that is no birth, but reads the same shares of an activation as a birth does."""
+
+    operand: int
+    entries: Entries
+    group: Names
 
 
 class Plan:
@@ -39,18 +52,18 @@ class Plan:
     """
 
     def __init__(self, marks: BatchAxes, gradients: list[Value], candidates: int) -> None:
-        self.program, self.gradients, self.marks = marks.program, gradients, marks
+        self.graph, self.gradients, self.marks = marks.graph, gradients, marks
         self.candidates = candidates & ~marks.beaten(candidates)
-        self._possible = list(filter(self._may_hold_parts, self.program.steps))
+        self._possible = list(filter(self._may_hold_parts, self.graph.steps))
         self.sums: dict[Step, list[Cut]] = {}
         self._groups: dict[Step, Names] = {}
         for step in self._possible:
             self._note_sum(step)
         self.grouped: dict[Step, Names] = {}
-        for step in self.program.steps:
+        for step in self.graph.steps:
             if step.name == "conv_general_dilated":
                 self._note_grouped(step)
-        outputs = self.program.main.outputs
+        outputs = self.graph.main.outputs
         others = outputs[: len(outputs) - len(gradients)]
         self.refused: dict[Step | None, Step | None] = {x.producer: None for x in others}
         self._settle()
@@ -65,6 +78,7 @@ class Plan:
         every, of_weights = marks.pinned | marks.guessed, 0
         for gradient in gradients:
             of_weights |= marks.on(gradient)
+        # From the strictest reading to the most generous. Of equal plans, `max` takes the first.
         readings = every & ~(of_weights | marks.tables), every & ~of_weights, every
         plans = [cls(marks, gradients, x) for x in dict.fromkeys(readings)]
         return max(plans, key=lambda plan: sum(x.size for x in gradients if plan.has_parts(x)))
@@ -78,6 +92,42 @@ class Plan:
 
     def has_batch_axis(self, value: Value) -> bool:
         return bool(self.marks.on(value) & self.candidates)
+
+    def shares_of(self, birth: Step) -> dict[int, Entries]:
+        """Returns how each operand of a birth is cut, if it has the batch's axes."""
+        found = {}
+        for i in range(len(birth.inputs)):
+            cuts = [(cut.summed[i], cut.names) for cut in self.births[birth]]
+            entries = [(axis, names) for axis, names in cuts if axis is not None]
+            if entries:
+                found[i] = tuple(sorted(entries))
+        return found
+
+    def share_readers(self) -> dict[Step, ShareReader]:
+        """Returns the other products that are to read an activation as shares.
+
+        XLA gathers an activation along a model axis once, however many products read it. But that
+        holds only if they all read the same view of it.
+        """
+        sizes = jax.sharding.get_abstract_mesh().shape
+        if all(size == 1 or name in self.graph.replica_axes for name, size in sizes.items()):
+            return {}
+        views: dict[Value, tuple[Entries, Names]] = {}
+        for birth in (x for x in self.births if x.name == "dot_general"):
+            for i, entries in self.shares_of(birth).items():
+                views[_outside_calls(birth.inputs[i])] = entries, self.steps[birth]
+        found = {}
+        for step in self.graph.steps:
+            if step.name != "dot_general" or step in self.steps:
+                continue
+            for i, (own, other) in enumerate((step.inputs, step.inputs[::-1])):
+                entries, group = views.get(_outside_calls(own), ((), ()))
+                kept = rules.of(step).axes(step, i, step.outputs[0])
+                shared = step.eqn.params["dimension_numbers"][1][i]
+                is_free = all(kept[axis] is not None and axis not in shared for axis, _ in entries)
+                if entries and is_free and not self.has_batch_axis(other):
+                    found[step] = ShareReader(i, entries, group)
+        return found
 
     def keep_small_sums_exact(self) -> list[Value]:
         """Takes out the gradients that grow from far smaller sums, and returns them.
@@ -138,7 +188,7 @@ class Plan:
             self.grouped[step] = names
 
     def _in_order(self, names: Container[Hashable]) -> Names:
-        return tuple(x for x in self.program.replica_axes if x in names)
+        return tuple(x for x in self.graph.replica_axes if x in names)
 
     def _settle(self) -> None:
         """Spreads parts as far as they go, and takes back those that some step cannot read."""
@@ -146,7 +196,7 @@ class Plan:
         while count != len(self.refused):
             count = len(self.refused)
             self._spread()
-            for step in reversed(self.program.steps):
+            for step in reversed(self.graph.steps):
                 taken = self.taken(step)
                 for i, x in enumerate(step.inputs):
                     if i not in taken and self.has_parts(x):
@@ -194,20 +244,13 @@ class Plan:
             return [i for i in alike if self.births[step][0].summed[i] is None]
         terms = [i for i in rules.terms(step) if i in alike]
         factors = [i for i in rules.factors(step) if i in alike]
-        return terms + sorted(factors, key=lambda i: -step.inputs[i].size)[:1]
+        # A product is linear in only one factor at a time, and the largest saves the most bytes.
+        largest = sorted(factors, key=lambda i: -step.inputs[i].size)[:1]
+        return terms + largest
 
 
-def upstream(
-    values: Sequence[Value], within: Container[Step | None], ends: Container[Step] = ()
-) -> list[Step]:
-    """Returns the steps that lead to `values`, nearest first, without leaving `within`.
-
-    The search does not go on past the steps in `ends`.
-    """
-    found: dict[Step, None] = {}
-    waiting = list(values)
-    for x in waiting:
-        if x.producer and x.producer in within and x.producer not in found:
-            found[x.producer] = None
-            waiting += [] if x.producer in ends else x.producer.inputs
-    return list(found)
+def _outside_calls(value: Value) -> Value:
+    """Follows a value back out of the calls that pass it on."""
+    while (step := value.producer) and step.name == graph.PASS:
+        value = step.inputs[0]
+    return value

@@ -8,9 +8,12 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import NamedTuple
 
 from jax import lax
+from jax.sharding import PartitionSpec as P
 
-from gradopt_jax.gradients import graph
-from gradopt_jax.gradients.graph import Step, Value
+from gradopt_jax.gradients.rewrite import graph
+from gradopt_jax.gradients.rewrite.graph import Step, Value
+from gradopt_jax.mesh import shards
+from gradopt_jax.mesh.axes import Names
 
 Axes = Sequence[int | None]
 """For each axis of an operand, the axis of a result that it becomes, if any."""
@@ -151,26 +154,29 @@ class Rule(NamedTuple):
     sums: Callable[[Step], list[SummedAxis]] | None = None
 
 
-_ALL, _FIRST, _ENDS = slice(None), slice(1), slice(0, 3, 2)
-_LINEAR, _UNKNOWN = Rule(_in_place, _ALL), Rule()
+_ALL = slice(None)
+_FIRST = slice(1)
+_FIRST_AND_THIRD = slice(0, 3, 2)  # A scatter's array and its updates, but not its indices.
+_LINEAR = Rule(_in_place, terms=_ALL)
+_UNKNOWN = Rule()
 RULES = {
     "dot_general": Rule(_product_axes, factors=_ALL, sums=_product_sums),
     "conv_general_dilated": Rule(_convolution_axes, factors=_ALL, sums=_convolution_sums),
-    "scatter-add": Rule(_scatter_axes, _ENDS, sums=_scatter_sums),
-    "reduce_sum": Rule(_reduced, _ALL, sums=_reduction_sums),
+    "scatter-add": Rule(_scatter_axes, terms=_FIRST_AND_THIRD, sums=_scatter_sums),
+    "reduce_sum": Rule(_reduced, terms=_ALL, sums=_reduction_sums),
     "mul": Rule(_in_place, factors=_ALL),
     "div": Rule(_in_place, factors=_FIRST),
-    "transpose": Rule(_transposed, _ALL),
-    "reshape": Rule(_reshaped, _FIRST),
-    "broadcast_in_dim": Rule(_broadcast, _FIRST),
-    "squeeze": Rule(_reduced, _ALL),
-    "stack": Rule(_stacked, _ALL),
-    "unstack": Rule(_reduced, _ALL),
-    "gather": Rule(_gather_axes, _FIRST),
-    "scatter": Rule(_scatter_axes, _ENDS),
-    "select_n": Rule(_in_place, slice(1, None)),
-    "dynamic_slice": Rule(_in_place, _FIRST),
-    "dynamic_update_slice": Rule(_in_place, slice(2)),
+    "transpose": Rule(_transposed, terms=_ALL),
+    "reshape": Rule(_reshaped, terms=_FIRST),
+    "broadcast_in_dim": Rule(_broadcast, terms=_FIRST),
+    "squeeze": Rule(_reduced, terms=_ALL),
+    "stack": Rule(_stacked, terms=_ALL),
+    "unstack": Rule(_reduced, terms=_ALL),
+    "gather": Rule(_gather_axes, terms=_FIRST),
+    "scatter": Rule(_scatter_axes, terms=_FIRST_AND_THIRD),
+    "select_n": Rule(_in_place, terms=slice(1, None)),
+    "dynamic_slice": Rule(_in_place, terms=_FIRST),
+    "dynamic_update_slice": Rule(_in_place, terms=slice(2)),
     **dict.fromkeys(["add", "add_any", "sub", "neg", "cumsum", "reduce_window_sum"], _LINEAR),
     **dict.fromkeys(["slice", "split", "pad", "concatenate", "tile", "rev"], _LINEAR),
     **dict.fromkeys(["convert_element_type", "real", "imag", "conj", "complex", "fft"], _LINEAR),
@@ -180,11 +186,13 @@ RULES = {
     **dict.fromkeys([graph.PASS, graph.BARRIER, graph.JOIN, graph.LEAVE_MAP], _LINEAR),
     **dict.fromkeys(["psum", "psum_invariant", "reduce_scatter"], _LINEAR),
     graph.ENTER_MAP: Rule(_in_place),
-    graph.PEEL: Rule(_peeled, _ALL),
-    graph.PILE: Rule(_stacked, _ALL),
+    graph.PEEL: Rule(_peeled, terms=_ALL),
+    graph.PILE: Rule(_stacked, terms=_ALL),
 }
 PRODUCTS = "dot_general", "conv_general_dilated", "ragged_dot_general", "gather"
 """Where a weight meets the batch."""
+PLACING = "reshard", "sharding_constraint"
+"""These keep the values, and say how they are sharded."""
 SUMS_OVER_REPLICAS = "psum", "psum_invariant"
 """Inside a `shard_map`, the operand of these is a part already."""
 
@@ -215,6 +223,37 @@ def terms(step: Step) -> range:
 def factors(step: Step) -> range:
     """Returns the numbers of the operands that are `Rule.factors`."""
     return range(len(step.inputs))[of(step).factors]
+
+
+def is_masking(step: Step) -> bool:
+    """Returns whether a step combines two arrays entry by entry, other than by adding them."""
+    arrays = [x for x in step.inputs if x.size > 1 and not _is_filled(x)]
+    return step.name in ("mul", "div", "select_n") and len(arrays) > 1
+
+
+def _is_filled(value: Value) -> bool:
+    """Returns whether a value is one number, broadcast."""
+    step = value.producer
+    return step is not None and step.name == "broadcast_in_dim" and step.inputs[0].size == 1
+
+
+def moved_spec(spec: P, old: Value, new: Value, axes: Axes, names: Names) -> P | None:
+    """Returns the spec of `new`, or None if it lacks an axis of `old` that the replicas share."""
+    entries = [None] * len(new.shape)
+    for at, (entry, count, axis) in enumerate(zip(spec, shards.grid(spec), axes, strict=True)):
+        if axis is None:
+            is_kept = False
+        elif old.size == new.size and new.shape[axis] != old.shape[at]:
+            # A reshape keeps the shards of an axis in the first of its pieces, as it does heads.
+            starts_alike = math.prod(old.shape[:at]) == math.prod(new.shape[:axis])
+            is_kept = starts_alike and new.shape[axis] % count == 0
+        else:
+            is_kept = new.shape[axis] == old.shape[at]
+        if is_kept and axis is not None:
+            entries[axis] = entries[axis] or entry
+        elif any(shards.only(P(entry), names)):
+            return None
+    return P(*entries)
 
 
 def mesh_axes(step: Step) -> tuple[Hashable, ...]:

@@ -1,7 +1,12 @@
-"""Runs a sum over the batch so that each replica adds up only its own examples."""
+"""Runs a sum over the batch so that each replica adds up only its own examples.
+
+An activation is first viewed as one *share* for each replica, along a new first axis. No value
+moves for that.
+"""
 
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -10,10 +15,10 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import droppable, jaxprs
-from gradopt_jax.gradients import parts, rules, shares
-from gradopt_jax.gradients.graph import Step
-from gradopt_jax.gradients.parts import Parts
-from gradopt_jax.gradients.shares import Entries
+from gradopt_jax.gradients.rewrite import parts, rules
+from gradopt_jax.gradients.rewrite.graph import Step
+from gradopt_jax.gradients.rewrite.parts import Parts
+from gradopt_jax.gradients.rewrite.plan import Entries
 from gradopt_jax.mesh import axes, shards, stacking
 from gradopt_jax.mesh.axes import Axis, Names
 
@@ -30,22 +35,19 @@ def of_psum(step: Step, operand: Any, group: Names, scale: int) -> Parts:
 
 
 def of_sum(
-    step: Step,
-    stacks: dict[int, jax.Array],
-    start: Parts,
-    axis: Axis,
-    scale: int,
-    order: Sequence[int] | None = None,
-) -> Parts:
+    step: Step, axis: Axis, scale: int, order: Sequence[int], stacks: dict[int, jax.Array]
+) -> jax.Array:
     """Runs a product, a convolution, a scatter or a reduction once for each replica of `axis`.
 
     Args:
         step: The sum.
-        stacks: The replicas' shares of each operand that has the batch's axes.
-        start: What a scatter adds to.
         axis: The group of the parts.
         scale: What the parts are multiplied by.
-        order: How their axes are permuted, if at all.
+        order: How their axes are permuted, or `()`.
+        stacks: The replicas' `shares` of each operand that has the batch's axes.
+
+    Returns:
+        The stack of the parts.
     """
     result = step.outputs[0]
     order = order or range(len(result.shape))
@@ -58,7 +60,7 @@ def of_sum(
 
     def in_vmap(stacks: dict[int, jax.Array]) -> jax.Array:
         # A `shard_map` over only some mesh axes would make XLA abort on a sharded table's scatter.
-        return shares.on_replicas(jax.vmap(on_replica)(stacks), axis.names)
+        return _on_replicas(jax.vmap(on_replica)(stacks), axis.names)
 
     def in_shard_map(stacks: dict[int, jax.Array]) -> jax.Array:
         def run(own: dict[int, jax.Array]) -> jax.Array:
@@ -70,8 +72,7 @@ def of_sum(
     is_convolution = step.name == "conv_general_dilated"
     run = functools.partial(droppable.sealed, in_shard_map) if is_convolution else in_vmap
     typed = parts.stack_spec(result, axis.names)
-    stack = shards.untyped(run, P(typed[0], *(typed[1 + x] for x in order)))(stacks)
-    return Parts(stack if start.stack is None else start.stack + stack, start.rest, axis.names)
+    return shards.untyped(run, P(typed[0], *(typed[1 + x] for x in order)))(stacks)
 
 
 def product(step: Step, i: int, operands: Sequence[Any], entries: Entries, group: Names) -> Any:
@@ -81,7 +82,7 @@ def product(step: Step, i: int, operands: Sequence[Any], entries: Entries, group
 
     def run(*operands: jax.Array) -> jax.Array:
         stack = jax.vmap(lambda *own: _applied(step, own))(*operands)
-        return shares.joined(stack, result.shape, tuple((kept[at], x) for at, x in entries), group)
+        return _joined(stack, result.shape, tuple((kept[at], x) for at, x in entries), group)
 
     return shards.untyped(run, shards.spec_of_type(result.type))(*operands)
 
@@ -111,3 +112,51 @@ def _applied(step: Step, operands: Sequence[jax.Array]) -> jax.Array:
     """Applies a step, and leaves the sharding of its result to XLA."""
     everywhere = jax.sharding.get_abstract_mesh().axis_names
     return jaxprs.apply(step.eqn, operands, **parts.unpinned(step, everywhere))[0]
+
+
+@jax.jit(static_argnums=(1, 2), inline=True)
+def shares(x: jax.Array, entries: Entries, group: Names) -> jax.Array:
+    """Returns the share of each replica of `group`, stacked. With no `entries`, each has all."""
+    typed = shards.without(shards.spec_of_type(jax.typeof(x)), group)
+    return shards.untyped(lambda x: _split(x, entries, group), P(group, *typed))(x)
+
+
+def _split(x: jax.Array, entries: Entries, group: Names) -> jax.Array:
+    if not entries:
+        return _on_replicas(lax.broadcast(x, shards.grid(P(group))), group)
+    pieces, front, share = _pieces(x.shape, dict(entries), group)
+    moved = jnp.moveaxis(x.reshape(pieces), front, range(len(front)))
+    return _on_replicas(moved.reshape(-1, *share), group)
+
+
+def _joined(stack: jax.Array, shape: tuple[int, ...], entries: Entries, group: Names) -> jax.Array:
+    """Undoes `_split` of an array of `shape`."""
+    pieces, front, _ = _pieces(shape, dict(entries), group)
+    others = [size for at, size in enumerate(pieces) if at not in front]
+    moved = _on_replicas(stack, group).reshape(*(pieces[at] for at in front), *others)
+    return jnp.moveaxis(moved, range(len(front)), front).reshape(shape)
+
+
+def _on_replicas(stack: jax.Array, group: Names) -> jax.Array:
+    return lax.with_sharding_constraint(stack, P(group, *[P.UNCONSTRAINED] * (stack.ndim - 1)))
+
+
+def _pieces(
+    shape: tuple[int, ...], entries: Mapping[int, Names], group: Names
+) -> tuple[list[int], list[int], list[int]]:
+    """Gives each mesh axis an axis of its own, in front of the one that it cuts.
+
+    Returns:
+        That shape, the places of the group's axes in it, and the shape of one share.
+    """
+    sizes = jax.sharding.get_abstract_mesh().shape
+    pieces: list[int] = []
+    place, share = {}, []
+    for at, size in enumerate(shape):
+        names = entries.get(at, ())
+        for name in names:
+            place[name] = len(pieces)
+            pieces.append(sizes[name])
+        pieces.append(size // math.prod(sizes[name] for name in names))
+        share.append(size // math.prod(sizes[name] for name in names if name in group))
+    return pieces, [place[name] for name in group], share

@@ -13,9 +13,9 @@ from typing import NamedTuple
 import jax
 from jax.sharding import PartitionSpec as P
 
-from gradopt_jax.gradients import graph, rules
-from gradopt_jax.gradients.graph import Graph, Step, Value
-from gradopt_jax.gradients.marks import Marks, each_bit
+from gradopt_jax.gradients.rewrite import graph, rules
+from gradopt_jax.gradients.rewrite.graph import Graph, Step, Value
+from gradopt_jax.gradients.rewrite.marks import Marks, each_bit
 from gradopt_jax.mesh import axes, shards
 from gradopt_jax.mesh.axes import Names
 
@@ -120,7 +120,7 @@ class BatchAxes(Marks):
         over both. A pinned axis wins, then the one that more is summed over, then the earlier one.
         """
         sums = []
-        for step in self.program.steps:
+        for step in self.graph.steps:
             if step.outputs and not self.on(step.outputs[0]) & candidates:
                 found = [self.summed(step, x) & candidates for x in rules.summed_axes(step)]
                 sums.append((step.times * step.outputs[0].size, list(filter(None, found))))
