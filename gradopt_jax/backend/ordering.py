@@ -146,29 +146,32 @@ def touch(tree: Any) -> jax.Array:
     return sum((x[(0,) * x.ndim].real.astype(jnp.float32) for x in arrays), jnp.float32(0))
 
 
-def after(first: Any, count: jax.Array) -> jax.Array:
-    """Returns `count`, which on the CPU is not available before the arrays in `first` exist.
+def after(first: Any, gate: jax.Array) -> jax.Array:
+    """Returns `gate`, which on the CPU is not available before the arrays in `first` exist.
+
+    A *gate* is a traced integer that is not negative, such as a step count, so XLA cannot know it.
+    Only when it is ready matters, and never its value.
 
     The CPU runs operations that do not depend on each other in any order, so it copies a buffer
     that one of them reads and another overwrites. A writer that uses the result runs after whatever
-    made `first`, and needs no copy. `count` must not be negative.
+    made `first`, and needs no copy.
     """
 
     def wait() -> jax.Array:
         value = touch(first)
         # This loop never runs. A plain expression would be copied into each of its readers.
-        return lax.while_loop(lambda n: (n < 0) & (value > 0), lambda n: n + 1, count)
+        return lax.while_loop(lambda n: (n < 0) & (value > 0), lambda n: n + 1, gate)
 
-    return lax.platform_dependent(cpu=wait, default=lambda: count)
+    return lax.platform_dependent(cpu=wait, default=lambda: gate)
 
 
-def not_before(first: Any, tree: Tree, count: jax.Array) -> Tree:
-    """Returns `tree`, which the CPU cannot read before `first` exists. See `after` for `count`."""
-    ready = after(first, count) >= 0
+def not_before(first: Any, tree: Tree, gate: jax.Array) -> Tree:
+    """Returns `tree`, which the CPU cannot read before `first` exists. See `after` for `gate`."""
+    ready = after(first, gate) >= 0
     return jax.tree.map(lambda x: jnp.where(ready, x, jnp.zeros_like(x)), tree)
 
 
-def unfused(compute: Callable[[], Tree], blank: Callable[[], Tree], count: jax.Array) -> Tree:
+def unfused(compute: Callable[[], Tree], blank: Callable[[], Tree], gate: jax.Array) -> Tree:
     """Returns `compute()`, which the CPU stores before a loop writes it into its carried buffers.
 
     Otherwise XLA fuses the read of one buffer into the write of another, and copies the whole
@@ -177,24 +180,23 @@ def unfused(compute: Callable[[], Tree], blank: Callable[[], Tree], count: jax.A
     Args:
         compute: Returns the values that the loop is to write.
         blank: The branch that is never taken. It only has to give the types of `compute()`.
-        count: A traced integer that is not negative, which XLA cannot know.
+        gate: See `after`.
     """
-    return lax.platform_dependent(cpu=lambda: lax.cond(count >= 0, compute, blank), default=compute)
+    return lax.platform_dependent(cpu=lambda: lax.cond(gate >= 0, compute, blank), default=compute)
 
 
 def in_place(
-    write: Callable[[Tree, Any], Tree], buffers: Tree, start: int, count: jax.Array
+    write: Callable[[Tree, Any], Tree], buffers: Tree, start: int, gate: jax.Array
 ) -> Tree:
     """Returns `write(buffers, start)`, which changes a part of each buffer, without a copy.
 
     Outside a loop the CPU would copy the buffers. So there, the write is a loop of one iteration,
-    whose length XLA cannot know because it comes from `count`, a traced integer that is not
-    negative. Other platforms write directly: a GPU would wait for the host at each test of such a
-    loop.
+    whose length XLA cannot know because it comes from the `gate` of `after`. Other platforms write
+    directly: a GPU would wait for the host at each test of such a loop.
     """
     return lax.platform_dependent(
         cpu=lambda: lax.fori_loop(
-            0, jnp.int32(count >= 0), lambda i, x: write(x, start + i), buffers
+            0, jnp.int32(gate >= 0), lambda i, x: write(x, start + i), buffers
         ),
         default=lambda: write(buffers, start),
     )

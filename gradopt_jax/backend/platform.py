@@ -1,6 +1,6 @@
 """Finds out which kind of device the code is traced for. Only `backend` asks.
 
-The other packages call a function of `backend` that is named for its purpose, or read a `Tuning`.
+The other packages call a function of `backend` that is named for its purpose, or read a tuning.
 """
 
 from collections.abc import Callable
@@ -86,13 +86,56 @@ def tuning() -> Tuning:
     return TPU if is_tpu() else GPU
 
 
+class UpdateTuning(NamedTuple):
+    """The choices of a chunked update that are best made differently on each kind of device.
+
+    Attributes:
+        fuses_whole_leaves: The work on a whole leaf is one kernel that stores nothing in between,
+            so slices would gain nothing.
+        stores_shared_values: A float32 value that several results need is stored, even if they end
+            up in one kernel.
+        merges_like_kernels: The kernels of like leaves are merged, and then hold all their
+            temporaries at once.
+        has_kernels: The update of low-bit state runs as a Pallas kernel.
+        largest_joined: Leaves of up to so many values are copied together, to share one compiled
+            update. On a GPU that copy costs about what a leaf's kernels cost to launch. A TPU has a
+            kernel for each leaf, and would copy a matrix to flatten it.
+        fewest_joined: With fewer leaves than this, the compile time is not worth those copies.
+    """
+
+    fuses_whole_leaves: bool = False
+    stores_shared_values: bool = False
+    merges_like_kernels: bool = False
+    has_kernels: bool = False
+    largest_joined: int = 2**30
+    fewest_joined: int = 0
+
+
+CPU_UPDATE = UpdateTuning()
+GPU_UPDATE = UpdateTuning(
+    fuses_whole_leaves=True,
+    stores_shared_values=True,
+    merges_like_kernels=True,
+    largest_joined=2**20,
+    fewest_joined=33,
+)
+TPU_UPDATE = UpdateTuning(has_kernels=True, largest_joined=0)
+
+
+def update_tuning() -> UpdateTuning:
+    """Returns the choices for the device that the code is traced for."""
+    if is_cpu():
+        return CPU_UPDATE
+    return TPU_UPDATE if is_tpu() else GPU_UPDATE
+
+
 def on_cpu(fast: Callable[[], Result], plain: Callable[[], Result]) -> Result:
     """Returns `fast()` if the program is compiled for the CPU, and otherwise `plain()`."""
     return lax.platform_dependent(cpu=fast, default=plain)
 
 
 def kernel_or_plain(
-    plain: Callable[[], Result], kernel: Callable[[], Result], alone: bool = False
+    plain: Callable[[], Result], kernel: Callable[[], Result], or_alone: bool = False
 ) -> Result:
     """Returns `kernel()` where a TPU kernel can run, and otherwise `plain()`.
 
@@ -102,10 +145,11 @@ def kernel_or_plain(
     Args:
         plain: Computes the result in `jax.numpy`.
         kernel: Computes the same with Pallas.
-        alone: Whether the caller knows that without a mesh there is only one device.
+        or_alone: The kernel also runs without a mesh, if there is only one device.
     """
     mesh = jax.sharding.get_abstract_mesh()
-    is_manual = mesh.are_all_axes_manual or alone and mesh.empty
+    is_alone = or_alone and mesh.empty and (INTERPRET or jax.device_count() == 1)
+    is_manual = mesh.are_all_axes_manual or is_alone
     if not (is_tpu() and is_manual and jnp.result_type(int) == jnp.int32):
         return plain()
     return kernel() if INTERPRET else lax.platform_dependent(tpu=kernel, default=plain)

@@ -5,7 +5,7 @@ scales, `[for large values, for small values]`, and the one that is in range is 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -106,6 +106,25 @@ def row_maxima(tree: Any) -> Any:
     lowest = jax.tree.map(lambda x: jnp.array(-jnp.inf, x.dtype), tree)
     found = lax.reduce(tree, lowest, lambda a, b: jax.tree.map(lax.max, a, b), (1,))
     return jax.tree.map(lambda x: x[:, None], found)
+
+
+def row_ends(
+    sized: Mapping[int, jax.Array], highs: Mapping[int, jax.Array], lows: Mapping[int, jax.Array]
+) -> tuple[dict[int, jax.Array], dict[int, jax.Array]]:
+    """Measures the rows of matrices of one shape, and returns two dicts of columns.
+
+    The first has the largest size in each row of `sized`, and the largest value in `highs`. The
+    second has the least value in `lows`.
+    """
+    if platform.is_cpu():
+        # It would store `abs(x)` before reducing it, and takes a minimum and a maximum far faster.
+        peaks = {i: x.max(1, keepdims=True) for i, x in {**sized, **highs}.items()}
+        for i, x in sized.items():
+            peaks[i] = jnp.maximum(peaks[i], -x.min(1, keepdims=True))
+        return peaks, {i: x.min(1, keepdims=True) for i, x in lows.items()}
+    sizes = {i: jnp.abs(x) for i, x in sized.items()}
+    peaks, negated = row_maxima(({**sizes, **highs}, {i: -x for i, x in lows.items()}))
+    return peaks, {i: -x for i, x in negated.items()}
 
 
 def row_sums(*terms: jax.Array) -> Sequence[jax.Array]:

@@ -1,98 +1,287 @@
-"""Joins the low-bit state of many leaves into a few vectors of one length.
+"""Runs the leaves' programs on each device's shards, one batch of leaves after another.
 
-XLA compiles a function anew for each call, and the work on low-bit state is long. Joined, it is
-traced once and compiled a few times, however many leaves and shapes the model has.
+XLA compiles a function anew for each call, and the work on low-bit state is long. So small leaves
+are joined into a few vectors of one length. The work is then traced once and compiled a few times,
+however many leaves and shapes the model has. Any other leaf is a batch by itself.
 """
 
 import collections
-import itertools
+import dataclasses
+import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.sharding import PartitionSpec as P
 
-from gradopt_jax.backend import ordering, platform
-from gradopt_jax.backend.layout import Shape
-from gradopt_jax.chunking import walks
+from gradopt_jax.backend import host, ordering, platform
+from gradopt_jax.backend.layout import Buffer, Layout, Rule, Shape
+from gradopt_jax.chunking import kernel, loop, low_bit
+from gradopt_jax.chunking.graph import Value
+from gradopt_jax.chunking.loop import Stored, Way
 from gradopt_jax.chunking.low_bit import BLOCK, Packed
+from gradopt_jax.chunking.program import Program, Target
+from gradopt_jax.codecs import noise
+from gradopt_jax.mesh import shards
 
 # A batch is a copy, so it has about one in this many of the model's values, or else this many.
 _SHARE, _LEAST = 8, 2**22
-# Up to this size, copying a leaf costs a GPU about what its kernels cost to launch. Their compile
-# time matters only if there are more than this many.
-_MOST_ON_GPU, _FEW_ON_GPU = 2**20, 32
+# A GPU updates no smaller leaf in boxes, and a larger one in so many.
+_LEAST_IN_BOXES, _BOXES = 2**24, 32
 
 
-def plan(keys: Sequence[Hashable], sizes: Sequence[int]) -> list[tuple[list[int], int]]:
-    """Returns the numbers of each batch's leaves and its length, which is 0 for a leaf by itself.
+class Slicing(NamedTuple):
+    """The settings of `chunked`, and two traced integers that steer a step.
 
-    Args:
-        keys: Leaves can be joined if theirs are equal, and not None.
-        sizes: The number of values in each leaf's shard.
+    Attributes:
+        step: The step count, which seeds the random rounding.
+        gate: See `ordering.after`. The first loop waits for it.
     """
-    most = min(max(sum(sizes) // _SHARE, _LEAST), 2**30)
-    largest = most // 4
-    if not platform.is_cpu():
-        # A TPU has a kernel for each leaf, and would copy a matrix to flatten it.
-        largest = min(largest, _MOST_ON_GPU) * (platform.is_gpu() and len(sizes) > _FEW_ON_GPU)
-    alike, found = collections.defaultdict(list), []
-    for i, (key, size) in enumerate(zip(keys, sizes, strict=True)):
-        can_join = key is not None and size <= largest and size % BLOCK == 0
-        alike[key if can_join else i].append(i)
-    for members in alike.values():
-        total = sum(sizes[i] for i in members)
-        count, ends = -(-total // most), itertools.accumulate(sizes[i] for i in members)
-        numbers = {i: (end - 1) * count // total for i, end in zip(members, ends, strict=True)}
-        batches = [list(x) for _, x in itertools.groupby(members, numbers.get)]
-        used = max(sum(sizes[i] for i in batch) for batch in batches) + BLOCK
-        # The length is a few times a power of two, so that slices leave no remainder to compile.
-        unit = min(max(2 ** used.bit_length() // 16, BLOCK), walks.CACHED_VALUES)
-        length = -(-used // unit) * unit if len(members) > 1 else 0
-        found += [(batch, length) for batch in batches]
-    return sorted(found)
+
+    chunk_size: int
+    bits: int | None
+    step: jax.Array
+    gate: jax.Array
+
+
+class Leaf(NamedTuple):
+    """The targets that share a program, by their number among the outputs.
+
+    Attributes:
+        shape: The shape of one device's shard.
+    """
+
+    targets: dict[int, Target]
+    program: Program
+    shape: Shape
+    spec: P
+
+
+class _Batch(NamedTuple):
+    """All that the trace of a batch depends on.
+
+    Attributes:
+        buffer: The shapes of its leaves' shards, and how they are joined if there are several.
+    """
+
+    program: Program
+    buffer: Buffer
+    specs: tuple[P, ...]
+    way: Way
+    chunk_size: int
+
+    @property
+    def is_joined(self) -> bool:
+        return self.buffer.least_part > 0
 
 
 def run(
-    walk: Callable[[list[Any]], list[Any]],
-    large: Sequence[bool],
-    leaves: Sequence[Sequence[Any]],
-    shapes: Sequence[Shape],
-    length: int,
-    step: jax.Array,
-) -> list[list[Any]]:
-    """Joins several leaves into one vector, runs `walk` on it, and returns each leaf's results.
+    leaves: Sequence[Leaf], known: Mapping[Value, Any], slicing: Slicing, from_host: bool
+) -> dict[int, Stored]:
+    """Returns the leaves' targets by number. With `from_host`, state crosses a bus to get here."""
+    # These are new functions, so that JAX keeps no trace beyond this call.
+    run_loop = jax.jit(functools.partial(loop.run), static_argnums=range(4))
+    run_batch = jax.jit(functools.partial(_on_shards, run_loop), static_argnums=0)
 
-    Args:
-        walk: Computes the results for one leaf of shape `(length,)`.
-        large: For each of a leaf's arrays, whether it is large. All leaves share the others.
-        leaves: For each leaf, the arrays that `walk` takes.
-        shapes: The shape of each leaf.
-        length: The size of the joined vector. Zeros fill what the leaves leave of it.
-        step: A traced integer that is not negative, which XLA cannot know.
+    @functools.cache
+    def array(x: Value) -> Stored:
+        return known[x] if x.large else jnp.asarray(known[x], x.type.dtype)
+
+    keys = [None if from_host else _joining_key(leaf) for leaf in leaves]
+    layout = plan(keys, [leaf.shape for leaf in leaves])
+    total = sum(math.prod(leaf.shape) for leaf in leaves)
+    # A batch's state passes one barrier with the results of the batch before, so that they take
+    # turns. State from the host waits for the one before that, and is on its way in the meantime.
+    takes_turns = from_host or platform.update_tuning().merges_like_kernels
+    awaited: collections.deque[list[int]] = collections.deque([[], []] if from_host else [[]])
+
+    results: dict[int, Stored] = {}
+    fresh: dict[Hashable, list[list[Stored]]] = {}
+    gate = slicing.gate
+    for numbers, buffer in zip(layout.members, layout.buffers, strict=True):
+        own = [leaves[i] for i in numbers]
+        way, chunk_size = _way(own[0], slicing.chunk_size, total, from_host)
+        batch = _Batch(own[0].program, buffer, tuple(x.spec for x in own), way, chunk_size)
+        arrays = [list(map(array, leaf.program.sources)) for leaf in own]
+        if takes_turns and any(map(is_stored_state, arrays[0])):
+            earlier = {i: results[i] for i in awaited.popleft()}
+            arrays, earlier = _after(earlier, batch.program, arrays)
+            results |= earlier
+            awaited.append([i for leaf in own for i in _finished_first(leaf, len(own) > 1)])
+
+        key = batch, *batch.program.sources
+        found = fresh.get(key)
+        if found is None:
+            found, gate = run_batch(batch, slicing.step, gate, np.int32(numbers[0]), arrays)
+        if batch.program.is_fresh and not from_host:  # It is the same for all leaves of a shape.
+            fresh[key] = found
+        for leaf, targets in zip(own, found, strict=True):
+            results.update(zip(leaf.targets, targets, strict=True))
+    return results
+
+
+def is_stored_state(x: Stored) -> bool:
+    """Returns whether an array has to be unpacked or fetched before it can be read."""
+    return isinstance(x, Packed) or host.holds(x)
+
+
+def _joining_key(leaf: Leaf) -> Hashable:
+    """Returns what leaves must have in common to be joined, or None if this one is better alone."""
+    program = leaf.program
+    if program.is_fresh or not any(x.packed for x in program.targets):
+        return None
+    sources = (x.type.manual_axis_type if x.large else x for x in program.sources)
+    return program, frozenset(shards.names_in([leaf.spec])), *sources
+
+
+def plan(keys: Sequence[Hashable], shapes: Sequence[Shape]) -> Layout:
+    """Returns a buffer for each batch. Leaves can be joined if they have one key, not None."""
+    tuning, sizes = platform.update_tuning(), list(map(math.prod, shapes))
+    most = min(max(sum(sizes) // _SHARE, _LEAST), 2**30)
+    largest = min(most // 4, tuning.largest_joined) if len(sizes) >= tuning.fewest_joined else 0
+    # A leaf that stays alone has its own number as its key.
+    families: dict[Hashable, list[int]] = collections.defaultdict(list)
+    for i, (key, size) in enumerate(zip(keys, sizes, strict=True)):
+        can_join = key is not None and size <= largest and size % BLOCK == 0
+        families[(key,) if can_join else i].append(i)
+
+    rules: dict[int, Rule] = {}
+    for key, members in families.items():
+        total = sum(sizes[i] for i in members)
+        # The batches of a family are about equal, since all are filled up to the longest.
+        capacity = total / max(math.ceil(total / most), 1)
+        rules |= dict.fromkeys(members, Rule(key, (BLOCK,), capacity=capacity))
+    layout = Layout.plan(shapes, [rules[i] for i in range(len(shapes))])
+
+    family_of = [rules[members[0]].key for members in layout.members]
+    longest: dict[Hashable, int] = collections.defaultdict(int)
+    for key, buffer in zip(family_of, layout.buffers, strict=True):
+        longest[key] = max(longest[key], buffer.filled)
+    buffers = []
+    for key, buffer in zip(family_of, layout.buffers, strict=True):
+        blocks = _rounded_up(longest[key]) if len(families[key]) > 1 else 0
+        buffers.append(dataclasses.replace(buffer, least_part=blocks))
+    return Layout(layout.members, tuple(buffers))
+
+
+def _rounded_up(blocks: int) -> int:
+    """Returns more blocks: a few times a power of two, so that slices leave no remainder."""
+    blocks += 1  # `_joined` needs a block of zeros.
+    unit = min(max(2 ** blocks.bit_length() // 16, 1), loop.CACHED_VALUES // BLOCK)
+    return -(-blocks // unit) * unit
+
+
+def _way(leaf: Leaf, chunk_size: int, total: int, from_host: bool) -> tuple[Way, int]:
+    """Returns how a leaf of a model of `total` values is updated, and in chunks of which size."""
+    program, size, tuning = leaf.program, math.prod(leaf.shape), platform.update_tuning()
+    if from_host:
+        return Way.BOXES, chunk_size
+    if program.is_fresh:
+        return Way.AT_ONCE, chunk_size
+    if tuning.has_kernels and kernel.view_of(program, leaf.shape):
+        return Way.KERNEL, chunk_size
+    if not tuning.fuses_whole_leaves:
+        return Way.SLICES, chunk_size
+    # Packing 4 bits, or writing exact state beside packed state, takes a temporary of a byte or two
+    # a value. That matters only for a leaf that is a large share of the model, as a scanned one is.
+    is_packed = [bool(x.packed) for x in program.targets if x.is_state]
+    has_temporary = any(is_packed) and (program.bits == 4 or not all(is_packed))
+    if has_temporary and size > max(total // 8, _LEAST_IN_BOXES):
+        return Way.BOXES, size // _BOXES
+    return Way.AT_ONCE, chunk_size
+
+
+def _after(
+    earlier: dict[int, Stored], program: Program, leaves: list[list[Stored]]
+) -> tuple[list[list[Stored]], dict[int, Stored]]:
+    """Returns `leaves` and `earlier`, where the leaves' state waits for `earlier`.
+
+    If they are to be copied together, all their arrays wait.
     """
+    homes = {i for i, x in zip(program.homes, program.targets, strict=True) if x.is_state}
+    is_joined = len(leaves) > 1
+    waiting = [{i: x for i, x in enumerate(each) if i in homes or is_joined} for each in leaves]
+    waiting, earlier = ordering.stored((waiting, earlier))
+    pairs = zip(waiting, leaves, strict=True)
+    return [[new.get(i, x) for i, x in enumerate(old)] for new, old in pairs], earlier
+
+
+def _finished_first(leaf: Leaf, is_joined: bool) -> list[int]:
+    """Returns the targets that an accelerator writes before it starts on the next batch."""
+    if is_joined:
+        return list(leaf.targets)
+    stored = [i for i, x in leaf.targets.items() if x.packed or x.on_host]
+    if any(x.is_state and not x.packed for x in leaf.targets.values()):
+        return stored
+    # There is no exact state from which to compute the marked values later, so a GPU would hold
+    # them as float32 until they are used.
+    return stored + [i for i, x in leaf.targets.items() if x.value.op and x.value.op.is_marked]
+
+
+def _on_shards(
+    run_loop: Callable[..., list[Stored]],
+    batch: _Batch,
+    step: jax.Array,
+    gate: jax.Array,
+    number: jax.Array,
+    leaves: list[list[Stored]],
+) -> tuple[list[list[Stored]], jax.Array]:
+    """Returns the targets of each leaf of a batch, and the gate for the next batch."""
+    program, buffer = batch.program, batch.buffer
+    large = [x.large for x in program.sources]
+
+    def on_device(step: jax.Array, gate: jax.Array, number: jax.Array, leaves: Any) -> Any:
+        seed = noise.fold_in(noise.fold_in(jnp.uint32(0), step), number)
+        shape = (buffer.total * BLOCK,) if batch.is_joined else buffer.shapes[0]
+        run = functools.partial(run_loop, program, shape, batch.way, batch.chunk_size, gate, seed)
+        if not batch.is_joined:
+            return [run(leaves[0])], gate
+        columns = zip(large, *leaves, strict=True)
+        joined = [_joined(buffer, own, gate) if is_large else own[0] for is_large, *own in columns]
+        if batch.way is Way.AT_ONCE:
+            # A GPU's compiler would spend seconds on fusing the copies with the work.
+            found = _separated(buffer, ordering.stored(run(ordering.stored(joined))))
+        else:
+            found = _separated(buffer, run(joined))
+        return found, ordering.after(found[-1], gate)
+
+    args = step, gate, number, jax.tree.map(shards.on_ambient_mesh, leaves)
+    mesh, specs = jax.sharding.get_abstract_mesh(), list(batch.specs)
+    # An Explicit axis that is left free gives each operation a constraint, which compiles slowly.
+    names = shards.names_in([*specs, P(*mesh.explicit_axes)])
+    # XLA cannot partition a kernel, and may gather an array on the host to slice it.
+    is_remote = host.is_remote() and any(x.on_host for x in program.targets)
+    if (is_remote or batch.way is Way.KERNEL) and not mesh.manual_axes:
+        names = mesh.axis_names
+    if not names:
+        return on_device(*args)
+    in_specs = P(), P(), P(), [[spec if x else P() for x in large] for spec in specs]
+    return shards.map_shards(on_device, names, args, in_specs, (specs, P()))
+
+
+def _joined(buffer: Buffer, arrays: Sequence[Stored], gate: jax.Array) -> Stored:
+    """Returns one array of each leaf, end to end, and filled up with zeros."""
 
     def join(*parts: jax.Array) -> jax.Array:
-        rows = length if sum(map(len, parts)) == starts[-1] else length // BLOCK
-        # The zeros that fill the length wait for `step`, so the CPU holds one batch at a time.
-        shape = (rows - sum(map(len, parts)), *parts[0].shape[1:])
-        return jnp.concatenate([*parts, jnp.full(shape, jnp.minimum(step, 0), parts[0].dtype)])
+        # An array has an entry for each value, and a `Packed` for each block.
+        a_block = 1 if isinstance(arrays[0], Packed) else BLOCK
+        shape = (a_block * (buffer.total - buffer.filled), *parts[0].shape[1:])
+        # The zeros wait for the gate, so the CPU holds one batch at a time.
+        return jnp.concatenate([*parts, jnp.full(shape, jnp.minimum(gate, 0), parts[0].dtype)])
 
-    starts = [0, *itertools.accumulate(map(math.prod, shapes))]
-    joined = [
-        jax.tree.map(join, *map(walks.flat, column)) if is_large else column[0]
-        for is_large, *column in zip(large, *leaves, strict=True)
-    ]
-    # A GPU's compiler would spend seconds on fusing the joins and the parts with the work.
-    kept = ordering.stored if platform.is_gpu() else list
-    results = list(map(walks.flat, kept(walk(kept(joined)))))
-    offsets = ordering.hidden([*starts, *(x // BLOCK for x in starts)], step)
-    return [_part(results, x, offsets[i], offsets[len(starts) + i]) for i, x in enumerate(shapes)]
+    return jax.tree.map(join, *map(low_bit.flat, arrays))
 
 
-@jax.jit(static_argnums=1)
-def _part(
-    results: list[Any], shape: Shape, start: jax.Array, block: jax.Array
-) -> list[Packed | jax.Array]:
-    return [walks.shaped(walks.sliced(x, start, math.prod(shape), block), shape) for x in results]
+def _separated(buffer: Buffer, results: Sequence[Stored]) -> list[list[Stored]]:
+    """Returns each leaf's part of the joined results."""
+    blocks = [low_bit.flat(x) if isinstance(x, Packed) else low_bit.blocks(x) for x in results]
+    pairs = zip(buffer.rows_of_each(blocks), buffer.shapes, strict=True)
+    return [_shaped(own, shape) for own, shape in pairs]
+
+
+@jax.jit(static_argnums=1, inline=True)
+def _shaped(results: Sequence[Stored], shape: Shape) -> list[Stored]:
+    return [low_bit.shaped(x, shape) for x in results]

@@ -6,7 +6,7 @@ The graph is traced on the real shapes, so masks and shape-dependent rules see t
 import dataclasses
 import functools
 from collections.abc import Callable, Collection, Container, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -180,6 +180,28 @@ class Graph:
                 needed.update(op.inputs)
                 kept.append(op)
         self.ops = kept[::-1]
+
+
+class Update(NamedTuple):
+    """The graph of an optimizer's `update`, with the values of its arguments and its results.
+
+    Its inputs are the gradients, the old state and the parameters, if it has them. Its outputs are
+    the updates and the new state. So a state array has the same number among both.
+    """
+
+    graph: Graph
+    gradients: list[Value]
+    old_state: list[Value]
+    params: list[Value]
+    updates: list[Value]
+    new_state: list[Value]
+
+    @classmethod
+    def of(cls, graph: Graph, gradients: int, states: int) -> "Update":
+        """Names the ends of `graph`, given how many gradients and state arrays it takes."""
+        inputs, outputs, stop = graph.inputs, graph.outputs, gradients + states
+        given = inputs[:gradients], inputs[gradients:stop], inputs[stop:]
+        return cls(graph, *given, outputs[:gradients], outputs[gradients:stop])
 
 
 def _bind(eqn: Any, *inputs: Any, flat: bool = False) -> Sequence[Any]:

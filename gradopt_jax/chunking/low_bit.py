@@ -25,6 +25,7 @@ import numpy as np
 from jax import lax
 
 from gradopt_jax.backend import boxes, ordering, platform, sums
+from gradopt_jax.backend.bits import nibbles
 from gradopt_jax.codecs import noise
 
 Names = tuple[str, ...]
@@ -126,6 +127,20 @@ def blocks(x: jax.Array) -> jax.Array:
     return (jnp.pad(x, (0, -x.size % BLOCK)) if x.size % BLOCK else x).reshape(-1, BLOCK)
 
 
+def flat(x: Any) -> Any:
+    """Returns a shard's array as a vector, or its `Packed` with the axis of blocks first."""
+    if isinstance(x, Packed):
+        return Packed(x.headers.ravel(), x.levels.reshape(x.levels.shape[-2:]))
+    return x.ravel()
+
+
+def shaped(x: Any, shape: tuple[int, ...]) -> Any:
+    """Undoes `flat` for a shard of `shape`."""
+    if isinstance(x, Packed):
+        return Packed(*(part.reshape((1,) * len(shape) + part.shape) for part in x))
+    return x.reshape(shape)
+
+
 def prepared(arrays: Sequence[jax.Array], kinds: Sequence[Kind]) -> list[jax.Array]:
     """Returns the values to round: finite, in float32, and divided as their `kinds` say.
 
@@ -161,21 +176,16 @@ def measure(
         kinds: How each array is stored.
         twins: The same values computed again, in which to look for the least.
     """
-    signed = [kind.signed for kind in kinds]
-    highs = dict(enumerate(arrays))
-    lows = {
-        i: x if signed[i] else jnp.where(jnp.abs(x) < _NORMAL, jnp.inf, x)
-        for i, x in enumerate(twins or arrays)
-    }
-    # The CPU would store `abs(x)` before reducing it, and takes a minimum and a maximum far faster.
-    if platform.is_cpu():
-        highs = {i: x.max(1, keepdims=True) for i, x in highs.items()}
-        lows = {i: -x.min(1, keepdims=True) for i, x in lows.items()}
-    else:
-        highs = {i: jnp.abs(x) if signed[i] else x for i, x in highs.items()}
-        highs, lows = sums.row_maxima((highs, {i: -x for i, x in lows.items() if not signed[i]}))
-    peaks = [jnp.maximum(x, lows[i]) if i in lows else x for i, x in highs.items()]
-    return [(x, None if signed[i] else -lows[i]) for i, x in enumerate(peaks)]
+    signed, highs, lows = {}, {}, {}
+    for i, (x, twin, kind) in enumerate(zip(arrays, twins or arrays, kinds, strict=True)):
+        if kind.signed:
+            signed[i] = x
+        else:
+            highs[i], lows[i] = x, jnp.where(jnp.abs(twin) < _NORMAL, jnp.inf, twin)
+    peaks, least = sums.row_ends(signed, highs, lows)
+    for i in lows:  # An array that is not signed may still have a block with negative values.
+        peaks[i] = jnp.maximum(peaks[i], -least[i])
+    return [(peaks[i], least.get(i)) for i in range(len(arrays))]
 
 
 def quantize(
@@ -267,8 +277,9 @@ def pack(x: Packed, bits: int) -> Packed:
     """Returns the stored bytes. At 4 bits, a block's second half is in the high bits."""
     if bits == 8:
         return x
-    # A GPU would store the levels as float32 for the two halves to read.
-    levels = ordering.stored(x.levels) if platform.is_gpu() else x.levels
+    levels = x.levels
+    if platform.update_tuning().stores_shared_values:  # Both halves read them.
+        levels = ordering.stored(levels)
     first, second = jnp.split(levels.astype(jnp.int32), 2, axis=1)
     return x._replace(levels=(first | second << 4).astype(levels.dtype))
 
@@ -289,12 +300,7 @@ def unpack(packed: Packed, bits: int, divisor: jax.Array | None = None) -> jax.A
 def spread(stored: jax.Array, bits: int) -> jax.Array:
     """Undoes `pack` for the levels: returns an int32 for each value."""
     both = stored.astype(jnp.int32) & 255
-    if bits == 8:
-        return both
-    # A GPU would not fuse a concatenation of the two halves, so it shifts a broadcast instead.
-    if platform.is_gpu():
-        return lax.collapse(both[:, None] >> 4 * jnp.arange(2, dtype=jnp.int32)[:, None], 1) & 15
-    return jnp.concatenate([both & 15, both >> 4], axis=1)
+    return both if bits == 8 else nibbles(both)
 
 
 def values(x: Packed, divisor: Packed | None = None) -> jax.Array:

@@ -59,6 +59,37 @@ def needs(values: Sequence[Value]) -> tuple[list[Value], list[Op]]:
     return list(sources), list(ops)
 
 
+class _Rows(NamedTuple):
+    """Some rows of a leaf.
+
+    Attributes:
+        inputs: The value of each of a program's sources.
+        places: The place of each value in its shard.
+        is_real: Which values are no padding, or None if all are real.
+    """
+
+    inputs: Sequence[Any]
+    places: jax.Array
+    is_real: jax.Array | None
+
+    @property
+    def _packed(self) -> dict[int, Packed]:
+        return {i: x for i, x in enumerate(self.inputs) if isinstance(x, Packed)}
+
+    def _with(self, changes: Mapping[int, Packed]) -> "_Rows":
+        return self._replace(inputs=[changes.get(i, x) for i, x in enumerate(self.inputs)])
+
+    def with_new_headers(self) -> "_Rows":
+        """Returns the same rows, with headers that XLA does not know to be the same."""
+        headers = ordering.stored({i: x.headers for i, x in self._packed.items()})
+        return self._with({i: x._replace(headers=headers[i]) for i, x in self._packed.items()})
+
+    def stored_with(self, tree: Any) -> tuple["_Rows", Any]:
+        """Returns these rows and `tree`, where the packed state is not read before `tree` is."""
+        packed, tree = ordering.stored((self._packed, tree))
+        return self._with(packed), tree
+
+
 class Program:
     """Computes a leaf's targets. Leaves that are treated alike have equal programs, in any shape.
 
@@ -69,16 +100,21 @@ class Program:
 
     def __init__(self, group: dict[int, Target], homes: Sequence[Value | None], bits: int) -> None:
         self.targets, self.bits, self._kinds = list(group.values()), bits, kinds_among(group)
-        pairs = [
-            (x.replaces, group[x.packed.divisor].replaces)
-            for x in self.targets
-            if x.packed and x.packed.divisor is not None
-        ]
+        self._rounded = [i for i, target in enumerate(self.targets) if target.packed]
+        # The old arrays that are stored relative to another, each with that other.
+        divisors: dict[Value, Value] = {}
+        for target in self.targets:
+            if target.packed and target.packed.divisor is not None:
+                old, divisor = target.replaces, group[target.packed.divisor].replaces
+                if old and divisor:
+                    divisors[old] = divisor
+
         sources, self.ops = needs([each.value for each in self.targets])
-        self.sources = list(dict.fromkeys([*sources, *filter(None, sum(pairs, tuple(homes)))]))
+        sources += [*filter(None, homes), *divisors, *divisors.values()]
+        self.sources = list(dict.fromkeys(sources))
         number = {x: i for i, x in enumerate([*self.sources, *(op.outputs[0] for op in self.ops)])}
         self.homes = [None if home is None else number[home] for home in homes]
-        self._divisors = {number[x]: number[divisor] for x, divisor in pairs if x and divisor}
+        self._divisors = {number[x]: number[divisor] for x, divisor in divisors.items()}
         self._key: Hashable = (
             (bits, *self.homes, *self._kinds),
             tuple((x.large, x.type.dtype) for x in number),
@@ -125,56 +161,76 @@ class Program:
         """
         down, across = (lax.broadcasted_iota(jnp.int32, shape, axis) for axis in (0, 1))
         offsets = down * shape[1] + across
-        places = (first + offsets).astype(jnp.uint32)
-        rounded = [i for i, target in enumerate(self.targets) if target.packed]
+        rows = _Rows(inputs, (first + offsets).astype(jnp.uint32), None)
+        if size is not None:
+            rows = rows._replace(is_real=offsets < size)
 
-        old = {i: x for i, x in enumerate(inputs) if isinstance(x, Packed)}
-
-        def compute(fixed: Any = ()) -> tuple[list[Any], list[Any]]:
-            known = dict(zip(self.sources, inputs, strict=True))
-            wide: dict[int | None, jax.Array] = {}
-            for i in sorted(old, key=self._divisors.__contains__):
-                wide[i] = low_bit.unpack(old[i], self.bits, wide.get(self._divisors.get(i)))
-                known[self.sources[i]] = wide[i].astype(self.sources[i].type.dtype)
-            known.update(fixed)
-            for op in (op for op in self.ops if op.outputs[0] not in known):
-                known[op.outputs[0]] = op.on_rows(places, *(known[x] for x in op.inputs))
-            results = [known[target.value] for target in self.targets]
-            real = [
-                results[i] if size is None else jnp.where(offsets < size, results[i], 0)
-                for i in rounded
-            ]
-            return results, low_bit.prepared(real, self._kinds)
-
-        def apart(fixed: Any = ()) -> list[Any]:
-            """Computes each value to round from a reading of the old state that is its own."""
-            found = []
-            for k in range(len(rounded)):
-                headers = ordering.stored({i: x.headers for i, x in old.items()})
-                old.update({i: x._replace(headers=headers[i]) for i, x in old.items()})
-                found.append(compute(fixed)[1][k])
-            return found
-
-        if old and rounded and platform.is_gpu():
-            # A GPU stores a float32 value that several results need, even if they end up in one
-            # kernel. So each result reads the old state through a barrier of its own. That leaves
-            # two kernels: one measures the blocks, and one writes everything.
-            ends = low_bit.measure(apart(), self._kinds, apart())
-            old, ends = ordering.stored((old, ends))
-            results, fixed = compute()[0], {}
-            if exact := [i for i, x in enumerate(self.targets) if x.is_state and not x.packed]:
-                fixed = {self.targets[i].value: results[i] for i in exact}
-                fixed |= {
-                    self.sources[k]: inputs[k] for i in exact if (k := self.homes[i]) is not None
-                }
-                old, given = ordering.stored((old, list(fixed.values())))
-                fixed = dict(zip(fixed, given, strict=True))
-                results = compute(fixed)[0]
-            real = apart(fixed)
+        is_repacked = self._rounded and any(isinstance(x, Packed) for x in inputs)
+        if is_repacked and platform.update_tuning().stores_shared_values:
+            results, to_round, ends = self._in_two_kernels(rows)
         else:
-            (results, real), ends = compute(), None
-        packed = low_bit.quantize(real, self._kinds, self.bits, places + seed, ends)
-        return [dict(zip(rounded, packed, strict=True)).get(i, x) for i, x in enumerate(results)]
+            results, ends = self._computed(rows), None
+            to_round = self._prepared(rows, results)
+        packed = low_bit.quantize(to_round, self._kinds, self.bits, rows.places + seed, ends)
+        for i, x in zip(self._rounded, packed, strict=True):
+            results[i] = x
+        return results
+
+    def _computed(self, rows: _Rows, fixed: Mapping[Value, jax.Array] | None = None) -> list[Any]:
+        """Returns the targets before any rounding. The `fixed` values are not computed again."""
+        known = dict(zip(self.sources, rows.inputs, strict=True))
+        packed = [i for i, x in enumerate(rows.inputs) if isinstance(x, Packed)]
+        wide: dict[int | None, jax.Array] = {}
+        # An array that is stored relative to another is unpacked after it.
+        for i in sorted(packed, key=lambda i: i in self._divisors):
+            wide[i] = low_bit.unpack(rows.inputs[i], self.bits, wide.get(self._divisors.get(i)))
+            known[self.sources[i]] = wide[i].astype(self.sources[i].type.dtype)
+        known.update(fixed or {})
+        for op in self.ops:
+            if op.outputs[0] not in known:
+                known[op.outputs[0]] = op.on_rows(rows.places, *(known[x] for x in op.inputs))
+        return [known[target.value] for target in self.targets]
+
+    def _prepared(self, rows: _Rows, results: Sequence[jax.Array]) -> list[jax.Array]:
+        """Returns the values to round, for the targets that are packed."""
+        arrays = [results[i] for i in self._rounded]
+        if rows.is_real is not None:
+            arrays = [jnp.where(rows.is_real, x, 0) for x in arrays]
+        return low_bit.prepared(arrays, self._kinds)
+
+    def _in_two_kernels(self, rows: _Rows) -> tuple[list[Any], list[jax.Array], Any]:
+        """Returns the targets, the values to round, and the ends of their blocks, for a GPU.
+
+        It would store each float32 value that several results need. So each result reads the old
+        state through a barrier of its own, and XLA cannot see that they share anything. That leaves
+        one kernel that measures the blocks, and one that writes everything.
+        """
+        rows, highs = self._apart(rows)
+        rows, lows = self._apart(rows)
+        rows, ends = rows.stored_with(low_bit.measure(highs, self._kinds, lows))
+        results, fixed = self._computed(rows), {}
+
+        # Exact state beside the packed state is written first, and the rest is computed from it.
+        exact = [i for i, x in enumerate(self.targets) if x.is_state and not x.packed]
+        if exact:
+            fixed = {self.targets[i].value: results[i] for i in exact}
+            for home in (self.homes[i] for i in exact):
+                if home is not None:
+                    fixed[self.sources[home]] = rows.inputs[home]
+            rows, arrays = rows.stored_with(list(fixed.values()))
+            fixed = dict(zip(fixed, arrays, strict=True))
+            results = self._computed(rows, fixed)
+        return results, self._apart(rows, fixed)[1], ends
+
+    def _apart(
+        self, rows: _Rows, fixed: Mapping[Value, jax.Array] | None = None
+    ) -> tuple[_Rows, list[jax.Array]]:
+        """Computes each value to round from a reading of the old state that is its own."""
+        found = []
+        for k in range(len(self._rounded)):
+            rows = rows.with_new_headers()
+            found.append(self._prepared(rows, self._computed(rows, fixed))[k])
+        return rows, found
 
     def stored(self, results: Sequence[Any]) -> list[Any]:
         """Returns the results of `on_rows`, with their levels packed into the stored bytes.

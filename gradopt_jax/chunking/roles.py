@@ -1,13 +1,14 @@
 """What each array of an optimizer's state is for, as far as rounding it is concerned."""
 
 import collections
+import enum
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradopt_jax.chunking.graph import Graph, Op, Value
+from gradopt_jax.chunking.graph import Graph, Op, Update, Value
 
 _ROOTS = {"sqrt": 0.5, "rsqrt": -0.5, "cbrt": 1 / 3}
 _STEPS = {"sign", "lt", "le", "gt", "ge", "eq", "ne", "is_finite"}
@@ -70,39 +71,35 @@ class Analysis(NamedTuple):
         return {Role(False, 2): 1, Role(False, 1): 2}.get(self.roles[divisor], 0) * is_moment
 
 
-def analyse(graph: Graph, gradients: int, packed: Sequence[bool]) -> Analysis:
-    """Works out what each state array is for, from the graph of an update.
-
-    Args:
-        graph: Its inputs start with the gradients and its outputs with the updates. In both, the
-            state comes next.
-        gradients: The number of gradient arrays.
-        packed: For each state array, whether it is stored in few bits.
-    """
-    states = slice(gradients, gradients + len(packed))
-    found = [_Facts()] * len(packed)
+def analyse(update: Update, packed: Sequence[bool]) -> Analysis:
+    """Works out what each state array is for. `packed` says which are stored in few bits."""
+    ops, found = update.graph.ops, [_Facts()] * len(packed)
     for _ in range(_PASSES):
-        known = dict.fromkeys(graph.inputs[:gradients], _Facts(1, True))
-        for i, (value, last) in enumerate(zip(graph.inputs[states], found, strict=True)):
-            known[value] = _Facts(last.degree, last.signed, frozenset([i] * packed[i]))
+        known = dict.fromkeys(update.gradients, _Facts(1, True))
+        for i, (value, last) in enumerate(zip(update.old_state, found, strict=True)):
+            known[value] = _Facts(last.degree, last.signed, frozenset([i] if packed[i] else []))
         cancelling: set[int] = set()
-        for op in graph.ops:
+        for op in ops:
             if op.large:
                 known.update(dict.fromkeys(op.outputs, _facts(op, known, cancelling)))
-        found = [known.get(value, _Facts()) for value in graph.outputs[states]]
-    amplifying = frozenset(i for i, x in enumerate(found) if i in x.gains)
-    kept = [own for own, _ in linear_factors(graph, gradients, len(packed))]
-    summing = frozenset(i for i, x in enumerate(found) if packed[i] and x.signed and kept[i] == 1)
-    roles = [Role(x.signed, x.degree) for x in found]
-    signs = (known.get(op.inputs[0], _Facts()).states for op in graph.ops if op.name == "sign")
-    quotients = frozenset(pair for op in graph.ops for pair in _quotients(op, known))
-    signed = frozenset().union(*signs)
-    # The errors average out in an array of which only a norm is used, as in Prodigy.
-    stepping = frozenset().union(
-        *(known.get(x, _Facts()).states for x in graph.outputs[:gradients])
+        found = [known.get(value, _Facts()) for value in update.new_state]
+
+    def states_behind(values: Iterable[Value]) -> frozenset[int]:
+        return frozenset().union(*(known.get(x, _Facts()).states for x in values))
+
+    kept = [own for own, _ in linear_factors(update)]
+    summing = [i for i, x in enumerate(found) if packed[i] and x.signed and kept[i] == 1]
+    slow = _slow(found, kept, sum(x.large for x in update.gradients))
+    return Analysis(
+        roles=[Role(x.signed, x.degree) for x in found],
+        cancelling=frozenset(cancelling),
+        amplifying=frozenset(i for i, x in enumerate(found) if i in x.gains),
+        summing=frozenset(summing),
+        # The errors average out in an array of which only a norm is used, as in Prodigy.
+        slow=slow & states_behind(update.updates),
+        signs=states_behind(op.inputs[0] for op in ops if op.name == "sign"),
+        quotients=frozenset(pair for op in ops for pair in _quotients(op, known)),
     )
-    slow = stepping & _slow(found, kept, sum(x.large for x in graph.inputs[:gradients]))
-    return Analysis(roles, frozenset(cancelling), amplifying, summing, slow, signed, quotients)
 
 
 def _slow(found: Sequence[_Facts], kept: Sequence[float], parameters: int) -> frozenset[int]:
@@ -124,20 +121,20 @@ def _quotients(op: Op, known: dict[Value, _Facts]) -> Iterator[tuple[int, int]]:
             yield from itertools.product(top.states, bottom.states)
 
 
-def linear_factors(graph: Graph, gradients: int, states: int) -> list[tuple[float, float]]:
+def linear_factors(update: Update) -> list[tuple[float, float]]:
     """Finds the constant factors of the old value and of a parameter in each new state array.
 
     `0.9 * old + 0.1 * params` gives (0.9, 0.1). A term whose factor is not a constant counts as 0.
-    `gradients` and `states` are the numbers of such arrays among the graph's inputs.
     """
+    graph = update.graph
     numbers = {
         value: float(x)
         for value, x in graph.constants.items()
         if isinstance(x, np.ndarray | float | int) and np.ndim(x) == 0 and np.isrealobj(x)
     }
-    factors: dict[Value, dict[Any, float]] = {
-        x: {i if i < states else None: 1.0} for i, x in enumerate(graph.inputs[gradients:])
-    }
+    # A value's factors go by the number of a state array, or under None for the parameters.
+    factors: dict[Value, dict[Any, float]] = {x: {None: 1.0} for x in update.params}
+    factors |= {x: {i: 1.0} for i, x in enumerate(update.old_state)}
     for op in (op for op in graph.ops if op.large):
         known = [numbers.get(x, 0) for x in op.inputs]
         total: dict[Any, float] = collections.defaultdict(float)
@@ -147,7 +144,7 @@ def linear_factors(graph: Graph, gradients: int, states: int) -> list[tuple[floa
             for key, factor in factors.get(x, {}).items():
                 total[key] += weight * factor
         factors[op.outputs[0]] = total
-    found = [factors.get(x, {}) for x in graph.outputs[gradients : gradients + states]]
+    found = [factors.get(x, {}) for x in update.new_state]
     return [(x.get(i, 0), x.get(None, 0)) for i, x in enumerate(found)]
 
 
@@ -187,3 +184,54 @@ def _facts(op: Op, known: dict[Value, _Facts], cancelling: set[int]) -> _Facts:
     if op.name == "sub" and first.states and last.states and not merged.signed:
         return merged._replace(cancels=True)
     return merged
+
+
+class _Origin(enum.IntEnum):
+    """What a value is made of. A position is a point in parameter space."""
+
+    OTHER = enum.auto()
+    SCALED_POSITION = enum.auto()
+    GRADIENT = enum.auto()
+    POSITION = enum.auto()
+
+
+def _origin(op: Op, kinds: list[_Origin]) -> _Origin:
+    # In a sum the highest kind wins: parameters plus a step are a position, and a gradient plus
+    # scaled parameters is a gradient.
+    strongest = max(kinds, default=_Origin.OTHER)
+    if op.name in ("mul", "div") and strongest is _Origin.POSITION:
+        return _Origin.GRADIENT if _Origin.GRADIENT in kinds else _Origin.SCALED_POSITION
+    return strongest
+
+
+def holding_parameters(
+    graph: Graph,
+    params: Collection[Value],
+    gradients: Collection[Value] = (),
+    updates: Collection[Value] = (),
+) -> list[bool]:
+    """Says for each output of `graph` whether it is a point in parameter space.
+
+    Rounding a copy or an average of the parameters would move the model itself. Momentum that
+    includes weight decay depends on the parameters too, but only by a term beside the gradient.
+    """
+    kinds = dict.fromkeys(params, _Origin.POSITION) | dict.fromkeys(gradients, _Origin.GRADIENT)
+    for op in graph.ops:
+        kind = _origin(op, [kinds.get(value, _Origin.OTHER) for value in op.inputs if value.large])
+        # A finished update is a step, which turns no point into a gradient when it is added.
+        kinds.update({x: _Origin.OTHER if x in updates else kind for x in op.outputs})
+    return [
+        kinds.get(value) in (_Origin.POSITION, _Origin.SCALED_POSITION) for value in graph.outputs
+    ]
+
+
+def averaging_parameters(update: Update) -> list[bool]:
+    """Says for each state array of an update whether it holds the parameters or their average."""
+    points = holding_parameters(update.graph, update.params, update.gradients, set(update.updates))
+    found = []
+    for is_point, (own, new) in zip(
+        points[len(update.updates) :], linear_factors(update), strict=False
+    ):
+        # An average in the middle of a chain adds no finished update. Its constant factors tell it.
+        found.append(is_point or abs(own + new - 1) < 1e-3 * abs(new))
+    return found

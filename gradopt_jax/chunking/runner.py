@@ -12,8 +12,8 @@ from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import boxes, host
 from gradopt_jax.checks import shapes
-from gradopt_jax.chunking import judge, low_bit
-from gradopt_jax.chunking.graph import Graph, Value
+from gradopt_jax.chunking import low_bit, validate
+from gradopt_jax.chunking.graph import Graph, Update, Value
 from gradopt_jax.chunking.low_bit import LEAST_PACKED
 from gradopt_jax.codecs import floats
 from gradopt_jax.mesh import shards
@@ -26,8 +26,17 @@ class ChunkedState(NamedTuple):
     inner_state: optax.OptState
 
 
+class Owner(NamedTuple):
+    """The parameter that a state array belongs to."""
+
+    path: str
+    spec: P
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Runner:
+    """The inner optimizer, with the arguments of `chunked`."""
+
     inner: optax.GradientTransformationExtraArgs
     chunk_size: int | None
     bits: int | None
@@ -67,12 +76,8 @@ class Runner:
         state: optax.OptState,
         params: optax.Params,
         extra: dict[str, Any],
-    ) -> Graph:
-        """Traces `inner.update` into a graph.
-
-        Its inputs are the leaves of `gradients`, `state` and `params`, in that order. Its outputs
-        are those of the updates and the new state.
-        """
+    ) -> Update:
+        """Traces `inner.update` into a graph."""
         leaves, structure = jax.tree.flatten((gradients, state, params))
         widens = bool(self.bits) and not _is_compensated(state)
 
@@ -82,14 +87,16 @@ class Runner:
             updates, state = self.inner.update(wide, state, params, **extra)
             return optax.tree.cast_like(updates, gradients) if widens else updates, state
 
-        return Graph(update, leaves, self.large((gradients, params)))
+        graph = Graph(update, leaves, self.large((gradients, params)))
+        return Update.of(graph, len(jax.tree.leaves(gradients)), len(jax.tree.leaves(state)))
 
-    def judge(self, graph: Graph, paths: dict[Value, str]) -> None:
+    def check_slices(self, graph: Graph, paths: dict[Value, str]) -> None:
+        """Raises if the leaves are to be sliced, but `graph` needs one of them whole."""
         if self.chunk_size:
-            judge.check(graph, paths)
+            validate.check_elementwise(graph, paths)
 
-    def owners(self, state: optax.OptState, params: optax.Params) -> list[tuple[str, P]]:
-        """Returns for each state leaf the path and the spec of the parameter that it belongs to.
+    def owners(self, state: optax.OptState, params: optax.Params) -> list[Owner]:
+        """Returns for each state leaf the parameter that it belongs to.
 
         That is the parameter of the same shape whose path ends the leaf's own, or else the first of
         that shape. If none has the shape, the path is empty and the spec is replicated.
@@ -101,11 +108,11 @@ class Runner:
             if math.prod(shards.local_shape(shape, spec)) >= 2**31:
                 raise ValueError(f'chunked: "{path}" has 2**31 values or more. Split or shard it.')
 
-        def owner(path: Any, x: Any) -> tuple[str, P]:
+        def owner(path: Any, x: Any) -> Owner:
             alike = by_shape.get(jnp.shape(x), {"": P(*[None] * jnp.ndim(x))})
             endings = (f"/{shapes.path_name(path[i:])}" for i in range(len(path)))
             name = next((end for end in endings if end in alike), next(iter(alike)))
-            return name, alike[name]
+            return Owner(name, alike[name])
 
         return [owner(path, x) for path, x in jax.tree.leaves_with_path(state)]
 

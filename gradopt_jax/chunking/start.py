@@ -9,12 +9,13 @@ from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import host
 from gradopt_jax.checks import shapes
-from gradopt_jax.chunking import judge, positions, roles, whole
-from gradopt_jax.chunking.evaluate import Slicing, evaluate
-from gradopt_jax.chunking.graph import Graph
+from gradopt_jax.chunking import roles, stand_ins, validate, whole
+from gradopt_jax.chunking.batches import Slicing
+from gradopt_jax.chunking.evaluate import evaluate
+from gradopt_jax.chunking.graph import Graph, Update
 from gradopt_jax.chunking.low_bit import Kind, Packed
 from gradopt_jax.chunking.program import Target
-from gradopt_jax.chunking.runner import ChunkedState, Runner, divisors, is_packable
+from gradopt_jax.chunking.runner import ChunkedState, Owner, Runner, divisors, is_packable
 from gradopt_jax.mesh import shards
 from gradopt_jax.mesh.state_specs import is_placeholder, map_params_refusal
 
@@ -55,7 +56,7 @@ def stored_state(runner: Runner, params: optax.Params) -> optax.OptState:
     )
     owners, likes = runner.owners(graph.results, params), jax.tree.leaves(graph.results)
     kinds = _kinds(runner, graph, params, owners)
-    runner.judge(graph, dict(zip(graph.inputs, shapes.shapes_by_path(params), strict=True)))
+    runner.check_slices(graph, dict(zip(graph.inputs, shapes.shapes_by_path(params), strict=True)))
     targets = [
         Target(
             value,
@@ -68,7 +69,7 @@ def stored_state(runner: Runner, params: optax.Params) -> optax.OptState:
     ]
     step = jnp.zeros((), jnp.int32)
     if runner.chunk_size or not graph.obstacle():
-        slicing = Slicing(runner.chunk_size or _FRESH_CHUNK, runner.bits, step)
+        slicing = Slicing(runner.chunk_size or _FRESH_CHUNK, runner.bits, step, gate=step)
         results = evaluate(graph, leaves, targets, slicing)
     else:
         results = whole.evaluate(graph, leaves, targets, owners, runner.bits or 0, step)
@@ -77,41 +78,42 @@ def stored_state(runner: Runner, params: optax.Params) -> optax.OptState:
 
 
 def _kinds(
-    runner: Runner, graph: Graph, params: optax.Params, owners: list[Any]
+    runner: Runner, graph: Graph, params: optax.Params, owners: list[Owner]
 ) -> dict[int, Kind]:
     """Picks the outputs of `inner.init` that are packed, and says which of them are signed."""
-    update, n = _rehearse(runner, graph.results, params), len(graph.inputs)
+    update = _rehearse(runner, graph.results, params)
     if not runner.bits:
         return {}
-    copies = positions.holding_parameters(graph, graph.inputs)
+    copies = roles.holding_parameters(graph, graph.inputs)
     packed = [is_packable(x) and not copies[i] for i, x in enumerate(graph.outputs)]
     signed = {i: False for i, is_packed in enumerate(packed) if is_packed}
     if update:
-        packed = [a and not b for a, b in zip(packed, positions.in_state(update, n), strict=True)]
-        analysis = roles.analyse(update, n, packed)
-        judge.check_rounding(analysis, list(shapes.shapes_by_path(graph.results)), runner.bits)
+        averages = roles.averaging_parameters(update)
+        packed = [is_packed and not averages[i] for i, is_packed in enumerate(packed)]
+        analysis = roles.analyse(update, packed)
+        validate.check_rounding(analysis, list(shapes.shapes_by_path(graph.results)), runner.bits)
         signed = {i: role.signed for i, role in enumerate(analysis.roles) if packed[i]}
     # An array can only be stored relative to one of its own parameter.
     is_paired = all(owners[i] == owners[j] for i, j in divisors(graph.results, signed).items())
     return {i: Kind(x and is_paired) for i, x in signed.items()}
 
 
-def _rehearse(runner: Runner, state: optax.OptState, params: optax.Params) -> Graph | None:
+def _rehearse(runner: Runner, state: optax.OptState, params: optax.Params) -> Update | None:
     """Traces an update, so that an unsuitable optimizer is refused by `init` already.
 
     Returns the graph, or None if no leaf is large or the update could not be traced.
     """
     if not runner.large(params):
         return None
-    graph = judge.with_stand_ins(lambda extra: runner.trace(params, state, params, extra), params)
-    if graph is not None:
+    update = stand_ins.traced(lambda extra: runner.trace(params, state, params, extra), params)
+    if update is not None:
         paths = list(shapes.shapes_by_path(params))
-        values = graph.inputs[: len(paths)] + graph.inputs[-len(paths) :]
-        runner.judge(graph, dict(zip(values, paths * 2, strict=True)))
-    return graph
+        named = zip(update.gradients + update.params, paths * 2, strict=True)
+        runner.check_slices(update.graph, dict(named))
+    return update
 
 
-def _placed(runner: Runner, arrays: list[Any], owners: list[tuple[str, P]]) -> list[Any]:
+def _placed(runner: Runner, arrays: list[Any], owners: list[Owner]) -> list[Any]:
     """Shards each plain state array as `param_specs` says, even if its parameter is whole."""
 
     def one(x: Any, spec: P) -> Any:

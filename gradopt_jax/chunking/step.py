@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,12 +12,14 @@ from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import boxes, host, ordering
 from gradopt_jax.checks import shapes
-from gradopt_jax.chunking import derivative, judge, low_bit, positions, roles, start, whole
-from gradopt_jax.chunking.evaluate import Slicing, evaluate
-from gradopt_jax.chunking.graph import Graph
+from gradopt_jax.chunking import derivative, low_bit, roles, start, validate, whole
+from gradopt_jax.chunking.batches import Slicing
+from gradopt_jax.chunking.evaluate import evaluate
+from gradopt_jax.chunking.graph import Update
+from gradopt_jax.chunking.loop import Stored
 from gradopt_jax.chunking.low_bit import Kind, Packed
 from gradopt_jax.chunking.program import Target
-from gradopt_jax.chunking.runner import ChunkedState, Runner, divisors, is_packable
+from gradopt_jax.chunking.runner import ChunkedState, Owner, Runner, divisors, is_packable
 from gradopt_jax.codecs import floats
 from gradopt_jax.mesh import shards
 
@@ -36,105 +38,105 @@ def update(
         inner_state = host.fetched(state.inner_state)
         updates, inner_state = runner.inner.update(gradients, inner_state, params, **extra)
         return updates, ChunkedState(step, inner_state)
+
+    # Match the stored state with the plain one that `inner` expects.
     likes = jax.eval_shape(runner.inner_init, model)
-    owners, entries = (
-        runner.owners(likes, model),
-        shapes.entries_for("chunked", likes, state.inner_state),
-    )
+    owners = runner.owners(likes, model)
+    entries = shapes.entries_for("chunked", likes, state.inner_state)
     stored = runner.homed([boxes.as_record(Packed, x) for x in entries], jax.tree.leaves(likes))
-    described = jax.tree.structure(likes).unflatten(
-        _described(runner, shapes.path_name(path), like, spec, x)
-        for (path, like), (_, spec), x in zip(
-            jax.tree.leaves_with_path(likes), owners, stored, strict=True
-        )
-    )
-    graph, paths = (
-        runner.trace(gradients, described, params, extra),
-        shapes.shapes_by_path(gradients),
-    )
-    runner.judge(graph, dict(zip(graph.inputs, paths, strict=False)))
-    n, kinds = (
-        len(paths),
-        _kinds(runner, graph, len(paths), stored, likes, model, params is not None),
-    )
+    described = []
+    for (path, like), owner, x in zip(
+        jax.tree.leaves_with_path(likes), owners, stored, strict=True
+    ):
+        described.append(_described(runner, shapes.path_name(path), like, owner.spec, x))
 
-    specs = shards.specs_of("chunked", gradients, runner.param_specs) + [x for _, x in owners]
-    targets = [
-        Target(
-            value,
-            specs[i],
-            kinds.get(i),
-            graph.inputs[i],
-            i >= n,
-            i >= n and value.large and runner.is_hosted(value.type),
-        )
-        if i < len(specs)
-        else Target(value, P())
-        for i, value in enumerate(graph.outputs)
-    ]
-    arguments = [*jax.tree.leaves(gradients), *stored, *jax.tree.leaves(params)]
+    # Trace `inner` on whole leaves, and say where each of its results goes.
+    traced = runner.trace(gradients, jax.tree.structure(likes).unflatten(described), params, extra)
+    graph, paths = traced.graph, shapes.shapes_by_path(gradients)
+    runner.check_slices(graph, dict(zip(traced.gradients, paths, strict=False)))
+    specs = shards.specs_of("chunked", gradients, runner.param_specs)
+    kinds = _kinds(runner, traced, stored, likes, model)
+    targets = _targets(runner, traced, specs, owners, kinds)
 
-    def run(arguments: list[Any]) -> list[Any]:
+    def run(arguments: list[Stored]) -> list[Stored]:
         if not runner.chunk_size:
             sharing = runner.owners(gradients, model) + owners
-            sharing += sharing[:1] * (len(targets) - len(specs))
+            sharing += sharing[:1] * (len(targets) - len(sharing))
             return whole.evaluate(graph, arguments, targets, sharing, runner.bits or 0, step)
-        unsharded = [x for x, spec in zip(arguments[:n], specs, strict=False) if not any(spec)]
-        # The backward pass reads the parameters, so the loops that overwrite them wait for it.
-        # Waiting for a 16-bit gradient would store it twice: the loop takes it as integers.
-        awaited = [x for x in unsharded if not floats.is_narrow(x)]
-        late = ordering.after(awaited, step) if runner.bits else step
-        return evaluate(graph, arguments, targets, Slicing(runner.chunk_size, runner.bits, late))
+        gate = _after_backward_pass(arguments, specs, step) if runner.bits else step
+        slicing = Slicing(runner.chunk_size, runner.bits, step, gate)
+        return evaluate(graph, arguments, targets, slicing)
 
+    arguments = [*jax.tree.leaves(gradients), *stored, *jax.tree.leaves(params)]
     results, count = derivative.differentiable(run, graph, arguments, targets, count)
-    results[:n] = map(_typed_like, results[:n], arguments)
-    new = runner.homed(results[n : n + len(entries)], jax.tree.leaves(likes))
-    results[n : n + len(entries)] = map(boxes.in_container_of, entries, new)
+
+    # Give the results the shardings, the memories and the containers that came in.
+    of_updates, of_state = slice(len(specs)), slice(len(specs), len(specs) + len(entries))
+    results[of_updates] = map(_typed_like, results[of_updates], arguments)
+    homed = runner.homed(results[of_state], jax.tree.leaves(likes))
+    results[of_state] = map(boxes.in_container_of, entries, homed)
     updates, inner_state = jax.tree.structure(graph.results).unflatten(results)
     return updates, ChunkedState(count, inner_state)
 
 
-def _kinds(
+def _after_backward_pass(
+    gradients: Sequence[jax.Array], specs: Sequence[P], step: jax.Array
+) -> jax.Array:
+    """Returns a gate for the loops that overwrite the parameters, which the backward pass reads."""
+    unsharded = [x for x, spec in zip(gradients, specs, strict=False) if not any(spec)]
+    # Waiting for a 16-bit gradient would store it twice: the loop takes it as integers.
+    return ordering.after([x for x in unsharded if not floats.is_narrow(x)], step)
+
+
+def _targets(
     runner: Runner,
-    graph: Graph,
-    n: int,
-    stored: list[Any],
-    likes: Any,
-    model: Any,
-    has_params: bool,
+    traced: Update,
+    specs: Sequence[P],
+    owners: Sequence[Owner],
+    kinds: Mapping[int, Kind],
+) -> list[Target]:
+    """Returns a target for each output. `kinds` go by the numbers of the state's arrays."""
+    targets = []
+    for update, gradient, spec in zip(traced.updates, traced.gradients, specs, strict=False):
+        targets.append(Target(update, spec, replaces=gradient))
+    for i, (new, old) in enumerate(zip(traced.new_state, traced.old_state, strict=False)):
+        kind = kinds.get(i)
+        if kind and kind.divisor is not None:  # A target counts it among all the outputs.
+            kind = kind._replace(divisor=len(traced.updates) + kind.divisor)
+        on_host = new.large and runner.is_hosted(new.type)
+        targets.append(Target(new, owners[i].spec, kind, old, is_state=True, on_host=on_host))
+    # A state may have more arrays after its first update than `init` gave it.
+    return targets + [Target(x, P()) for x in traced.graph.outputs[len(targets) :]]
+
+
+def _kinds(
+    runner: Runner, traced: Update, stored: list[Stored], likes: optax.OptState, model: optax.Params
 ) -> dict[int, Kind]:
-    """Says how each packed output is stored, and raises if the state should be packed otherwise.
+    """Says how each packed array is stored, and raises if the state should be packed otherwise.
 
     Args:
         runner: The inner optimizer, with the settings of `chunked`.
-        graph: Its traced update.
-        n: The number of gradients, behind which the state's arrays come in the graph.
-        stored: The state's leaves, each an array or a `Packed`.
+        traced: Its update.
+        stored: The state's leaves.
         likes: The state as the inner optimizer sees it, in shapes and dtypes.
         model: What a fresh state would be made from, to see which leaves `init` packs.
-        has_params: Whether the graph's last inputs are the parameters.
     """
     packed, names = [isinstance(x, Packed) for x in stored], list(shapes.shapes_by_path(likes))
-    plain = [
-        i
-        for i, x in enumerate(graph.outputs[n : n + len(packed)])
-        if is_packable(x) and not packed[i]
-    ]
+    plain = [i for i, x in enumerate(traced.new_state) if is_packable(x) and not packed[i]]
     if runner.bits and plain:
         fresh = jax.eval_shape(functools.partial(start.stored_state, runner), model)
         fresh = jax.tree.structure(likes).flatten_up_to(fresh)
-        judge.check_none_plain([names[i] for i in plain if isinstance(fresh[i], Packed)])
-    analysis = roles.analyse(graph, n, packed)
-    judge.check_rounding(analysis, names, runner.bits or 0)
-    if any(packed) and has_params:
-        rows = zip(names, packed, positions.in_state(graph, n), strict=False)
-        judge.check_none_rounded([name for name, *both in rows if all(both)])
+        validate.check_none_plain([names[i] for i in plain if isinstance(fresh[i], Packed)])
+    analysis = roles.analyse(traced, packed)
+    validate.check_rounding(analysis, names, runner.bits or 0)
+    if any(packed) and traced.params:
+        averages = roles.averaging_parameters(traced)
+        validate.check_none_rounded([names[i] for i, x in enumerate(averages) if x and packed[i]])
 
     signed = {i: low_bit.is_signed(x) for i, x in enumerate(stored) if packed[i]}
-    kinds = {n + i: Kind(x, for_sign=i in analysis.signs) for i, x in signed.items()}
+    kinds = {i: Kind(x, for_sign=i in analysis.signs) for i, x in signed.items()}
     for i, divisor in divisors(likes, signed).items():
-        power = analysis.power(i, divisor)
-        kinds[n + i] = kinds[n + i]._replace(divisor=n + divisor, power=power)
+        kinds[i] = kinds[i]._replace(divisor=divisor, power=analysis.power(i, divisor))
     return kinds
 
 

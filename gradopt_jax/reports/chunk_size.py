@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from gradopt_jax.checks.arguments import check_real
-from gradopt_jax.chunking import judge
+from gradopt_jax.chunking import stand_ins
 from gradopt_jax.chunking.transform import chunked
 from gradopt_jax.reports.audit import audit
 from gradopt_jax.stats.display import human_bytes
@@ -71,7 +71,7 @@ def recommend_chunk_size(
             return audit(step, params, state, params).peak_bytes
 
         # Without parameters, the stand-in for a gradient is None.
-        return judge.with_stand_ins(measure, None) or measure({})
+        return stand_ins.traced(measure, None) or measure({})
 
     # Whole leaves need no slice buffers, so the largest size can fit where smaller ones do not.
     if peak(sizes[-1]) <= budget_bytes:

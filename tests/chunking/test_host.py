@@ -15,8 +15,8 @@ from jax.sharding import AxisType
 from support import assert_close, assert_same, each, import_nnx, mesh_of, normal, types
 
 import gradopt_jax as gx
-from gradopt_jax.backend import tiles
-from gradopt_jax.chunking import evaluate, stream
+from gradopt_jax.backend import platform
+from gradopt_jax.chunking import batches, loop
 
 SHAPES = {"layers": (4, 24, 128), "ragged": (67, 71), "b": (9,)}
 ADAM = optax.adamw(0.01)
@@ -83,8 +83,8 @@ def test_both_memories_give_the_same_bits_for_100_steps(kind):
 )
 def test_the_chunks_of_an_accelerator_give_the_result_of_the_cpu(kind, memory, monkeypatch):
     expected = on_the_cpu(kind)
-    monkeypatch.setattr(tiles, "device_kind", lambda: "nvidia h100")
-    monkeypatch.setattr(evaluate, "_LEAST_CHUNKED", 0)
+    monkeypatch.setattr(platform, "device_kind", lambda: "nvidia h100")
+    monkeypatch.setattr(batches, "_LEAST_IN_BOXES", 0)
     found = trained(*made(kind, memory), 4)
     assert (on_host(found[1]) > 0.99) == (memory == "host")
     # Where a multiplication and an addition are fused, a value can take the next level.
@@ -106,7 +106,7 @@ def test_the_chunks_of_an_accelerator_give_the_result_of_the_cpu(kind, memory, m
     ],
 )
 def test_a_chunk_is_a_box_of_whole_blocks_near_the_chunk_size(shape, granule, box):
-    assert stream.box(shape, 10**6, granule) == box
+    assert loop.box(shape, 10**6, granule) == box
 
 
 @pytest.mark.parametrize(
@@ -125,7 +125,7 @@ def test_sharded_state_stays_where_its_shardings_say(kind, axes, remote, monkeyp
         params = jax.device_put(params, specs)
         expected = jax.jit(tx.update)(params, tx.init(params), params)[0]
         if remote:
-            monkeypatch.setattr(tiles, "device_kind", lambda: "nvidia h100")
+            monkeypatch.setattr(platform, "device_kind", lambda: "nvidia h100")
         tx = made(kind, "host", param_specs=specs)[0]
         shardings, first = gx.state_shardings(tx, params), tx.init(params)
         updates, state = jax.jit(tx.update)(params, first, params)
@@ -260,7 +260,7 @@ def test_state_specs_refuses_a_state_that_it_would_move_to_the_device():
 
 @pytest.mark.parametrize("name", ["chunked", "diloco"])
 def test_a_gpus_limit_on_pinned_memory_is_named_by_init(name, monkeypatch):
-    monkeypatch.setattr(tiles, "is_gpu", lambda: True)
+    monkeypatch.setattr(platform, "is_gpu", lambda: True)
     tx = gx.chunked(optax.adam(0.1), memory="host")
     tx = tx if name == "chunked" else gx.diloco(optax.sgd(0.1), None, sync_every=2, memory="host")
     params = [jax.ShapeDtypeStruct((2**15, 2**15), "float32")] * 12

@@ -1,7 +1,6 @@
 """State in 8 and 4 bits."""
 
 import functools
-import math
 
 import jax
 import jax.numpy as jnp
@@ -193,8 +192,8 @@ def test_state_that_is_even_in_the_gradient_may_be_negative(bits):
 @each("kind", ["cpu", "nvidia h100"])
 def test_many_leaves_share_a_few_loops_and_keep_their_own_values(kind, monkeypatch):
     monkeypatch.setattr(batches, "_LEAST", 2**16)
-    monkeypatch.setattr(batches, "_FEW_ON_GPU", 0)
-    monkeypatch.setattr(tiles, "device_kind", lambda: kind)
+    monkeypatch.setattr(platform, "GPU_UPDATE", platform.GPU_UPDATE._replace(fewest_joined=0))
+    monkeypatch.setattr(platform, "device_kind", lambda: kind)
     shapes = dict(enumerate([(64, 64), (32, 256), (4224,), (2, 16, 128)] * 4 + [(67, 71)]))
     params = normal(shapes, dtype=jnp.bfloat16)
     plain = gx.compensated(optax.adamw(0.25))
@@ -209,8 +208,8 @@ def test_many_leaves_share_a_few_loops_and_keep_their_own_values(kind, monkeypat
     tx = gx.chunked(plain, state_bits=8)
     found, wanted = (jax.jit(functools.partial(run, x))(params) for x in (tx, plain))
     assert_close(found, wanted, 0.035)
-    batched = batches.plan([0] * len(shapes), [math.prod(x) for x in shapes.values()])
-    assert len(batched) == 3 and len({length for _, length in batched}) == 2
+    batched = batches.plan([0] * len(shapes), list(shapes.values())).buffers
+    assert len(batched) == 3 and len({buffer.least_part for buffer in batched}) == 2
     # Rounding has a `floor` for each moment. It is traced for the joined leaves and the ragged one.
     lowered = jax.jit(tx.update).lower(params, jax.eval_shape(tx.init, params), params)
     assert lowered.as_text().count("stablehlo.floor") <= 2 * 3

@@ -1,17 +1,10 @@
-"""Decides from an optimizer's trace whether slices give its result, and explains a refusal."""
+"""Refuses an optimizer that slices or rounding would change, and says why."""
 
-import re
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
-
-import jax
-import jax.numpy as jnp
-import optax
+from collections.abc import Sequence
 
 from gradopt_jax.chunking.graph import Graph, Value
 from gradopt_jax.chunking.roles import Analysis
 
-Result = TypeVar("Result")
 _FIX = (
     "If that is a clip or a norm, put it before `chunked` in the chain: optax.chain(clip, "
     "gradopt_jax.chunked(optimizer)). If it is the optimizer's own, as in Muon, LAMB or Adafactor, "
@@ -19,7 +12,7 @@ _FIX = (
 )
 
 
-def check(graph: Graph, paths: dict[Value, str]) -> None:
+def check_elementwise(graph: Graph, paths: dict[Value, str]) -> None:
     """Raises unless every operation on a large array works entry by entry."""
     op = graph.obstacle()
     if op is None:
@@ -74,45 +67,3 @@ def check_none_plain(paths: Sequence[str]) -> None:
             f'chunked: the state "{path}" is not in few bits. Convert the plain state with '
             "gradopt_jax.pack_state(plain, tx.init(params))."
         )
-
-
-def with_stand_ins(
-    trace: Callable[[dict[str, Any]], Result], params: optax.Params
-) -> Result | None:
-    """Calls `trace(extra_args)`, with made-up values for those that the optimizer requires.
-
-    Returns None if that fails. The first real update is judged in any case.
-    """
-    extra: dict[str, Any] = {}
-    while True:
-        try:
-            return trace(extra)
-        except (TypeError, ValueError, KeyError, AttributeError) as error:
-            missing = _asked_for(error)
-            if missing <= extra.keys():
-                if isinstance(error, ValueError) and not extra:
-                    raise ValueError(
-                        "chunked: the optimizer does not run on gradients that are shaped like "
-                        "the parameters. Put what needs others, such as all_reduce, before "
-                        f"`chunked` in the chain. It said: {error}"
-                    ) from error
-                return None
-            extra |= {name: _stand_in(name, params) for name in missing}
-
-
-def _asked_for(error: Exception) -> set[str]:
-    """Returns the extra arguments whose absence the error complains of."""
-    text = str(error)
-    quoted = text if isinstance(error, KeyError) else text.partition("required")[2]
-    return {*re.findall(r"'(\w+)'", quoted), *re.findall(r"\b(?:obj|value|grad)_fn\b", text)}
-
-
-def _stand_in(name: str, params: optax.Params) -> Any:
-    """Makes up a value for the extra argument `name`, guessed from Optax's naming conventions."""
-    if name == "grad":
-        return params
-    if name == "grad_fn":
-        return lambda params, *_, **__: params
-    if name.endswith("_fn"):
-        return lambda params, *_, **__: sum(jnp.sum(x * x) for x in jax.tree.leaves(params))
-    return jnp.ones((), jnp.float32)
