@@ -60,6 +60,8 @@ class Tuning(NamedTuple):
         overlaps_one_collective: The device runs one collective at a time, and only the first
             beside most of the model's work. So what is to overlap should travel in one buffer.
         scatters_fast: Whether writing a few values into an array beats a pass over all of it.
+        shares_row_work: What each row needs before it is decoded is worked out for a whole group.
+            An accelerator does it inside each leaf's own kernels.
         pads_messages: Whether arrays need the care of `collectives.padded` and `by_columns`.
     """
 
@@ -71,10 +73,17 @@ class Tuning(NamedTuple):
     waits_late: bool = False
     overlaps_one_collective: bool = False
     scatters_fast: bool = True
+    shares_row_work: bool = False
     pads_messages: bool = False
 
 
-CPU = Tuning(buckets=(2**28, 2**28), own_group=2**28, has_reduce_scatter=False, adds_bfloat16=False)
+CPU = Tuning(
+    buckets=(2**28, 2**28),
+    own_group=2**28,
+    has_reduce_scatter=False,
+    adds_bfloat16=False,
+    shares_row_work=True,
+)
 GPU = Tuning(waits_late=True, overlaps_one_collective=True)
 TPU = Tuning(least_alone=2**14, scatters_fast=False, pads_messages=True)
 

@@ -1,6 +1,6 @@
 """What a few codecs can do besides encoding and decoding. A codec states it by inheriting.
 
-None is required. The first three only spare work, and a codec gives the same results without them.
+None is required. The first four only spare work, and a codec gives the same results without them.
 """
 
 import abc
@@ -28,6 +28,14 @@ class Accumulating(BaseCodec):
     @abc.abstractmethod
     def add_rows(self, total: jax.Array, payload: Payload, factor: float) -> jax.Array:
         """Returns `total + factor * decode_rows(payload)`."""
+
+
+class Unfolding(BaseCodec):
+    """Works out a few numbers for each row before it decodes the row's values."""
+
+    @abc.abstractmethod
+    def unfolded(self, payload: Payload, row: Like) -> Payload:
+        """Returns a payload that has those numbers, and that `decode_rows` takes too."""
 
 
 class Projecting(BaseCodec):

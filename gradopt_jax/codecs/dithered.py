@@ -7,6 +7,7 @@ zeros stay exact.
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +16,7 @@ from gradopt_jax.backend import bits as bit_packing
 from gradopt_jax.backend import ordering, sums
 from gradopt_jax.codecs import floats, noise
 from gradopt_jax.codecs.base import BaseCodec, Payload, Route, RowInfo, Shape, Traits
-from gradopt_jax.codecs.capabilities import RoundTrip
+from gradopt_jax.codecs.capabilities import RoundTrip, Unfolding
 from gradopt_jax.codecs.floats import Like
 
 # A block's tag has the seed, and above it where zero lies: in thirteenths of the range, or far
@@ -25,8 +26,21 @@ _PLACES, _FAR_BELOW, _FAR_ABOVE = 13, 14, 15
 _NARROW = 16
 
 
+class _Grid(NamedTuple):
+    """What a block's word says, as columns. The dither is a `noise.ramp`."""
+
+    step: jax.Array
+    zero: jax.Array
+    dither_start: jax.Array
+    dither_rise: jax.Array
+
+    def dither(self, length: int, dtype: jax.typing.DTypeLike) -> jax.Array:
+        """Returns a number in [0, 1) for each value."""
+        return noise.to_unit(noise.ramp(self.dither_start, self.dither_rise, length)).astype(dtype)
+
+
 @dataclasses.dataclass(frozen=True)
-class Dithered(RoundTrip):
+class Dithered(RoundTrip, Unfolding):
     """What `Quantize` is from 4 bits up, in the gradient functions and in `all_reduce`.
 
     Each block also sends one word, which is its step between levels, `floats.tagged`.
@@ -48,9 +62,10 @@ class Dithered(RoundTrip):
         return self
 
     def round_trip(self, x: jax.Array, info: RowInfo) -> tuple[Payload, jax.Array]:
-        place, step = self._grid(x)
+        place, step = self._fitted(x)
         word = floats.tagged(step, place << _SEED_BITS | info.seeds % 2**_SEED_BITS)
-        step, zero, dither = self._read(word, x.shape[1], x.dtype)
+        grid = self._read(word, x.dtype)
+        step, zero, dither = grid.step, grid.zero, grid.dither(x.shape[1], x.dtype)
         size = jnp.abs(x) * (1 / step)
         # With no dither taken off at zero, a size s under 1 would arrive as s · (1 + s) / 2 on
         # average. This is the inverse of that.
@@ -64,9 +79,15 @@ class Dithered(RoundTrip):
 
     def decode_rows(self, payload: Payload, row: Like) -> jax.Array:
         codes = bit_packing.unpack(payload["codes"], self.bits, row.shape[0])
-        return _values(codes, *self._read(payload["word"], row.shape[0], row.dtype))
+        grid = self.unfolded(payload, row)["grid"]
+        return _values(codes, grid.step, grid.zero, grid.dither(row.shape[0], row.dtype))
 
-    def _grid(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def unfolded(self, payload: Payload, row: Like) -> Payload:
+        if "grid" in payload:
+            return payload
+        return {"codes": payload["codes"], "grid": self._read(payload["word"], row.dtype)}
+
+    def _fitted(self, x: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Returns zero's place and the step, for levels that cover each row. A fault gives NaN."""
         low, high = sums.row_range(x)
         faults = sums.row_faults(x, jnp.maximum(high, -low))
@@ -89,13 +110,11 @@ class Dithered(RoundTrip):
         far = jnp.where(place == _FAR_BELOW, 1.0 - _NARROW, _NARROW) * self._top
         return jnp.where(place > _PLACES, far, jnp.round(place * (self._top / _PLACES)))
 
-    def _read(self, word: jax.Array, length: int, dtype: jax.typing.DTypeLike) -> list[jax.Array]:
-        """Returns each block's step and code of zero, and each value's dither in [0, 1)."""
+    def _read(self, word: jax.Array, dtype: jax.typing.DTypeLike) -> _Grid:
         step, tag = floats.untagged(word)
         zero = self._zero((tag >> _SEED_BITS).astype(dtype))
         # XLA would work these out again for each value.
-        step, zero = ordering.stored((step, zero))
-        return [step, zero, noise.to_unit(noise.ramp(tag, length)).astype(dtype)]
+        return ordering.stored(_Grid(step, zero, noise.fold_in(tag, 0), noise.fold_in(tag, 1)))
 
 
 def _values(codes: jax.Array, step: jax.Array, zero: jax.Array, dither: jax.Array) -> jax.Array:

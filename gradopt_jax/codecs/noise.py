@@ -7,8 +7,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradopt_jax.backend import ordering
-
 # 2**32 over the golden ratio: steps of this size visit all uint32 values, far apart.
 _STRIDE = np.uint32(0x9E3779B9)
 # A fingerprint reads so many values along each axis. To read all would be another pass.
@@ -64,13 +62,12 @@ def spaced(seeds: jax.Array, count: int) -> jax.Array:
     return seeds + _STRIDE * lax.broadcasted_iota(jnp.uint32, shape, len(shape) - 1)
 
 
-def ramp(seeds: jax.Array, count: int) -> jax.Array:
-    """Draws a row of uint32 values for each of a column of seeds, with no hash for each value.
+def ramp(start: jax.Array, rise: jax.Array, count: int) -> jax.Array:
+    """Returns a row of uint32 values for each entry of two columns, with no hash for each value.
 
-    They start at random and rise by a random step, so any two have independent top bits.
+    If the start and the rise are random, any two values have independent top bits.
     """
-    start, step = ordering.stored((fold_in(seeds, 0), fold_in(seeds, 1)))
-    return start + step * lax.broadcasted_iota(jnp.uint32, (len(seeds), count), 1)
+    return start + rise * lax.broadcasted_iota(jnp.uint32, (len(start), count), 1)
 
 
 def uniform(seed: jax.Array, count: int) -> jax.Array:

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from gradopt_jax.backend import bits, ordering
+from gradopt_jax.backend import bits, ordering, platform
 from gradopt_jax.backend.rows import RowLayout, Scales
 from gradopt_jax.codecs import floats, trees, zero_rows
 from gradopt_jax.codecs.base import Payload
-from gradopt_jax.codecs.capabilities import Accumulating, Merging
+from gradopt_jax.codecs.capabilities import Accumulating, Merging, Unfolding
 from gradopt_jax.sync.inputs import Inputs, Slots, Units, per_encoding
 from gradopt_jax.sync.plan import Bucket, Encoding, Group
 
@@ -86,11 +86,20 @@ def _decode_group(
         return narrowed(encoding.dtype, units, wide)
 
     active = None if active is None else active.astype(jnp.float32)  # A kernel takes no flags.
+    payload = unfolded(encoding, layout, payload)
     expand = functools.partial(rows, encoding, units)
     joined = layout.write(expand, finished, [None] * len(scales), scales, payload, active)
     # Error feedback adds the output's rounding error to the residual. Unless the output is stored,
     # XLA may compute it again for that, and round it differently.
     return layout.separate(ordering.stored(joined) if encoding.is_narrow else joined)
+
+
+def unfolded(encoding: Encoding, layout: RowLayout, payload: Payload) -> Payload:
+    """Does for a whole group what would otherwise be compiled again for each of its buffers."""
+    pays = len(layout.buffers) > 1 and platform.tuning().shares_row_work
+    if pays and payload is not None and isinstance(encoding.core, Unfolding):
+        return encoding.core.unfolded(payload, encoding.row)
+    return payload
 
 
 @per_encoding

@@ -114,13 +114,15 @@ def _of_group(
 
     if encoding.route is Route.DENSE and floats.has_short_range(encoding.dtype):
         sent = {"values": floats.widen(sent["values"]) * source.scalars.room}
+    unfolded = functools.partial(decode.unfolded, encoding, layout)
     sides = _Sides(
-        sent=None if scatters or encoding.is_exact else sent,
-        result=result if encoding.is_narrow else None,
+        sent=None if scatters or encoding.is_exact else unfolded(sent),
+        result=unfolded(result) if encoding.is_narrow else None,
     )
     if part is not None:
-        me, total = part
-        sides = sides._replace(is_owned=layout.is_in(me).astype(jnp.float32), sum_error=total.error)
+        me, error = part[0], part[1].error
+        error = (unfolded(error[0]), unfolded(error[1])) if isinstance(error, tuple) else error
+        sides = sides._replace(is_owned=layout.is_in(me).astype(jnp.float32), sum_error=error)
     seed = source.seed if floats.is_narrow(source.terms[0].residual) else None
     beta = jnp.asarray(beta, encoding.row.dtype)
     numbers = _Numbers(source.scalars, beta, valid.astype(jnp.float32), seed)
