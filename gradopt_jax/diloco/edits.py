@@ -40,7 +40,7 @@ def advanced(reach: jax.Array, updates: Any, restarted: Sequence[Any]) -> jax.Ar
     return jnp.where(jnp.array(restarted)[:, None], spacings * sizes, reach + _ROUNDING * sizes)
 
 
-def judged(wire: Wire, fragment: Fragment, agreed: Any, copy: Any, reach: jax.Array) -> Verdict:
+def checked(wire: Wire, fragment: Fragment, agreed: Any, copy: Any, reach: jax.Array) -> Verdict:
     """Finds out whether any replica has edited `fragment`. `reach` is the fragment's."""
     both = lax.stop_gradient((fragment.of(agreed), fragment.of(copy, 1)))
     pairs = zip(*map(fragment.structure.flatten_up_to, both), strict=True)

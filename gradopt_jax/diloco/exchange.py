@@ -1,4 +1,4 @@
-"""Averages the replicas' progress through the codec, in lanes or as leaves."""
+"""Averages the replicas' progress through the codec, in flat buffers or as leaves."""
 
 import dataclasses
 import math
@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import platform
-from gradopt_jax.diloco.channels import Channel
-from gradopt_jax.diloco.lanes import Arrays
+from gradopt_jax.diloco.flat_buffers import Arrays
+from gradopt_jax.diloco.groups import ExchangeGroup
 from gradopt_jax.diloco.state import Progress
 from gradopt_jax.mesh import shards, stacking
 from gradopt_jax.mesh.axes import Axis
@@ -68,36 +68,36 @@ def of_leaves(
     return arrived, state._replace(per_replica_residual=None)
 
 
-def of_lanes(
-    channel: Channel, moved: Arrays, residual: Arrays, state: AllReduceState, weights: Weights
+def of_buffers(
+    group: ExchangeGroup, moved: Arrays, residual: Arrays, state: AllReduceState, weights: Weights
 ) -> tuple[Arrived, AllReduceState]:
-    """Does what `of_leaves` does, for one slice of a channel's lanes."""
-    lanes, names = channel.lanes.lanes, channel.lanes.names
-    copies = [shards.grid(P(*(x for x in names if x not in lane.names))) for lane in lanes]
+    """Does what `of_leaves` does, for one slice of a group's buffers."""
+    contents, names = group.buffers.contents, group.buffers.names
+    # A buffer lies over all of `names`, so leaves that are sharded over fewer are in it repeatedly.
+    copies = [shards.grid(P(*(x for x in names if x not in each.names))) for each in contents]
 
     def rows(arrays: Arrays, *lead: int) -> Arrays:
-        shapes = [(-1, x.unit) if x.is_marked else (-1,) for x in lanes]
+        shapes = [(-1, x.unit) if x.is_marked else (-1,) for x in contents]
         pairs = zip(arrays, shapes, strict=True)
         return tuple(None if x is None else x.reshape(*lead, *shape) for x, shape in pairs)
 
     def reduce(settings: Settings, wire: Wire, moved: Arrays, state: Any, *weights: Any) -> Any:
         settings = dataclasses.replace(
             settings,
-            rule=lambda path, _: lanes[int(path)].codec,
+            rule=lambda path, _: contents[int(path)].codec,
             min_size=0,
             layouts={str(i): {"copies": math.prod(x)} for i, x in enumerate(copies)},
         )
         # A GPU runs one collective at a time, and only the first beside most of the model's work.
-        wire = Wire(
-            wire.axis, at_once=channel.streams and platform.tuning().overlaps_one_collective
-        )
+        at_once = group.streams and platform.tuning().overlaps_one_collective
+        wire = Wire(wire.axis, at_once=at_once)
         state = state._replace(per_replica_residual=rows(state.per_replica_residual, 1))
         mean, state = reduction.reduce(settings, wire, rows(moved), state, *weights)
         residual = jax.tree.map(lambda x: x.reshape(1, 1, -1), state.per_replica_residual)
         mean = jax.tree.map(lambda x: x.reshape(1, -1), mean)
         return mean, state._replace(per_replica_residual=residual)
 
-    settings, blank = channel.settings, (None,) * len(lanes)
-    axis = channel.lanes.packings[channel.members[0]].sharded.axis
-    sharded = Sharded(settings.owner, settings, axis, moved, channel.lanes.spec, 1)
+    settings, blank = group.settings, (None,) * len(contents)
+    axis = group.buffers.packings[group.members[0]].sharded.axis
+    sharded = Sharded(settings.owner, settings, axis, moved, group.buffers.spec, 1)
     return of_leaves(sharded, moved, residual, state._replace(factors=blank), weights, reduce)

@@ -13,8 +13,8 @@ from jax.sharding import PartitionSpec as P
 from gradopt_jax.backend import boxes, host, ordering
 from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.codecs import floats
-from gradopt_jax.diloco import channels, corrections, edits, flights, fragments, guard, start
-from gradopt_jax.diloco.lanes import Packing
+from gradopt_jax.diloco import corrections, edits, fragments, groups, guard, pending, start
+from gradopt_jax.diloco.flat_buffers import Packing
 from gradopt_jax.diloco.schedule import Moment, Schedule
 from gradopt_jax.diloco.state import FRESH, DilocoState, Local
 from gradopt_jax.diloco.syncs import Agreed, Syncs
@@ -47,16 +47,14 @@ class Rounds:
         self.fragments = fragments.plan(
             params, specs, method.schedule.fragments, method.split_leaves
         )
-        packings = [Packing(self._layout(self.bound, x.like(params))) for x in self.fragments]
-        names = sorted(shards.names_in(specs), key=str)
-        self.channels = channels.plan(method.settings, method.schedule, packings, names)
+        packings = [Packing(self._sharded(self.bound, x.like(params))) for x in self.fragments]
+        names = tuple(sorted(shards.names_in(specs), key=str))
+        self.groups = groups.plan(method.settings, method.schedule, packings, names)
 
-    def _layout(self, axis: Axis, tree: Any) -> Sharded:
+    def _sharded(self, axis: Axis, tree: Any) -> Sharded:
         """Returns how `tree`, which has the parameters or a fragment of them, is reduced."""
-        settings, specs = (
-            self.method.settings,
-            jax.tree.structure(self.params).unflatten(self.specs),
-        )
+        settings = self.method.settings
+        specs = jax.tree.structure(self.params).unflatten(self.specs)
         return Sharded(settings.owner, settings, axis, tree, specs, 0, self.params)
 
     def init(self, axis_name: AxisName) -> DilocoState:
@@ -69,10 +67,10 @@ class Rounds:
             return Local(method.inner.init(params), weights, faults, reach)
 
         def factors(fragment: fragments.Fragment) -> Any:
-            return self._layout(self.axis, fragment.like(params)).init(axis_name).factors
+            return self._sharded(self.axis, fragment.like(params)).init(axis_name).factors
 
-        reduction = self._layout(self.axis, params).init(axis_name)
-        delayed = self.channels if method.schedule.delay else []
+        reduction = self._sharded(self.axis, params).init(axis_name)
+        delayed = self.groups if method.schedule.delay else []
         own = stacking.init_per_replica(local, axis_name, params)
         corrected = corrections.of(own.inner_state)
         named = ((path_name(path), x) for path, x in boxes.leaves_with_path(params))
@@ -85,7 +83,7 @@ class Rounds:
                 method.outer.init(floats.upcast(x.of(params))) for x in self.fragments
             ),
             outer_reduction=reduction._replace(factors=tuple(map(factors, self.fragments))),
-            in_flight=tuple(flights.empty(x, method.schedule, axis_name) for x in delayed),
+            in_flight=tuple(pending.empty(x, method.schedule, axis_name) for x in delayed),
             narrow=narrow or None,
         )
 
@@ -93,9 +91,8 @@ class Rounds:
         """Returns whether `state` has the layout of these settings."""
         schedule, outer = self.method.schedule, self.method.outer
         wanted = [jax.eval_shape(outer.init, x.like(self.params)) for x in self.fragments]
-        planned = [
-            ((schedule.sync_every, schedule.delay), x.lanes.shapes) for x in self.channels
-        ] * bool(schedule.delay)
+        delayed = self.groups if schedule.delay else []
+        planned = [((schedule.sync_every, schedule.delay), x.buffers.shapes) for x in delayed]
         found = [
             (x.made_for.shape, [y.shape[2:] for y in x.per_replica_state.moved])
             for x in state.in_flight
@@ -131,7 +128,7 @@ class Rounds:
         before = corrections_of(local)
         if state.in_flight:
             _, state = on_replicas(self._depart, state, local, None, {})
-            if any(x.streams for x in self.channels):
+            if any(x.streams for x in self.groups):
                 # A GPU would otherwise exchange a slice beside the optimizer, and not the model.
                 in_flight, gradients = ordering.in_turn(state.in_flight, gradients)
                 state = state._replace(in_flight=in_flight)
@@ -165,7 +162,7 @@ class Rounds:
     def _on_replica(
         self, fn: Callable[..., Any], weighted: bool, own: Any, state: DilocoState, now: Moment
     ) -> tuple[Any, DilocoState]:
-        """Runs `updates, state = fn(each channel's Syncs, updates, state)`.
+        """Runs `updates, state = fn(each group's Syncs, updates, state)`.
 
         `own` has the copy with its corrections, and the updates, if any, with the corrections
         after them. The last two are returned as they are after `fn`.
@@ -173,7 +170,7 @@ class Rounds:
         copy, before, updates, after = self.bound.varying(stacking.add_replica_axis(own))
         wide = corrections.mapped(corrections.exact, before, copy)
         shared = self.fragments, self.method.outer, self.bound, now, wide, weighted
-        each = [Syncs(x, *shared) for x in self.channels]
+        each = [Syncs(x, *shared) for x in self.groups]
         if updates is None:  # A departure comes before the inner step.
             return (None, {}), fn(each, None, state)[1]
         updates, state = fn(each, corrections.widened(updates, copy, wide, after), state)
@@ -198,7 +195,7 @@ class Rounds:
         state = self._started(state, each[0].copy, each[0].now.departs)
         agreed, in_flight = _agreed(state), list(state.in_flight)
         for k, syncs in enumerate(each):
-            agreed, in_flight[k] = flights.depart(
+            agreed, in_flight[k] = pending.depart(
                 syncs, agreed, in_flight[k], state.per_replica_state
             )
         return None, _with_agreed(state, agreed, in_flight)
@@ -206,7 +203,7 @@ class Rounds:
     def _land(self, each: Sequence[Syncs], updates: optax.Updates, state: DilocoState) -> Any:
         agreed, in_flight = _agreed(state), list(state.in_flight)
         for k, syncs in enumerate(each):
-            agreed, in_flight[k], updates = flights.land(syncs, agreed, in_flight[k], updates)
+            agreed, in_flight[k], updates = pending.land(syncs, agreed, in_flight[k], updates)
         return jax.tree.map(guard.harmless, updates), _with_agreed(state, agreed, in_flight)
 
 

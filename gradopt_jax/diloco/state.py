@@ -29,10 +29,12 @@ class Local(NamedTuple):
 
 
 class Flight(NamedTuple):
-    """The rounds of one channel that have ended but are not applied, with a first axis of slots.
+    """The pending syncs of an exchange group: its rounds that have ended but are not applied.
+
+    Each array has an axis of slots, which the fragments take in turn.
 
     Attributes:
-        per_replica_state: Their `Progress`, in lanes.
+        per_replica_state: Their `Progress`, in flat buffers.
         made_for: Its shape is `[sync_every, delay]`, which no other run may change.
         per_replica_residual: If they are sent in slices, their residual.
         mean: If they are sent in slices, the part of the replicas' mean that has arrived.
@@ -54,7 +56,7 @@ class DilocoState(NamedTuple):
         global_params: The parameters that the replicas last agreed on.
         outer_states: The outer optimizer's state for each fragment.
         outer_reduction: The exchange's state, whose `factors` have an entry for each fragment.
-        in_flight: With a delay, an entry for each channel.
+        in_flight: With a delay, an entry for each exchange group.
         narrow: By path, a zero in the dtype of each parameter that `compensated` corrects. The
             replicas agree on those in float32.
     """

@@ -68,7 +68,7 @@ def specs_in_any_memory(
         lead = int(stacking.is_per_replica(path) and jnp.ndim(x) > 0)
         found = _of_parameter(boxes.names(path), jnp.shape(x)[lead:], given)
         if "in_flight" in boxes.names(path) and any(given.values()):
-            # Each device holds its shards of `diloco`'s lanes along their last axis.
+            # Each device holds its shards of `diloco`'s flat buffers along their last axis.
             names = tuple(sorted(shards.names_in(filter(None, given.values())), key=str))
             found = P(None, None, names) if jnp.ndim(x) - lead == 3 else P()
         if found is None:

@@ -163,7 +163,7 @@ def test_the_host_holds_what_only_a_sync_needs_and_changes_no_bit():
     assert_same(*ends)
 
 
-def test_leaves_of_several_dtypes_and_codecs_share_the_lanes():
+def test_leaves_of_several_dtypes_and_codecs_share_the_flat_buffers():
     params = {k: x.astype(jnp.bfloat16) if k[0] == "v" else x for k, x in START.items()}
     params["steps"] = np.arange(3)
     rule = lambda path, _: gx.Quantize(8) if path[0] == "w" else None  # noqa: E731

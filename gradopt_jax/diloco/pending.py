@@ -1,4 +1,4 @@
-"""A delayed sync: its round departs before one step, travels, and lands after a later one."""
+"""A pending sync: its round departs before one step, travels, and lands after a later one."""
 
 import functools
 from typing import Any
@@ -10,9 +10,9 @@ from jax import lax
 
 from gradopt_jax.backend import ordering
 from gradopt_jax.diloco import exchange, guard
-from gradopt_jax.diloco.channels import Channel
 from gradopt_jax.diloco.exchange import Arrived
-from gradopt_jax.diloco.lanes import Arrays
+from gradopt_jax.diloco.flat_buffers import Arrays
+from gradopt_jax.diloco.groups import ExchangeGroup
 from gradopt_jax.diloco.schedule import Schedule
 from gradopt_jax.diloco.state import Flight, Local, Progress
 from gradopt_jax.diloco.syncs import Agreed, Syncs, difference
@@ -22,34 +22,34 @@ from gradopt_jax.replicas.reduction import AllReduceState
 from gradopt_jax.sync.settings import relative
 
 
-def empty(channel: Channel, schedule: Schedule, axis_name: AxisName) -> Flight:
-    lanes, slots = channel.lanes, schedule.slots(channel.members)
+def empty(group: ExchangeGroup, schedule: Schedule, axis_name: AxisName) -> Flight:
+    buffers, slots = group.buffers, schedule.slots(group.members)
 
     def own() -> tuple[Progress, Any]:
         numbers = jnp.zeros(slots, jnp.float32), jnp.zeros(slots, bool)
-        residual = lanes.zeros(slots, channel.residual_dtypes) if channel.streams else None
-        return Progress(lanes.zeros(slots, channel.dtypes), *numbers), residual
+        residual = buffers.zeros(slots, group.residual_dtypes) if group.streams else None
+        return Progress(buffers.zeros(slots, group.dtypes), *numbers), residual
 
     progress, residual = stacking.init_per_replica(own, axis_name)
     flight = Flight(progress, jnp.zeros((schedule.sync_every, schedule.delay), bool), residual)
-    if not channel.streams:
+    if not group.streams:
         return flight
-    return flight._replace(mean=lanes.zeros(slots, channel.dtypes), has_mean=jnp.zeros(slots, bool))
+    return flight._replace(mean=buffers.zeros(slots, group.dtypes), has_mean=jnp.zeros(slots, bool))
 
 
 def depart(syncs: Syncs, agreed: Agreed, flight: Flight, local: Local) -> tuple[Agreed, Flight]:
     """Puts the fragment whose round ended with the last step into its slot, and sends a slice."""
-    channel, axis, departs = syncs.channel, syncs.axis, syncs.now.departs
+    group, axis, departs = syncs.group, syncs.axis, syncs.now.departs
 
     def pack(i: int) -> tuple[Arrays, Any]:
-        moved = axis.varying(channel.lanes.join(i, syncs.moved(i, agreed), channel.dtypes))
-        return moved, syncs.residual(i, agreed) if channel.streams else None
+        moved = axis.varying(group.buffers.pack(i, syncs.moved(i, agreed), group.dtypes))
+        return moved, syncs.residual(i, agreed) if group.streams else None
 
     def run(carry: tuple[AllReduceState, Flight]) -> tuple[AllReduceState, Flight]:
         (state, flight), place = carry, syncs.place(departs)
-        moved, residual = lax.switch(place, [functools.partial(pack, i) for i in channel.members])
+        moved, residual = lax.switch(place, [functools.partial(pack, i) for i in group.members])
         progress, slot = syncs.progress(departs, local, moved), _slot(flight, place)
-        if channel.streams:
+        if group.streams:
             # A slice must not wait for the weights, or it would start late in its step.
             (weights, had_fault), state = exchange.weigh(axis, progress, state, syncs.weighted)
             progress = progress._replace(weight=relative(weights, True)[axis.index()][None])
@@ -63,22 +63,22 @@ def depart(syncs: Syncs, agreed: Agreed, flight: Flight, local: Local) -> tuple[
         )
 
     state, flight = ordering.only_if(syncs.any(departs), run, (agreed.reduction, flight))
-    state, flight = _send_slice(syncs, state, flight) if channel.streams else (state, flight)
+    state, flight = _send_slice(syncs, state, flight) if group.streams else (state, flight)
     return agreed._replace(reduction=state), flight
 
 
 def _send_slice(syncs: Syncs, before: AllReduceState, flight: Flight) -> tuple[Any, Flight]:
     """Exchanges the next slice of the fragment in flight. With none, it changes nothing."""
-    channel, waited = syncs.channel, syncs.now.waited
-    sending = [x < channel.lanes.slices for x in waited]
+    group, waited = syncs.group, syncs.now.waited
+    sending = [x < group.buffers.slices for x in waited]
     slot = _slot(flight, syncs.place(sending))
-    number = sum(jnp.where(sending[i], waited[i], 0) for i in channel.members)
+    number = sum(jnp.where(sending[i], waited[i], 0) for i in group.members)
     is_on, own = syncs.any(sending) & flight.has_mean[slot], flight.per_replica_state
     moved, residual = _take((own.moved, flight.per_replica_residual), slot, number)
     share = own.weight[0, slot]
     moved = jax.tree.map(lambda x: jnp.where(share > 0, share * x, 0), moved)
     weights = exchange.Weights(jnp.full(syncs.axis.size, is_on, jnp.float32), jnp.bool(False))
-    arrived, state = exchange.of_lanes(channel, moved, residual, before, weights)
+    arrived, state = exchange.of_buffers(group, moved, residual, before, weights)
     mean = optax.tree.where(is_on, arrived.mean, _take(flight.mean, slot, number, lead=0))
     # The sync was counted when it departed.
     totals = before.distributed_totals._replace(
@@ -99,15 +99,16 @@ def land(
     The copy moves by the outer step, less its own part in it, and so keeps what it has learnt
     since. That jump takes the place of the progress in the slot.
     """
-    channel, lanes, own = syncs.channel, syncs.channel.lanes, flight.per_replica_state
-    slots = {i: _slot(flight, place) for place, i in enumerate(channel.members)}
+    group, buffers, own = syncs.group, syncs.group.buffers, flight.per_replica_state
+    slots = {i: _slot(flight, place) for place, i in enumerate(group.members)}
 
     def moved(i: int, _: Agreed) -> Any:
-        joined = _take(own.moved, slots[i])
-        return joined if channel.is_joined else lanes.split(i, joined)
+        packed = _take(own.moved, slots[i])
+        return packed if group.is_packed else buffers.unpack(i, packed)
 
     def weigh(moved: Any) -> Progress:
-        return Progress(moved, *_take(own[1:], _slot(flight, syncs.place(syncs.now.applies))))
+        due = _slot(flight, syncs.place(syncs.now.applies))
+        return Progress(moved, *_take((own.weight, own.had_fault), due))
 
     def arrived(i: int) -> Arrived:
         mean, has_mean = _take((flight.mean, flight.has_mean), slots[i], lead=0)
@@ -116,16 +117,16 @@ def land(
     def add_step(i: int, old: Any, new: Any, jumps: Arrays) -> tuple[Any, Arrays]:
         # Unless one kernel writes both, XLA copies the old values.
         new, step = ordering.stored((new, jax.tree.map(difference, new, old)))
-        step = lanes.join(i, step, channel.dtypes, own=False)
+        step = buffers.pack(i, step, group.dtypes, lead=0)
         return new, _put(jumps, optax.tree.add(_take(jumps, slots[i]), step), slots[i])
 
-    if channel.streams:
+    if group.streams:
         agreed, jumps = syncs.apply(agreed, arrived, add_step, own.moved)
     else:
         agreed, jumps = syncs.run(agreed, moved, weigh, add_step, own.moved)
     for i, slot in slots.items():
         due = functools.partial(guard.zeros_unless, syncs.now.applies[i])
-        jump = jax.tree.map(due, lanes.split(i, _take(jumps, slot)))
+        jump = jax.tree.map(due, buffers.unpack(i, _take(jumps, slot)))
         updates = syncs.fragments[i].added(updates, jump)
     return agreed, flight._replace(per_replica_state=own._replace(moved=jumps)), updates
 
