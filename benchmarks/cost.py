@@ -12,6 +12,7 @@ TABLES = {
     "offload": "offload",
     "growth": "growth",
     "compile": "compile_times",
+    "workarounds": "workarounds",
 }
 
 if __name__ == "__main__":

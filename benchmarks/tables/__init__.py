@@ -19,7 +19,7 @@ def main(question: str | None, modules: dict[str, str]) -> None:
 
     parser = argparse.ArgumentParser(
         description=question,
-        epilog="tables:\n" + "\n".join(f"  {name:<12}{summary(x)}" for name, x in modules.items()),
+        epilog="tables:\n" + "\n".join(f"  {name:<13}{summary(x)}" for name, x in modules.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("table", choices=modules, help="put --help after it for its options")

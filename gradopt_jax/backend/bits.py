@@ -82,14 +82,6 @@ def unpack(packed: Packed, bits: int, length: int) -> jax.Array:
     return functools.reduce(jnp.bitwise_or, fields)
 
 
-def nibbles(pairs: jax.Array) -> jax.Array:
-    """Returns the low 4 bits of a matrix of int32 bytes, and behind them the high 4."""
-    # A GPU would not fuse a concatenation of the two halves, so it shifts a broadcast instead.
-    if platform.is_gpu():
-        return lax.collapse(pairs[:, None] >> 4 * jnp.arange(2, dtype=jnp.int32)[:, None], 1) & 15
-    return jnp.concatenate([pairs & 15, pairs >> 4], axis=1)
-
-
 def read_back(codes: jax.Array, packed: Packed, bits: int) -> jax.Array:
     """Returns `codes`, given the `packed` form that was just made of them.
 

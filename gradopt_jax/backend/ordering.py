@@ -1,6 +1,6 @@
 """Tells XLA what to store and what to run first. Each function returns its input's values.
 
-tests/backend/test_workarounds.py shows what happens without each of them.
+`python benchmarks/cost.py workarounds` shows what happens without each of them.
 """
 
 import functools

@@ -5,8 +5,7 @@ scales, `[for large values, for small values]`, and the one that is in range is 
 """
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -95,36 +94,11 @@ def count(test: Callable[[jax.Array], jax.Array], x: jax.Array, dtype: type) -> 
     return lax.platform_dependent(x, cpu=in_short_runs, default=plainly)
 
 
-def row_maxima(tree: Any) -> Any:
-    """Returns the largest value in each row of a pytree of matrices of one shape, as columns.
-
-    A GPU gets one reduction for all of them. Given several, it would store the intermediate arrays
-    that their operands share.
-    """
-    if not platform.is_gpu() or not jax.tree.leaves(tree):
-        return jax.tree.map(lambda x: x.max(1, keepdims=True), tree)
-    lowest = jax.tree.map(lambda x: jnp.array(-jnp.inf, x.dtype), tree)
-    found = lax.reduce(tree, lowest, lambda a, b: jax.tree.map(lax.max, a, b), (1,))
-    return jax.tree.map(lambda x: x[:, None], found)
-
-
-def row_ends(
-    sized: Mapping[int, jax.Array], highs: Mapping[int, jax.Array], lows: Mapping[int, jax.Array]
-) -> tuple[dict[int, jax.Array], dict[int, jax.Array]]:
-    """Measures the rows of matrices of one shape, and returns two dicts of columns.
-
-    The first has the largest size in each row of `sized`, and the largest value in `highs`. The
-    second has the least value in `lows`.
-    """
-    if platform.is_cpu():
-        # It would store `abs(x)` before reducing it, and takes a minimum and a maximum far faster.
-        peaks = {i: x.max(1, keepdims=True) for i, x in {**sized, **highs}.items()}
-        for i, x in sized.items():
-            peaks[i] = jnp.maximum(peaks[i], -x.min(1, keepdims=True))
-        return peaks, {i: x.min(1, keepdims=True) for i, x in lows.items()}
-    sizes = {i: jnp.abs(x) for i, x in sized.items()}
-    peaks, negated = row_maxima(({**sizes, **highs}, {i: -x for i, x in lows.items()}))
-    return peaks, {i: -x for i, x in negated.items()}
+def row_peaks(x: jax.Array) -> jax.Array:
+    """Returns the largest magnitude in each row of a matrix, as a column."""
+    if platform.is_cpu():  # It would store `abs(x)` before reducing it.
+        return jnp.maximum(x.max(1, keepdims=True), -x.min(1, keepdims=True))
+    return jnp.abs(x).max(1, keepdims=True)
 
 
 def row_sums(*terms: jax.Array) -> Sequence[jax.Array]:
@@ -142,8 +116,9 @@ def row_range(x: jax.Array) -> tuple[jax.Array, jax.Array]:
     """
     if not platform.is_gpu():
         return x.min(1, keepdims=True), x.max(1, keepdims=True)
-    least, largest = row_maxima((-x, x))
-    return -least, largest
+    lowest = jnp.array(-jnp.inf, x.dtype)
+    found = lax.reduce((-x, x), (lowest, lowest), lambda a, b: tuple(map(lax.max, a, b)), (1,))
+    return -found[0][:, None], found[1][:, None]
 
 
 def fault(x: jax.Array) -> jax.Array:

@@ -25,7 +25,6 @@ import numpy as np
 from jax import lax
 
 from gradopt_jax.backend import boxes, ordering, platform, sums
-from gradopt_jax.backend.bits import nibbles
 from gradopt_jax.codecs import noise
 
 Names = tuple[str, ...]
@@ -176,16 +175,15 @@ def measure(
         kinds: How each array is stored.
         twins: The same values computed again, in which to look for the least.
     """
-    signed, highs, lows = {}, {}, {}
-    for i, (x, twin, kind) in enumerate(zip(arrays, twins or arrays, kinds, strict=True)):
+    ends: list[tuple[jax.Array, jax.Array | None]] = []
+    for x, twin, kind in zip(arrays, twins or arrays, kinds, strict=True):
         if kind.signed:
-            signed[i] = x
-        else:
-            highs[i], lows[i] = x, jnp.where(jnp.abs(twin) < _NORMAL, jnp.inf, twin)
-    peaks, least = sums.row_ends(signed, highs, lows)
-    for i in lows:  # An array that is not signed may still have a block with negative values.
-        peaks[i] = jnp.maximum(peaks[i], -least[i])
-    return [(peaks[i], least.get(i)) for i in range(len(arrays))]
+            ends.append((sums.row_peaks(x), None))
+            continue
+        least = jnp.where(jnp.abs(twin) < _NORMAL, jnp.inf, twin).min(1, keepdims=True)
+        # An array that is not signed may still have a block with negative values.
+        ends.append((jnp.maximum(x.max(1, keepdims=True), -least), least))
+    return ends
 
 
 def quantize(
@@ -300,7 +298,7 @@ def unpack(packed: Packed, bits: int, divisor: jax.Array | None = None) -> jax.A
 def spread(stored: jax.Array, bits: int) -> jax.Array:
     """Undoes `pack` for the levels: returns an int32 for each value."""
     both = stored.astype(jnp.int32) & 255
-    return both if bits == 8 else nibbles(both)
+    return both if bits == 8 else jnp.concatenate([both & 15, both >> 4], axis=1)
 
 
 def values(x: Packed, divisor: Packed | None = None) -> jax.Array:
