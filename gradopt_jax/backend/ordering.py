@@ -150,7 +150,7 @@ def after(first: Any, gate: jax.Array) -> jax.Array:
     """Returns `gate`, which on the CPU is not available before the arrays in `first` exist.
 
     A *gate* is a traced integer that is not negative, such as a step count, so XLA cannot know it.
-    Only when it is ready matters, and never its value.
+    What matters is when it is ready. Any such value gives the same results.
 
     The CPU runs operations that do not depend on each other in any order, so it copies a buffer
     that one of them reads and another overwrites. A writer that uses the result runs after whatever

@@ -119,12 +119,14 @@ class RowInfo:
 
 
 class Traits(NamedTuple):
-    """What a codec states of itself. The defaults are safe for any codec that passes NaNs on.
+    """What a codec states of itself. The defaults suit a codec that errs little and passes NaNs on.
 
     Attributes:
         route: How the replicas' payloads become one result.
         auto_feedback: The share of the error that `error_feedback="auto"` carries to the next
-            step. If it is under 1 and the codec shrinks its input, make the codec `Amplified`.
+            step. With 1 the residual grows unless the error is well below the input, and
+            `Route.RECODE` rounds twice. If it is under 1 and the codec shrinks its input, make the
+            codec `Amplified`.
         keeps_faults: A row with a NaN or an inf always decodes to one.
         is_evened: A reduction first divides each leaf by the sizes of its rows and columns.
         has_kernels: Pallas can compile `encode_rows` and `decode_rows` for a TPU.
@@ -167,7 +169,7 @@ class BaseCodec(abc.ABC):
     def unbiased(self) -> "BaseCodec | None":
         """Returns the form of this codec whose mean is its input, or None if it has none.
 
-        The gradient functions keep no residual, so they take only codecs that have one.
+        The gradient functions keep no residual, so they take only codecs that have such a form.
         """
         return None
 

@@ -40,15 +40,16 @@ def uncompressed(
     if not found:
         return
     i, step = found[0]
-    leaves = _first_and_more(f'"{paths[i]}"', len(found))
+    leaves = _first_and_more(f'"{paths[i]}"' if paths[i] else "the parameter", len(found))
     _warn(
         owner,
         f"the gradient of {leaves} is exact, but is not compressed. It passes through "
         f"`{step.eqn.primitive.name}` at {step.line}, where its sum over the batch cannot be split "
         f"into {rewrite.axis.size} parts. Either the replicas do not divide the batch, or that "
-        "operation is not linear in the gradient, or the examples have been mixed across replicas. "
-        "After a shuffle, say how they lie with with_sharding_constraint, and sort an expert's "
-        "tokens inside a shard_map. To accept this, have a rule return None for the leaf.",
+        "operation is not known to be linear in the gradient, or the examples have been mixed "
+        "across replicas. After a shuffle, say how they lie with with_sharding_constraint, and "
+        "sort an expert's tokens inside a shard_map. To accept this, have a rule return None for "
+        "the leaf.",
     )
 
 

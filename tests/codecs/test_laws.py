@@ -72,6 +72,17 @@ def test_the_scale_of_the_input_does_not_matter(codec):
         assert_close(np.float64(run(x * scale)) / scale, run(x), 1e-4)
 
 
+@each("codec", [c for c in CODECS if c.unbiased() and not isinstance(c, gx.Clipped)])
+def test_the_mean_of_an_unbiased_form_is_its_input(codec):
+    x, unbiased, draws = normal(SHAPE), codec.unbiased(), 400
+    keys = jax.random.split(jax.random.key(0), draws)
+    decoded = jax.jit(jax.vmap(lambda key: unbiased.decode(unbiased.encode(x, key), x)))(keys)
+    errors = np.float64(decoded) - x
+    # Independent errors average out by the root of their number. A bias would stay.
+    assert np.std(errors.mean(0)) < 1.5 * np.std(errors) / draws**0.5 + 1e-6
+    assert abs(errors.mean()) < np.std(errors) / draws**0.5 + 1e-6
+
+
 @each("codec", CODECS)
 def test_the_largest_float16_stays_finite(codec):
     x = (np.sign(normal(SHAPE)) * 65504).astype(np.float16)

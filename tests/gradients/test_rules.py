@@ -128,9 +128,14 @@ def test_each_rule_has_a_case():
     assert set(rules.RULES) - {*rules.SUMS_OVER_REPLICAS, "reduce_scatter"} <= set(LOSSES)
 
 
-@each("name", LOSSES)
-def test_each_part_is_the_gradient_of_one_replicas_examples(name):
-    loss, kind = LOSSES[name], AxisType.Explicit if name == "reshard" else AxisType.Auto
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [(name, AxisType.Auto) for name in LOSSES if name != "reshard"]
+    + [(name, AxisType.Explicit) for name in CARRIED if name != "sharding_constraint"],
+    ids=str,
+)
+def test_each_part_is_the_gradient_of_one_replicas_examples(name, kind):
+    loss = LOSSES[name]
     expected = jax.jit(jax.vmap(jax.grad(loss), (None, 0)))(W, X.reshape(N, -1, 4, 4))
     with jax.set_mesh(mesh_of(N, kind)):
         found = np.asarray(jax.jit(gx.value_and_grad(loss, "data"))(W, X)[1])
@@ -138,6 +143,25 @@ def test_each_part_is_the_gradient_of_one_replicas_examples(name):
     used = {jaxprs.described(x)[0] for x in jaxprs.equations(traced)}
     assert name.startswith("<") or name.split()[0] in used
     assert_close(found, expected)
+
+
+@each("name", ["reshape", "stack"])
+def test_what_jax_cannot_type_in_parts_is_compressed_beside_a_model_axis(name):
+    def loss(w, v, x):
+        if name == "reshape":
+            w = w.reshape(32, 128).T.reshape(64, 64)
+        else:
+            w = sum(jnp.unstack(w.reshape(2, 64, 32))[:1]) @ jnp.ones((32, 64))
+        return jnp.square(jnp.tanh(x @ w / 8) @ v).mean()
+
+    arrays = normal((64, 64)) / 8, normal((64, 8), 1), normal((16, 64), 2)
+    expected = jax.grad(loss)(*arrays)
+    with jax.set_mesh(jax.make_mesh((2, 2), ("data", "model"))):
+        placed = jax.device_put(arrays, (P(), P(None, "model"), P("data")))
+        grad_fn = jax.jit(gx.synced_value_and_grad(loss, "data", gx.Quantize(8)))
+        found, report = np.asarray(grad_fn(*placed)[1]), gx.audit(grad_fn, *placed)
+    assert 0 < np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(expected)
+    assert "all-to-all" in {x.kind for x in report.collectives}
     assert not np.allclose(found[0], found[1])
 
 

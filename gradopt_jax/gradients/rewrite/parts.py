@@ -1,6 +1,7 @@
 """A value as a sum of one part for each replica, and how each kind of step computes it."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import jaxprs
+from gradopt_jax.backend.tracing import unless_refused
 from gradopt_jax.gradients.rewrite import rules
 from gradopt_jax.gradients.rewrite.graph import Step, Value
 from gradopt_jax.mesh import axes, shards
@@ -47,19 +49,16 @@ def carried(step: Step, inputs: Sequence[Any], axis: Axis) -> list[Parts]:
     stacks = {i: x for i in linear if (x := of(inputs[i]).stack) is not None}
     rests = {i: x for i in linear if (x := of(inputs[i]).rest) is not None}
 
-    def on_part(own: dict[int, jax.Array]) -> Sequence[jax.Array]:
-        operands = [
-            own[i] if i in own else zeros(value, axis) if i in linear else _shared(x, axis)
-            for i, (x, value) in enumerate(zip(inputs, step.inputs, strict=True))
-        ]
-        return jaxprs.apply(step.eqn, axis.varying(operands), **unpinned(step, axis.names))
-
     new_stacks: Sequence[Any] = [None] * len(step.outputs)
     new_rests = new_stacks
     if stacks and step.name == "reshard":
         new_stacks = [pinned(stacks[0], step.outputs[0], axis)]
     elif stacks:
-        new_stacks = jax.vmap(on_part)(stacks)
+        shared = {}
+        for i, (x, value) in enumerate(zip(inputs, step.inputs, strict=True)):
+            if i not in stacks:
+                shared[i] = zeros(value, axis) if i in linear else _shared(x, axis)
+        new_stacks = _on_each_part(step, axis, stacks, shared)
     if rests:
         operands = [
             rests[i] if i in rests else axes.zeros(value.type) if i in linear else x
@@ -67,6 +66,27 @@ def carried(step: Step, inputs: Sequence[Any], axis: Axis) -> list[Parts]:
         ]
         new_rests = list(map(retyped, jaxprs.apply(step.eqn, operands), step.outputs))
     return [Parts(*each, axis.names) for each in zip(new_stacks, new_rests, strict=True)]
+
+
+def _on_each_part(
+    step: Step, axis: Axis, stacks: dict[int, jax.Array], shared: dict[int, jax.Array]
+) -> list[jax.Array]:
+    """Runs a step under `vmap`. Each of its operands is among the `stacks` or the `shared`."""
+
+    def mapped(unpinned_axes: Names, stacks: Any, shared: Any) -> list[jax.Array]:
+        def on_part(own: dict[int, jax.Array]) -> list[jax.Array]:
+            operands = axis.varying([(own | shared)[i] for i in range(len(step.inputs))])
+            return list(jaxprs.apply(step.eqn, operands, **unpinned(step, unpinned_axes)))
+
+        return jax.vmap(on_part)(stacks)
+
+    with unless_refused():
+        return mapped(axis.names, stacks, shared)
+    # Under Explicit axes JAX cannot type every primitive along a sharded axis, such as a reshape
+    # that both merges and splits axes. XLA can partition them all.
+    everywhere = jax.sharding.get_abstract_mesh().axis_names
+    specs = [stack_spec(x, axis.names) for x in step.outputs]
+    return shards.untyped(functools.partial(mapped, everywhere), specs)(stacks, shared)
 
 
 def folded(x: Any, value: Value, axis: Axis, scale: int = 1) -> jax.Array:
