@@ -8,6 +8,7 @@ from support import Replicas, assert_close, assert_same, each, normal
 
 import gradopt_jax as gx
 from gradopt_jax.backend import bits, platform, selection, slices, tiles
+from gradopt_jax.backend.rows import RowLayout
 from gradopt_jax.sync import plan
 
 SHAPES = {"ragged": (131, 53), "twin": (131, 53), "even": (64, 128)}
@@ -87,6 +88,13 @@ def test_kernels_give_the_result_of_the_plain_form(codec, n, dtype, settings, mo
     shapes, calls = {"ragged": (255, 512), "flat": (128 * 256 - 5,)}, []
     monkeypatch.setattr(tiles, "LEAST_VALUES", 4096)
     monkeypatch.setattr(tiles, "_TILE_VALUES", 4096)
+
+    def with_a_tpus_zero_rows(layout, kernels):
+        """Zero rows decide which replica adds up a row, so both forms get the same."""
+        buffers = tuple(map(tiles.fitted, layout.buffers)) if kernels else layout.buffers
+        return RowLayout(layout.members, buffers, kernels)
+
+    monkeypatch.setattr(RowLayout, "of", with_a_tpus_zero_rows)
     call = tiles._call
     counted = tiles, "_call", lambda *args: calls.append(args[1].joined) or call(*args)
     run = two_syncs(codec, shapes, n, "jit", dtype, **settings)
