@@ -97,7 +97,7 @@ def _decode_group(
 def unfolded(encoding: Encoding, layout: RowLayout, payload: Payload) -> Payload:
     """Does for a whole group what would otherwise be compiled again for each of its buffers."""
     pays = len(layout.buffers) > 1 and platform.tuning().shares_row_work
-    if pays and payload is not None and isinstance(encoding.core, Unfolding):
+    if pays and isinstance(encoding.core, Unfolding) and not isinstance(payload, Collected):
         return encoding.core.unfolded(payload, encoding.row)
     return payload
 

@@ -12,6 +12,7 @@ from support import assert_close, each, mesh_of, normal
 
 import gradopt_jax as gx
 from gradopt_jax.reports.audit import audit_compiled
+from gradopt_jax.sync import plan
 
 pytestmark = pytest.mark.versions
 KINDS = [AxisType.Auto, AxisType.Explicit]
@@ -258,3 +259,16 @@ def test_a_pinned_model_that_closes_over_an_array_is_served_or_told_what_to_chan
         assert_close(jax.jit(step)(w, frozen, x), x.T @ np.ones((4, 4)) @ w.T / 2)
         with pytest.raises(ValueError, match="Pass that array after the batch"):
             jax.jit(step)(w, frozen, jax.device_put(x[:2], P("data")))
+
+
+def test_large_leaves_that_share_a_payload_keep_their_own_gradients(monkeypatch):
+    def loss(params, x):
+        return jnp.tanh(jnp.tanh(x @ params[0]) @ params[1]).var()
+
+    monkeypatch.setattr(plan, "SMALL", 256)
+    params, x = [normal((64, 64), seed) / 8 for seed in (0, 1)], normal((256, 64), 2)
+    expected = np.array(jax.grad(loss)(params, x))
+    with jax.set_mesh(mesh_of(2, AxisType.Auto)):
+        grad_fn = gx.synced_value_and_grad(loss, "data", gx.Quantize(8), param_specs=P("data"))
+        found = np.array(jax.jit(grad_fn)(*jax.device_put((params, x), P("data")))[1])
+    assert 0 < np.linalg.norm(found - expected) < 0.02 * np.linalg.norm(expected)
