@@ -184,3 +184,16 @@ def test_what_is_not_linear_is_exact_and_named_in_one_warning(op):
     assert '"first" and of 1 more' in str(warning.message)
     assert "test_rules.py" in str(warning.message)
     assert_close(found, jax.jit(jax.value_and_grad(both))(params, x))
+
+
+def test_a_weights_gradient_is_not_transposed_after_its_product():
+    def loss(w, x):
+        return jnp.tanh(jnp.matmul(x, w, precision=("highest", "default"))).mean()
+
+    w, x = normal((6, 10)), normal((4, 6), 1)
+    with jax.set_mesh(mesh_of(N, AxisType.Auto)):
+        grad_fn = jax.jit(gx.value_and_grad(loss, "data"))
+        found, text = np.asarray(grad_fn(w, x)[1]), grad_fn.lower(w, x).as_text()
+    assert "transpose" in jax.jit(jax.grad(loss)).lower(w, x).as_text()
+    assert "tensor<2x10x6xf32>" not in text
+    assert_close(found.mean(0), jax.grad(loss)(w, x))

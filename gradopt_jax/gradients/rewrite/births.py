@@ -50,12 +50,16 @@ def of_sum(
         The stack of the parts.
     """
     result = step.outputs[0]
-    order = order or range(len(result.shape))
+    order = tuple(order or range(len(result.shape)))
+    # Beside a model axis, the order of a product's operands decides which of them XLA gathers.
+    is_local = axis.size == jax.sharding.get_abstract_mesh().size
 
     def on_replica(own: dict[int, jax.Array]) -> jax.Array:
         # Each part of a scatter starts from zeros.
         zeros = axes.at_least_as_varying(jnp.zeros(result.shape, result.type.dtype), result.type)
         operands = [own.get(i, zeros) for i in range(len(step.inputs))]
+        if is_local and order == _order_if_swapped(step):
+            return _scaled(_swapped_product(step, operands), scale)
         return _scaled(lax.transpose(_applied(step, operands), order), scale)
 
     def in_vmap(stacks: dict[int, jax.Array]) -> jax.Array:
@@ -108,10 +112,33 @@ def _scaled(x: jax.Array, scale: int) -> jax.Array:
     return x if scale == 1 else scale * x
 
 
-def _applied(step: Step, operands: Sequence[jax.Array]) -> jax.Array:
+def _order_if_swapped(step: Step) -> tuple[int, ...] | None:
+    """Returns how a product's axes are permuted if its operands change places, if they are."""
+    if step.name != "dot_general":
+        return None
+    summed, shared = step.eqn.params["dimension_numbers"]
+    first, second = len(shared[0]), len(step.inputs[0].shape) - len(summed[0])
+    order = *range(first), *range(second, len(step.outputs[0].shape)), *range(first, second)
+    return None if list(order) == sorted(order) else order
+
+
+def _swapped_product(step: Step, operands: Sequence[jax.Array]) -> jax.Array:
+    """Returns a product with its operands the other way round, which transposes it.
+
+    JAX writes a weight's gradient as a product and a transpose. The CPU would copy it for that,
+    once for each reader.
+    """
+    summed, shared = step.eqn.params["dimension_numbers"]
+    precision = step.eqn.params["precision"]
+    precision = precision[::-1] if isinstance(precision, tuple) else precision
+    numbers = summed[::-1], shared[::-1]
+    return _applied(step, operands[::-1], dimension_numbers=numbers, precision=precision)
+
+
+def _applied(step: Step, operands: Sequence[jax.Array], **changes: Any) -> jax.Array:
     """Applies a step, and leaves the sharding of its result to XLA."""
     everywhere = jax.sharding.get_abstract_mesh().axis_names
-    return jaxprs.apply(step.eqn, operands, **parts.unpinned(step, everywhere))[0]
+    return jaxprs.apply(step.eqn, operands, **parts.unpinned(step, everywhere), **changes)[0]
 
 
 @jax.jit(static_argnums=(1, 2), inline=True)

@@ -265,7 +265,7 @@ class Replay:
     def _transposed_product(self, step: Step) -> Parts | None:
         """Returns a transpose of a product's parts, as one product, if that is what a step is.
 
-        XLA folds the two only if nothing stands between them, and else copies the gradient.
+        If anything stood between the two, XLA would copy the gradient.
         """
         order = np.arange(len(step.outputs[0].shape))
         while step.name == "transpose" and (before := step.inputs[0].producer):
