@@ -16,7 +16,7 @@ from jax import lax
 
 from gradopt_jax.backend import ordering, platform
 
-Packed = tuple[jax.Array, ...]
+PackedCodes = tuple[jax.Array, ...]
 MANTISSA = 23
 
 
@@ -45,7 +45,7 @@ def _fields(bits: int) -> Iterator[tuple[int, int, np.uint32]]:
             offset += width
 
 
-def pack(codes: jax.Array, bits: int) -> Packed:
+def pack(codes: jax.Array, bits: int) -> PackedCodes:
     """Packs a matrix of integers in [0, 2**bits). Each field of a row fills whole bytes."""
     if bits > 8 and int(bits).bit_count() > 1 and not platform.is_tpu():
         # XLA may work a fine code out anew for each field, and round it differently. Where one
@@ -65,7 +65,7 @@ def pack(codes: jax.Array, bits: int) -> Packed:
     return tuple(packed)
 
 
-def unpack(packed: Packed, bits: int, length: int) -> jax.Array:
+def unpack(packed: PackedCodes, bits: int, length: int) -> jax.Array:
     """Returns the first `length` codes of each row, as uint32."""
     fields = []
     for words, (offset, width, mask) in zip(packed, _fields(bits), strict=True):
@@ -82,7 +82,7 @@ def unpack(packed: Packed, bits: int, length: int) -> jax.Array:
     return functools.reduce(jnp.bitwise_or, fields)
 
 
-def read_back(codes: jax.Array, packed: Packed, bits: int) -> jax.Array:
+def read_back(codes: jax.Array, packed: PackedCodes, bits: int) -> jax.Array:
     """Returns `codes`, given the `packed` form that was just made of them.
 
     On a GPU they are read from `packed` again. Otherwise XLA would store what is computed from

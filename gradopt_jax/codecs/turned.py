@@ -64,7 +64,7 @@ class Turned(BaseCodec):
     def decode_rows(self, payload: Payload, row: Like) -> jax.Array:
         length, (scale, seeds) = row.shape[0], floats.untagged(payload["word"])
 
-        def unturned(rows: tuple[bit_packing.Packed, jax.Array]) -> jax.Array:
+        def unturned(rows: tuple[bit_packing.PackedCodes, jax.Array]) -> jax.Array:
             codes = bit_packing.unpack(rows[0], self.bits, length)
             levels = self._levels(codes >> 1)
             whole = turn.back(jnp.where(codes & 1 == 0, levels, -levels), rows[1])

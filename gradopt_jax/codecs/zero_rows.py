@@ -42,7 +42,7 @@ class Marking(NamedTuple):
         return jnp.where(used(payload["used"], [x.shape])[0], x, 0)
 
 
-def marks(arrays: Sequence[jax.Array], parts: int = 1) -> bits.Packed:
+def marks(arrays: Sequence[jax.Array], parts: int = 1) -> bits.PackedCodes:
     """Returns a bit for each row of the arrays, packed in `parts` rows of equal length."""
     if not arrays:
         return ()
@@ -50,12 +50,12 @@ def marks(arrays: Sequence[jax.Array], parts: int = 1) -> bits.Packed:
     return bits.pack(jnp.pad(used, (0, -used.size % (32 * parts))).reshape(parts, -1), 1)
 
 
-def union(stacked: bits.Packed) -> bits.Packed:
+def union(stacked: bits.PackedCodes) -> bits.PackedCodes:
     """Returns the marks that any entry along the first axis has."""
     return tuple(jnp.bitwise_or.reduce(x, axis=0) for x in stacked)
 
 
-def used(packed: bits.Packed, shapes: Sequence[Shape]) -> list[jax.Array]:
+def used(packed: bits.PackedCodes, shapes: Sequence[Shape]) -> list[jax.Array]:
     """Undoes `marks`: for each shape, flags with a last axis of 1 that say which rows are used."""
     if not shapes:
         return []

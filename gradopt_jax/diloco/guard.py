@@ -19,7 +19,7 @@ from gradopt_jax.mesh.axes import Axis
 _TRACKED = {"gradient_rows", "gradient_totals", "gradient_layers", "gradient_watch", "update_watch"}
 
 
-class Step(NamedTuple):
+class InnerStep(NamedTuple):
     """A step's result. It is sound if it was taken, and a sample of its updates was finite."""
 
     updates: optax.Updates
@@ -36,7 +36,7 @@ def inner_step(
     params: optax.Params,
     specs: Sequence[P],
     extra: dict[str, Any],
-) -> Step:
+) -> InnerStep:
     """Runs `inner`, whose state is `stored` with its replica axis, if the gradient is finite."""
     paths = [set(boxes.names(path)) for path, _ in boxes.leaves_with_path(stored)]
     is_taken = axis.varying(_is_finite(gradients, specs, _zeroes_nans(paths, len(specs))))
@@ -67,7 +67,7 @@ def inner_step(
         state = jax.tree.map(functools.partial(lax.select, is_taken), state, skipped(state, stored))
     sample = min(filter(floats.is_numeric, jax.tree.leaves(updates)), key=jnp.size, default=())
     is_sound = is_taken & jnp.isfinite(ordering.touch(sample))
-    return Step(
+    return InnerStep(
         jax.tree.map(functools.partial(zeros_unless, is_taken), updates), state, is_taken, is_sound
     )
 

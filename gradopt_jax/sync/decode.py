@@ -43,7 +43,7 @@ def results(
     inputs: Inputs,
     payloads: Sequence[Payload],
     scales: Sequence[list[Scales]],
-    agreed_marks: bits.Packed,
+    agreed_marks: bits.PackedCodes,
 ) -> list[Result]:
     """Returns each group's `Result`, given the union of all replicas' `marks` of the bucket."""
     marked = [i for group in bucket for i in group.marked]

@@ -67,7 +67,7 @@ class _Rows(NamedTuple):
     sum_norms: jax.Array | None = None
 
 
-def marks(bucket: Bucket, inputs: Inputs, parts: int = 1) -> bits.Packed:
+def marks(bucket: Bucket, inputs: Inputs, parts: int = 1) -> bits.PackedCodes:
     """Returns the `zero_rows.marks` of this replica's gradients and residuals, where needed."""
     arrays = []
     for group in bucket:

@@ -10,13 +10,15 @@ The rows of a payload divide into equal *parts*, and replica i owns part i.
 import jax
 from jax import lax
 
-from gradopt_jax.backend.bits import Packed
+from gradopt_jax.backend.bits import PackedCodes
 from gradopt_jax.codecs import zero_rows
 from gradopt_jax.codecs.base import Payload
 from gradopt_jax.sync.wire import Wire
 
 
-def reduce_scatter(wire: Wire, payloads: Payload, marks: Packed) -> tuple[Payload, Packed]:
+def reduce_scatter(
+    wire: Wire, payloads: Payload, marks: PackedCodes
+) -> tuple[Payload, PackedCodes]:
     """Sends part i of each payload to replica i, which gets the terms of that part's sum.
 
     The terms stay encoded, and are stacked by replica, so that whichever kernel needs the sum adds
@@ -27,7 +29,7 @@ def reduce_scatter(wire: Wire, payloads: Payload, marks: Packed) -> tuple[Payloa
     return arrived, zero_rows.union(marks) if marks else ()
 
 
-def all_gather(wire: Wire, payloads: Payload, marks: Packed) -> tuple[Payload, Packed]:
+def all_gather(wire: Wire, payloads: Payload, marks: PackedCodes) -> tuple[Payload, PackedCodes]:
     """Returns the payloads and the marks of all parts, given those of this replica's."""
     arrived, marks = wire.all_gather((payloads, marks))
     return jax.tree.map(lambda x: lax.collapse(x, 0, 2), arrived), marks

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import jax
 
 from gradopt_jax.backend import ordering
-from gradopt_jax.backend.bits import Packed
+from gradopt_jax.backend.bits import PackedCodes
 from gradopt_jax.codecs.base import Payload, Route
 from gradopt_jax.sync import decode, encode, halves, plan, routes, scales
 from gradopt_jax.sync.decode import Result
@@ -104,7 +104,7 @@ def recorded(
     sources: Sequence[Source],
     encoded: Sequence[Encoded],
     payloads: Sequence[Payload],
-    marks: Packed,
+    marks: PackedCodes,
 ) -> list[Exchanged]:
     """Returns a record for each group, given the payloads and the marks that all replicas share."""
     results = decode.results(bucket, inputs, payloads, [x.scales for x in sources], marks)

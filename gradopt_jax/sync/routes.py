@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from gradopt_jax.backend.bits import Packed
+from gradopt_jax.backend.bits import PackedCodes
 from gradopt_jax.codecs import floats, zero_rows
 from gradopt_jax.codecs.base import Payload, Route
 from gradopt_jax.sync import decode, encode, whole_leaves
@@ -23,7 +23,7 @@ class Added(NamedTuple):
     """The payloads and the marks that all replicas share, and the sum of the `figures`."""
 
     payloads: list[Payload]
-    marks: Packed
+    marks: PackedCodes
     figures: Any
 
 
@@ -40,8 +40,8 @@ def encoded(wire: Wire, sources: Sequence[Source]) -> list[Encoded]:
 
 
 def exchanged(
-    wire: Wire, sources: Sequence[Source], own: Sequence[Encoded], marks: Packed
-) -> tuple[list[Payload], Packed]:
+    wire: Wire, sources: Sequence[Source], own: Sequence[Encoded], marks: PackedCodes
+) -> tuple[list[Payload], PackedCodes]:
     """Returns the payloads and the marks that all replicas share."""
     if sources[0].encoding.route in ADDING:
         added = add(wire, sources, own, marks)
@@ -54,7 +54,7 @@ def add(
     wire: Wire,
     sources: Sequence[Source],
     own: Sequence[Encoded],
-    marks: Packed,
+    marks: PackedCodes,
     figures: Any = None,
 ) -> Added:
     """All-reduces a bucket of an `ADDING` route.

@@ -11,7 +11,7 @@ from typing import Any
 import jax
 from jax import lax
 
-from gradopt_jax.backend.bits import Packed
+from gradopt_jax.backend.bits import PackedCodes
 from gradopt_jax.backend.layout import Layout, Rule, Shape, multiplied_out
 from gradopt_jax.backend.rows import RowLayout
 from gradopt_jax.codecs import noise
@@ -96,7 +96,7 @@ def _encoded(
     terms: dict[int, Terms],
     own_scales: dict[int, jax.Array],
     seed: jax.Array,
-) -> tuple[list[Collected], Packed]:
+) -> tuple[list[Collected], PackedCodes]:
     """Returns the payloads and the marks of one shard of each leaf."""
     by_leaf = [own_scales.get(i) for i in range(len(inputs.leaves))]
     shard = inputs.with_terms(terms)._replace(scales=by_leaf, seed=seed)
