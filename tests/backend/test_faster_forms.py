@@ -68,7 +68,15 @@ def test_slices_give_the_result_of_the_whole_across_replicas(codec, n, monkeypat
     assert_nearly_all_close(*both_ways(monkeypatch, run, (slices, "SLICE_VALUES", 512)))
 
 
-def test_a_piece_that_is_lower_than_a_slice_spoils_no_other(monkeypatch):
+@pytest.mark.long
+@pytest.mark.parametrize(("n", "dtype"), [(2, jnp.bfloat16), (3, np.float32)], ids=str)
+def test_reading_a_groups_words_at_once_gives_the_result_of_each_leaf(n, dtype, monkeypatch):
+    run = two_syncs(gx.Quantize(4), SHAPES, n, dtype=dtype, error_feedback=True)
+    leaf_by_leaf = platform, "CPU", platform.CPU._replace(shares_row_work=False)
+    assert_nearly_all_close(*both_ways(monkeypatch, run, leaf_by_leaf))
+
+
+def test_a_buffer_that_is_lower_than_a_slice_spoils_no_other(monkeypatch):
     run = two_syncs(gx.Quantize(16), SHAPES | {"small": (1100,)}, 3)
     assert_close(*both_ways(monkeypatch, run, (slices, "SLICE_VALUES", 2048)), 2e-4)
 
