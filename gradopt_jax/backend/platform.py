@@ -138,11 +138,6 @@ def update_tuning() -> UpdateTuning:
     return TPU_UPDATE if is_tpu() else GPU_UPDATE
 
 
-def on_cpu(fast: Callable[[], Result], plain: Callable[[], Result]) -> Result:
-    """Returns `fast()` if the program is compiled for the CPU, and otherwise `plain()`."""
-    return lax.platform_dependent(cpu=fast, default=plain)
-
-
 def kernel_or_plain(
     plain: Callable[[], Result], kernel: Callable[[], Result], or_alone: bool = False
 ) -> Result:

@@ -187,7 +187,7 @@ class RowLayout(Layout):
             )
 
         if slices.pays(self.total, math.prod(self.row)):
-            return platform.on_cpu(in_slices, at_once)
+            return lax.platform_dependent(cpu=in_slices, default=at_once)
         return self._interleaved(self._each(plain, kernel, terms, scales, sides))
 
     def write(

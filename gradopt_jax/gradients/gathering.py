@@ -12,9 +12,9 @@ from jax.sharding import PartitionSpec as P
 from gradopt_jax.gradients import unbound
 from gradopt_jax.gradients.exchange import Exchange, Place
 from gradopt_jax.gradients.rewrite import graph, rules
+from gradopt_jax.gradients.rewrite.callbacks import Context, OnParameter, Read, Weights
 from gradopt_jax.gradients.rewrite.graph import Step, Value
 from gradopt_jax.gradients.rewrite.plan import Plan
-from gradopt_jax.gradients.rewrite.replay import Context, OnParameter, Read, Weights
 from gradopt_jax.mesh import shards
 from gradopt_jax.mesh.axes import Names
 

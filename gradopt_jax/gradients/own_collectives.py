@@ -9,10 +9,10 @@ from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.gradients.exchange import Exchange, Place
 from gradopt_jax.gradients.rewrite import graph, rules
+from gradopt_jax.gradients.rewrite.callbacks import Context, Held, Replacement
 from gradopt_jax.gradients.rewrite.graph import Step, Value, upstream
 from gradopt_jax.gradients.rewrite.parts import Parts
 from gradopt_jax.gradients.rewrite.plan import Plan
-from gradopt_jax.gradients.rewrite.replay import Context, Held, Replacement
 from gradopt_jax.mesh.axes import Names
 
 Replacements = dict[Step, Replacement]

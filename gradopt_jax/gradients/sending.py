@@ -11,10 +11,10 @@ from gradopt_jax.gradients import salts, unbound
 from gradopt_jax.gradients.exchange import Exchange, Place
 from gradopt_jax.gradients.meter import Meter
 from gradopt_jax.gradients.rewrite import graph, parts, rules
+from gradopt_jax.gradients.rewrite.callbacks import Context, Finished, Notes, OnGradient
 from gradopt_jax.gradients.rewrite.graph import Value
 from gradopt_jax.gradients.rewrite.parts import Parts
 from gradopt_jax.gradients.rewrite.plan import Plan
-from gradopt_jax.gradients.rewrite.replay import Context, Finished, Notes, OnGradient
 
 _STACKING = graph.PILE, "stack", "concatenate", "pad", "dynamic_update_slice"
 _KEEPING_VALUES = graph.PASS, graph.PILE, "transpose", "convert_element_type", "add", "add_any"

@@ -12,6 +12,7 @@ from gradopt_jax.gradients import diagnosis, tracing
 from gradopt_jax.gradients.call import Argnums, Call, Loss, Result, has_gradient
 from gradopt_jax.gradients.on_replica import mean_loss
 from gradopt_jax.gradients.rewrite import parts, replay
+from gradopt_jax.gradients.rewrite.callbacks import Callbacks
 from gradopt_jax.gradients.rewrite.program import Program, Rewrite
 from gradopt_jax.mesh import axes, constraints, inputs, shards, stacking
 from gradopt_jax.mesh.axes import Axis, AxisName
@@ -85,7 +86,7 @@ def _in_parts(
     diagnosis.uncompressed(owner, rewrite, dict(enumerate(paths)))
     diagnosis.kept_apart(owner, rewrite, dict(enumerate(paths)))
     arrays = diagnosis.checked(owner, rewrite, arrays, {})
-    (value, found), _ = replay.run(rewrite, arrays, replay.Callbacks(), scale=axis.size)
+    (value, found), _ = replay.run(rewrite, arrays, Callbacks(), scale=axis.size)
     pairs = zip(found, rewrite.gradients.values(), strict=True)
     return value, [parts.folded(x, gradient, axis, scale=axis.size) for x, gradient in pairs]
 

@@ -22,10 +22,10 @@ from gradopt_jax.gradients.meter import Meter
 from gradopt_jax.gradients.microbatches import Microbatch, Microbatches
 from gradopt_jax.gradients.options import Options
 from gradopt_jax.gradients.rewrite import parts, replay
+from gradopt_jax.gradients.rewrite.callbacks import Callbacks, Notes
 from gradopt_jax.gradients.rewrite.graph import Value
 from gradopt_jax.gradients.rewrite.parts import Parts
 from gradopt_jax.gradients.rewrite.program import Program, Rewrite
-from gradopt_jax.gradients.rewrite.replay import Callbacks
 from gradopt_jax.gradients.sending import Sending
 from gradopt_jax.mesh import shards
 from gradopt_jax.mesh.axes import Axis
@@ -117,7 +117,7 @@ def _run(
     weights = _entering(exchange, task, shards_of_weights)
 
     # Replay the gradient, with a part for each replica.
-    measured: replay.Notes = {}
+    measured: Notes = {}
 
     def in_parts(batch: Microbatch) -> tuple[Any, list[Parts]]:
         arrays = [*weights, *jax.tree.leaves(batch), *others]

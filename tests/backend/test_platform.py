@@ -9,7 +9,7 @@ from tables import workarounds
 import gradopt_jax
 
 PACKAGE = Path(gradopt_jax.__file__).parent
-ASKS = re.compile(r"\b(is_[cgt]pu|on_cpu|device_kind|platform_dependent|default_backend)\(")
+ASKS = re.compile(r"\b(is_[cgt]pu|device_kind|platform_dependent|default_backend)\(")
 # These change a result or a count, so a test holds them, and not the table of workarounds.
 TESTED = {
     "bits.pack": "test_both_layouts_of_bits_have_one_size_and_are_read_anywhere",

@@ -9,8 +9,8 @@ from jax.sharding import AbstractMesh, AxisType
 from support import assert_close, mesh_of, normal
 
 from gradopt_jax.gradients.rewrite import graph, program, replay
+from gradopt_jax.gradients.rewrite.callbacks import Callbacks, OnGradient, OnParameter, Read
 from gradopt_jax.gradients.rewrite.parts import Parts
-from gradopt_jax.gradients.rewrite.replay import Callbacks, OnGradient, OnParameter, Read
 from gradopt_jax.mesh import axes
 
 pytestmark = pytest.mark.versions
