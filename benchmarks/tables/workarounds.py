@@ -16,7 +16,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 import gradopt_jax as gx
-from gradopt_jax.backend import kronecker, ordering, sums
+from gradopt_jax.backend import bits, kronecker, ordering, platform, sums
 from gradopt_jax.reports.audit import audit_compiled
 
 METHOD = """\
@@ -90,8 +90,25 @@ def plain_sweep(
     return fn(jnp.concatenate([load(x) for x in stacks]), each_matrix, each_row)
 
 
+def plain_largest(rows: jax.Array, k: int) -> tuple[jax.Array, jax.Array]:
+    positions = lax.top_k(jnp.abs(rows), k)[1]
+    return positions, jnp.take_along_axis(rows, positions, -1)
+
+
+def as_on_a_tpu(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns `fn` as a TPU runs it, which for packed codes is the plain form."""
+
+    def run(*args: Any) -> Any:
+        with mock.patch.object(platform, "INTERPRET", True):
+            return fn(*args)
+
+    return run
+
+
 PLAIN_FORMS: dict[str, Callable[..., Any]] = {
+    "bits.pack": as_on_a_tpu(bits.pack),
     "bits.read_back": lambda codes, *_: codes,
+    "bits.unpack": as_on_a_tpu(bits.unpack),
     "collectives.by_columns": lambda move, tree: move(tree),
     "collectives.padded": lambda gather, x: gather(x),
     "kronecker._factored": kronecker._at_once,
@@ -107,6 +124,8 @@ PLAIN_FORMS: dict[str, Callable[..., Any]] = {
     "ordering.unfused": lambda compute, *_: compute(),
     "ordering.writes_parts_if": ordering.only_if,
     "rows.as_array": lambda buffer, rows: buffer.unpack(rows)[0],
+    "selection.largest": plain_largest,
+    "selection.prefers_ascending": lambda *_: False,
     "slices.loops_over": lambda *_: False,
     "slices.mapped": lambda fn, rows: fn(rows),
     "slices.pays": lambda *_: False,
@@ -141,6 +160,8 @@ ROWS = [
     ),
     Row("ordering.stored_to_vectorise", "cpu", "seconds", reduced(gx.PowerSGD(16))),
     Row("ordering.unfused", "cpu", "peak", update(EIGHT_BITS)),
+    Row("bits.pack", "cpu", "seconds", reduced(gx.Sign())),
+    Row("selection.largest", "cpu", "seconds", reduced(gx.BlockTopK(1, 128))),
     Row("kronecker._factored", "cpu", "seconds", reduced(gx.Quantize(2))),
     Row("slices.loops_over", "cpu", "compile", reduced(gx.Quantize(4), MANY)),
     Row("slices.mapped", "cpu", "peak", reduced(gx.Quantize(2))),
@@ -150,6 +171,7 @@ ROWS = [
     Row("sums.row_norms", "cpu", "seconds", alone(gx.compress(gx.Quantize(8)))),
     Row("sums.row_peaks", "cpu", "moved", update(gx.chunked(ADAMW, None, state_bits=8))),
     Row("bits.read_back", "gpu", "peak", reduced(gx.Quantize(4))),
+    Row("bits.unpack", "gpu", "moved", training(ADAMW, 1, gx.Quantize(4))),
     Row("ordering.either", "gpu", "peak", rare()),
     Row("ordering.in_turn", "gpu", "peak", training(ADAMW, 16, gx.Quantize(4))),
     Row("ordering.stored", "gpu", "peak", update(EIGHT_BITS)),
@@ -159,6 +181,7 @@ ROWS = [
     Row("collectives.by_columns", "tpu", "compile", reduced(gx.BlockTopK(8, 256))),
     Row("collectives.padded", "tpu", "sent", reduced(gx.TopK(200), [(257, 100)])),
     Row("ordering.stored_before_reshape", "tpu", "moved", reduced(gx.BlockTopK(2, 256))),
+    Row("selection.prefers_ascending", "tpu", "compile", reduced(gx.TopK(ratio=0.01))),
     Row("rows.as_array", "tpu", "moved", reduced(gx.BlockTopK(2, 256), [(2000, 1000)])),
 ]
 

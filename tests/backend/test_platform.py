@@ -12,16 +12,12 @@ PACKAGE = Path(gradopt_jax.__file__).parent
 ASKS = re.compile(r"\b(is_[cgt]pu|device_kind|platform_dependent|default_backend)\(")
 # These change a result or a count, so a test holds them, and not the table of workarounds.
 TESTED = {
-    "bits.pack": "test_both_layouts_of_bits_have_one_size_and_are_read_anywhere",
-    "bits.unpack": "test_both_layouts_of_bits_have_one_size_and_are_read_anywhere",
     "collectives.by_operand_size": (
         "test_the_statistics_follow_what_the_backend_does_to_narrow_types"
     ),
     "host.check_room": "test_a_gpus_limit_on_pinned_memory_is_named_by_init",
     "host.is_remote": "test_the_device_holds_only_chunks_of_the_state",
     "rounding.rounded": "test_the_compiler_keeps_the_rounding_that_the_residual_needs",
-    "selection.largest": "test_each_platforms_search_finds_the_largest_and_of_equals_the_earliest",
-    "selection.prefers_ascending": "test_a_sparsifier_gives_the_same_on_a_tpu",
     "sums.row_faults": "test_a_nan_anywhere_in_a_block_reaches_the_output",
 }
 # These ask only in order to reach one of the table's rows.
