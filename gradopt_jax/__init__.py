@@ -53,6 +53,7 @@ from gradopt_jax.reports.audit import audit
 from gradopt_jax.reports.chunk_size import recommend_chunk_size
 from gradopt_jax.reports.faults import find_faults
 from gradopt_jax.reports.tune import tune
+from gradopt_jax.sharding.transform import sharded
 from gradopt_jax.stats.getters import (
     compression_stats,
     distributed_stats,
@@ -113,6 +114,7 @@ __all__ = [
     "scale_by_mean_norm",
     "set_parameters",
     "set_strategy",
+    "sharded",
     "smooth",
     "sparsify",
     "stack_replicas",

@@ -150,6 +150,11 @@ ROWS = {
         [{"bits": 4}, {"inner": 1}],
         static_args=("bits",),
     ),
+    "sharded": Row(
+        gx.sharded,
+        {"inner": optax.sgd(0.1, 0.9), "axis_name": "data", "codec": gx.Quantize(4)},
+        [{"inner": 1}, {"codec": gx.Sign()}, {"local_replicas": 0}, {"stacked": -1}],
+    ),
     "isotropic": Row(gx.isotropic, {}, [{"stacked": -1}], static_args=("stacked",)),
     "track_gradients": Row(gx.track_gradients, {}, [{"decay": 0.5}]),
     "track_updates": Row(gx.track_updates, {"stacked": 1}, [{"stacked": -1}], ("stacked",)),
@@ -188,6 +193,7 @@ FAMILIES = [
     "diloco_streamed",
     "chunked_low_bit",
     "compensated",
+    "sharded",
     "track_updates",
     "accumulate_replicas",
     "processor",
@@ -201,7 +207,7 @@ def rows(names=FAMILIES, *more):
 @pytest.fixture
 def row(request):
     row = ROWS[request.param]
-    with jax.set_mesh(mesh_of(N)) if row.takes_stacked else contextlib.nullcontext():
+    with jax.set_mesh(mesh_of(N)) if "axis_name" in row.arguments else contextlib.nullcontext():
         yield row
 
 
@@ -446,8 +452,10 @@ def test_the_state_suits_donation_checkpoints_and_optax_tree_get(row):
 
 @rows(name for name, x in ROWS.items() if {"codec", "k", "state_bits"} & set(x.arguments))
 def test_the_rows_reach_their_features(row):
-    _, state = once(row, row.make())
-    if "codec" in row.arguments or row.factory is gx.decoupled_momentum:
+    updates, state = once(row, row.make())
+    if row.factory is gx.sharded:
+        assert 0.01 < np.linalg.norm(updates["w"] + 0.1 * PARAMS["w"]) < 2
+    elif "codec" in row.arguments or row.factory is gx.decoupled_momentum:
         assert gx.compression_stats(state).relative_error > 0.01
     packed = any(x.dtype == np.int8 and x.ndim == 4 for x in jax.tree.leaves(state))
     assert packed == ("state_bits" in row.arguments)
@@ -471,7 +479,7 @@ def test_a_wrong_shape_fails_with_the_path_and_both_shapes(row):
 def descent(row):
     """Returns `run(params, between)`, for six steps down a bowl. Two entries are frozen."""
     tx = row.make()
-    is_optimizer = row.factory in (gx.diloco, gx.compensated)
+    is_optimizer = row.factory in (gx.diloco, gx.compensated, gx.sharded)
     rate = 1 if is_optimizer else -0.1
 
     @jax.jit

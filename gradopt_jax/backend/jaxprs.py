@@ -30,6 +30,7 @@ ELEMENTWISE = frozenset(
 UNCHANGING = frozenset(
     {"copy", "name", "reshard", "sharding_constraint", "stop_gradient", "worth_storing"}
 )
+REDUCTIONS = frozenset(f"reduce_{x}" for x in ("sum", "prod", "max", "min", "and", "or"))
 _NO_MESH = AbstractMesh((), ())
 
 
@@ -147,6 +148,13 @@ def equations(traced: Traced, but: str = "") -> Iterator[Equation]:
             for eqn in (x for x in jaxpr.eqns if x.primitive.name != but):
                 yield eqn
                 waiting += core.jaxprs_in_params(eqn.params)
+
+
+def within(eqn: Equation) -> Iterator[Equation]:
+    """Yields an equation, and all that it holds."""
+    yield eqn
+    for jaxpr in core.jaxprs_in_params(eqn.params):
+        yield from equations(jaxpr)
 
 
 def scan_parts(eqn: Equation, inputs: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:

@@ -5,7 +5,7 @@ The graph is traced on the real shapes, so masks and shape-dependent rules see t
 
 import dataclasses
 import functools
-from collections.abc import Callable, Collection, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 
 from gradopt_jax.backend import jaxprs
+from gradopt_jax.mesh import axes
 
 
 @jax.jit
@@ -41,6 +42,7 @@ class Op:
     outputs: list[Value]
     has_effects: bool = False
     params: dict[str, Any] = dataclasses.field(default_factory=dict)
+    eqn: jaxprs.Equation | None = None
 
     @property
     def is_marked(self) -> bool:
@@ -76,6 +78,8 @@ class Op:
             return places
         if self.name in jaxprs.UNCHANGING or self.name == "broadcast_in_dim":
             return jnp.broadcast_to(inputs[0], places.shape)
+        # The places are the same on all replicas, but may have been traced as each one's own.
+        inputs = axes.varying_like(inputs, inputs)
         return jnp.broadcast_to(self.function(*inputs, flat=True)[0], places.shape)
 
 
@@ -87,7 +91,7 @@ class Graph:
     """
 
     def __init__(
-        self, fn: Callable[..., Any], arrays: Sequence[Any], large: Collection[tuple[int, ...]]
+        self, fn: Callable[..., Any], arrays: Sequence[Any], large: Container[tuple[int, ...]]
     ) -> None:
         traced, results = jax.make_jaxpr(fn, return_shape=True)(*arrays)
         self.traced, self.results = traced, results
@@ -155,8 +159,9 @@ class Graph:
         (name, params), avals = jaxprs.described(eqn), [var.aval for var in eqn.outvars]
         large = any(value.large for value in (*inputs, *map(self._value, avals)))
         if name == "jit" and params["name"] in ("places", "worth_storing") and large:
-            run = functools.partial(_bind, eqn)
-            return self._add(params["name"], run, inputs, avals, None).outputs
+            op = self._add(params["name"], functools.partial(_bind, eqn), inputs, avals, None)
+            op.eqn = eqn
+            return op.outputs
         if name in jaxprs.ANY_CALLS and (large or name != "jit"):
             return self._inline(jaxprs.callee(eqn), inputs)
         if name == "cond" and large and not eqn.effects:
@@ -169,7 +174,7 @@ class Graph:
         key = (eqn.primitive, *eqn.params.items(), *inputs) if is_number else object()
         if key not in self._numbers:
             op = self._add(name, functools.partial(_bind, eqn), inputs, avals, eqn.effects)
-            op.params, self._numbers[key] = params, op.outputs
+            op.params, op.eqn, self._numbers[key] = params, eqn, op.outputs
         return self._numbers[key]
 
     def _prune(self) -> None:

@@ -126,6 +126,23 @@ def divisors(state: optax.OptState) -> list[int | None]:
     return low_bit.divisors(paths, list(map(low_bit.is_signed, records(state))))
 
 
+def map_records(
+    fn: Callable[..., Any], state: optax.OptState, others: Callable[..., Any] = lambda _, x: x
+) -> optax.OptState:
+    """Maps `fn(names, record, its divisor)` over the low-bit arrays, and `others(names, array)`."""
+    found = records(state)
+    beside = (None if i is None else found[i] for i in divisors(state))
+
+    def one(path: boxes.Path, x: Any) -> Any:
+        if not is_packed(x):
+            return others(boxes.names(path), x)
+        record = fn(boxes.names(path), boxes.as_record(Packed, x), next(beside))
+        return boxes.in_container_of(x, record)
+
+    leaves = boxes.leaves_with_path(state, is_leaf=is_packed)
+    return jax.tree.structure(state, is_packed).unflatten(one(*x) for x in leaves)
+
+
 def _fields(node: Any) -> Mapping[str, Any]:
     """Reads the fields of a NamedTuple, or of the mapping that a checkpoint or Flax made of it."""
     return node if isinstance(node, Mapping) else getattr(node, "_asdict", dict)()
@@ -186,10 +203,12 @@ def _like(name: str, x: Any, like: Any, divisor: Any) -> Any:
 
 def check_fit(owner: str, name: str, shape: tuple[int, ...], x: Packed) -> None:
     *grid, blocks = x.headers.shape
-    if len(grid) != len(shape) or -(-math.prod(shape) // math.prod(grid) // BLOCK) != blocks:
+    is_even = len(grid) == len(shape) and not np.any(np.mod(shape, grid))
+    if not is_even or -(-math.prod(shape) // math.prod(grid) // BLOCK) != blocks:
         raise ValueError(
             f'{owner}: the low-bit state "{name}" is not that of an array of shape {shape}. Both '
-            "arguments must be for the same parameters."
+            "arguments must be for the same parameters. Take a state of `sharded` out of that "
+            "first, with gradopt_jax.hand_over(state, inner.init(params))."
         )
 
 

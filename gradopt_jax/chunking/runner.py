@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -26,6 +26,18 @@ class ChunkedState(NamedTuple):
     inner_state: optax.OptState
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Delegated:
+    """Stands for a state while `sharded` traces, and takes over the update.
+
+    It is called as `step.update` is.
+    """
+
+    state: ChunkedState
+    update: Callable[..., Any] = dataclasses.field(metadata={"static": True})
+
+
 class Owner(NamedTuple):
     """The parameter that a state array belongs to."""
 
@@ -35,16 +47,24 @@ class Owner(NamedTuple):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Runner:
-    """The inner optimizer, with the arguments of `chunked`."""
+    """The inner optimizer, with the arguments of `chunked`.
+
+    Attributes:
+        stored_shapes: If the leaves are shares of larger arrays, the shapes of those whose state is
+            packed or on the host. Otherwise their own size decides.
+    """
 
     inner: optax.GradientTransformationExtraArgs
     chunk_size: int | None
     bits: int | None
     param_specs: Any
     on_host: bool
+    stored_shapes: frozenset[tuple[int, ...]] | None = None
 
     def is_hosted(self, like: Any) -> bool:
         """Returns whether a state array of this shape belongs in the host's memory."""
+        if self.stored_shapes is not None:
+            return self.on_host and jnp.shape(like) in self.stored_shapes
         return self.on_host and math.prod(jnp.shape(like)) >= LEAST_PACKED
 
     def homed(self, arrays: Sequence[Any], likes: Sequence[Any]) -> list[Any]:
@@ -66,6 +86,8 @@ class Runner:
 
     def large(self, params: optax.Params) -> set[tuple[int, ...]]:
         """Returns the shapes of the parameters large enough to be sliced, packed or moved."""
+        if self.stored_shapes is not None:
+            return set(shapes.shapes_by_path(params).values()) & self.stored_shapes
         is_stored = self.bits or self.on_host
         most = min(self.chunk_size or math.inf, LEAST_PACKED - 1 if is_stored else math.inf)
         return {s for s in shapes.shapes_by_path(params).values() if math.prod(s) > most}

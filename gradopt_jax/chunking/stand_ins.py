@@ -16,7 +16,9 @@ import optax
 Result = TypeVar("Result")
 
 
-def traced(trace: Callable[[dict[str, Any]], Result], params: optax.Params) -> Result | None:
+def traced(
+    owner: str, trace: Callable[[dict[str, Any]], Result], params: optax.Params
+) -> Result | None:
     """Calls `trace(extra_args)`, with made-up values for those that the optimizer requires.
 
     Returns None if that fails. The first real update is validated in any case.
@@ -30,9 +32,9 @@ def traced(trace: Callable[[dict[str, Any]], Result], params: optax.Params) -> R
             if missing <= extra.keys():
                 if isinstance(error, ValueError) and not extra:
                     raise ValueError(
-                        "chunked: the optimizer does not run on gradients that are shaped like "
+                        f"{owner}: the optimizer does not run on gradients that are shaped like "
                         "the parameters. Put what needs others, such as all_reduce, before "
-                        f"`chunked` in the chain. It said: {error}"
+                        f"`{owner}` in the chain. It said: {error}"
                     ) from error
                 return None
             extra |= {name: _stand_in(name, params) for name in missing}

@@ -105,7 +105,9 @@ def _rehearse(runner: Runner, state: optax.OptState, params: optax.Params) -> Up
     """
     if not runner.large(params):
         return None
-    update = stand_ins.traced(lambda extra: runner.trace(params, state, params, extra), params)
+    update = stand_ins.traced(
+        "chunked", lambda extra: runner.trace(params, state, params, extra), params
+    )
     if update is not None:
         paths = list(shapes.shapes_by_path(params))
         named = zip(update.gradients + update.params, paths * 2, strict=True)

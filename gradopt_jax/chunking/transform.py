@@ -11,7 +11,7 @@ from gradopt_jax.backend.tracing import jit_arrays
 from gradopt_jax.checks import shapes
 from gradopt_jax.checks.arguments import check_integer, check_static_count, check_transformation
 from gradopt_jax.chunking import start, step
-from gradopt_jax.chunking.runner import ChunkedState, Runner
+from gradopt_jax.chunking.runner import ChunkedState, Delegated, Runner
 from gradopt_jax.contract import neighbours
 from gradopt_jax.contract.wrapper import transformation
 from gradopt_jax.mesh.shards import ParamSpecs
@@ -122,9 +122,15 @@ def chunked(
         return start.init(runner, params)
 
     def update(
-        gradients: optax.Updates, state: ChunkedState, params: optax.Params = None, **extra: Any
-    ) -> tuple[optax.Updates, ChunkedState]:
+        gradients: optax.Updates,
+        state: ChunkedState | Delegated,
+        params: optax.Params = None,
+        **extra: Any,
+    ) -> tuple[optax.Updates, ChunkedState | Delegated]:
         shapes.check_against_params("chunked", gradients, params)
+        if isinstance(state, Delegated):
+            updates, new = state.update(runner, gradients, state.state, params, extra)
+            return updates, Delegated(new, state.update)
         if not isinstance(state, ChunkedState):
             raise ValueError(
                 "chunked: this is not a state of `chunked`. To go on from that of the plain "

@@ -16,8 +16,8 @@ from gradopt_jax.diloco.state import Progress
 from gradopt_jax.mesh import shards, stacking
 from gradopt_jax.mesh.axes import Axis
 from gradopt_jax.replicas import reduction
+from gradopt_jax.replicas.model_axes import ModelShards
 from gradopt_jax.replicas.reduction import AllReduceState
-from gradopt_jax.replicas.sharded import Sharded
 from gradopt_jax.sync.settings import Settings
 from gradopt_jax.sync.wire import Wire
 
@@ -49,7 +49,7 @@ def weigh(
 
 
 def of_leaves(
-    sharded: Sharded,
+    sharded: ModelShards,
     moved: Any,
     residual: Any,
     state: AllReduceState,
@@ -99,5 +99,5 @@ def of_buffers(
 
     settings, blank = group.settings, (None,) * len(contents)
     axis = group.buffers.packings[group.members[0]].sharded.axis
-    sharded = Sharded(settings.owner, settings, axis, moved, group.buffers.spec, 1)
+    sharded = ModelShards(settings.owner, settings, axis, moved, group.buffers.spec, 1)
     return of_leaves(sharded, moved, residual, state._replace(factors=blank), weights, reduce)

@@ -20,7 +20,7 @@ from gradopt_jax.codecs.identity import Identity
 from gradopt_jax.codecs.trees import Leaf
 from gradopt_jax.mesh import shards
 from gradopt_jax.mesh.axes import Names
-from gradopt_jax.replicas.sharded import Sharded
+from gradopt_jax.replicas.model_axes import ModelShards
 
 PyTree = Any
 Arrays = tuple[Any, ...]
@@ -82,7 +82,7 @@ class Packing:
         buffers: By its contents, how they lie in each buffer.
     """
 
-    def __init__(self, sharded: Sharded) -> None:
+    def __init__(self, sharded: ModelShards) -> None:
         self.sharded, settings = sharded, sharded.settings
         leaves = settings.describe(sharded.structure.unflatten(sharded.locals))
         each_leaf = []

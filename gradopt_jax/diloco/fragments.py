@@ -72,6 +72,8 @@ class Fragment:
 
     structure: Any
     cuts: Sequence[Cut | None]
+    specs: Any
+    """How the parameters are sharded within a replica."""
 
     @property
     def is_cut(self) -> bool:
@@ -107,7 +109,10 @@ def plan(
     leaves, structure = jax.tree.flatten(params)
     shapes = [jnp.shape(x) if floats.is_numeric(x) else (0,) for x in leaves]
     cuts = _in_a_line(shapes, specs, count) if split_leaves else _whole_leaves(shapes, count)
-    return [Fragment(structure, [each.get(i) for each in cuts]) for i in range(count)]
+    return [
+        Fragment(structure, [each.get(i) for each in cuts], structure.unflatten(specs))
+        for i in range(count)
+    ]
 
 
 def _whole_leaves(shapes: Sequence[Shape], count: int) -> list[dict[int, Cut]]:

@@ -68,13 +68,14 @@ def outer_nesterov(
         return OuterNesterovState(*start, shaping and shaping.init(params))
 
     def update(
-        updates: optax.Updates, state: OuterNesterovState, params: optax.Params = None, **_: Any
+        updates: optax.Updates, state: OuterNesterovState, params: optax.Params = None, **extra: Any
     ) -> tuple[optax.Updates, OuterNesterovState]:
         check_against_params(owner, updates, params)
         syncs, shaping_state = state.outer_syncs, None
         warmth = jnp.where(syncs < warmup_syncs, syncs / jnp.maximum(warmup_syncs, 1), 1)
         if shaping:
-            shaped, shaping_state = shaping.update(updates, state.shaping_state, params)
+            shape = optax.with_extra_args_support(shaping).update
+            shaped, shaping_state = shape(updates, state.shaping_state, params, **extra)
             updates = jax.tree.map(functools.partial(_blended, warmth), updates, shaped)
         gradients, structure = jax.tree.flatten(updates)
         velocities = jax.tree.leaves(state.velocity)

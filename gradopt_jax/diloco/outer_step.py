@@ -34,7 +34,12 @@ def outer_step(
         count: Seeds the rounding of 16-bit parameters.
     """
     keep, state = functools.partial(_kept, is_taken), host.fetched(stored)
-    change, new_state = outer.update(gradient, state, floats.upcast(fragment.of(agreed)))
+    # Under Auto axes, `isotropic` could not see how its matrices are sharded.
+    extra = (
+        {"param_specs": fragment.specs} if any(map(any, jax.tree.leaves(fragment.specs))) else {}
+    )
+    update = optax.with_extra_args_support(outer).update
+    change, new_state = update(gradient, state, floats.upcast(fragment.of(agreed)), **extra)
     stored = host.beside(stored, jax.tree.map(keep, new_state, state))
     if any(map(host.holds, jax.tree.leaves(agreed))):
         # The state is back on the host before the parameters are fetched.

@@ -21,7 +21,7 @@ from gradopt_jax.diloco.syncs import Agreed, Syncs
 from gradopt_jax.mesh import shards, stacking
 from gradopt_jax.mesh.axes import Axis, AxisName
 from gradopt_jax.replicas import own_steps
-from gradopt_jax.replicas.sharded import Sharded
+from gradopt_jax.replicas.model_axes import ModelShards
 from gradopt_jax.sync.settings import Settings
 
 
@@ -51,11 +51,11 @@ class Rounds:
         names = tuple(sorted(shards.names_in(specs), key=str))
         self.groups = groups.plan(method.settings, method.schedule, packings, names)
 
-    def _sharded(self, axis: Axis, tree: Any) -> Sharded:
+    def _sharded(self, axis: Axis, tree: Any) -> ModelShards:
         """Returns how `tree`, which has the parameters or a fragment of them, is reduced."""
         settings = self.method.settings
         specs = jax.tree.structure(self.params).unflatten(self.specs)
-        return Sharded(settings.owner, settings, axis, tree, specs, 0, self.params)
+        return ModelShards(settings.owner, settings, axis, tree, specs, 0, self.params)
 
     def init(self, axis_name: AxisName) -> DilocoState:
         method, params = self.method, self.params

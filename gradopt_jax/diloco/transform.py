@@ -24,7 +24,7 @@ from gradopt_jax.diloco.state import DilocoState
 from gradopt_jax.mesh import axes, inputs, shards, stacking
 from gradopt_jax.mesh.axes import Axis, AxisName
 from gradopt_jax.mesh.state_specs import state_specs
-from gradopt_jax.replicas import sharded
+from gradopt_jax.replicas import model_axes
 from gradopt_jax.sync.feedback.setting import Setting
 from gradopt_jax.sync.settings import Settings
 
@@ -125,7 +125,7 @@ def diloco(
         axis = axes.look_up(axis_name)
         if memory == "host":
             host.check_available(owner)
-        specs = sharded.declared_specs(owner, axis, params, param_specs)
+        specs = model_axes.declared_specs(owner, axis, params, param_specs)
 
         def start(params: optax.Params) -> DilocoState:
             state = Rounds(method, axis or axes.find_or_alone(None, owner), params, specs).init(

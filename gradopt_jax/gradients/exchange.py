@@ -8,7 +8,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -199,9 +198,7 @@ class Exchange:
 
     def _neighbours(self, names: Names) -> int:
         """Returns the size of a group along some of the replica axes."""
-        sizes = [self._axis((name,)).size for name in self.names]
-        groups = np.arange(math.prod(sizes)).reshape(sizes) // self.local_replicas
-        return hosts.neighbours(groups, self.names, names)
+        return hosts.along(self.names, self.local_replicas, names)
 
     def _along(self, names: Names, settings: Settings) -> tuple[Wire, Settings]:
         """Returns the wire along some of the replica axes, and `settings` with its groups' size."""

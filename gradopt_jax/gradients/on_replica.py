@@ -3,12 +3,14 @@
 Nothing is rewritten there. Each replica gathers the parameters, differentiates, and reduces.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
 
+from gradopt_jax.backend import offers
 from gradopt_jax.gradients import salts
 from gradopt_jax.gradients.call import Call
 from gradopt_jax.gradients.exchange import Arrays, Exchange, Place
@@ -39,8 +41,16 @@ def run(
     salt = salts.with_loss(salts.of_inputs(params), loss)
     means = list(exchange.mean(places, grads, share, salt))
     value = mean_loss(axis, loss, share), aux
+
+    def shares(specs: Mapping[int, P]) -> dict[int, jax.Array]:
+        """Reduce-scatters some of the gradients, for a sharded optimizer."""
+        whole = [i for i in specs if not exchange.sharded_over(places[i].spec)]
+        own = [places[i]._replace(spec=specs[i]) for i in whole]
+        found = exchange.mean(own, [grads[i] for i in whole], share, salt)
+        return dict(zip(whole, found, strict=True))
+
     if meter is None:
-        return value, means
+        return value, offers.made(means, shares)
     own = grads if share is None else [weighted(share, x) for x in grads]
     return value, means, meter.of_own(places, own, means)
 

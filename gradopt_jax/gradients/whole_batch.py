@@ -13,7 +13,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 
+from gradopt_jax.backend import offers
 from gradopt_jax.backend.tracing import unless_refused
 from gradopt_jax.gradients import diagnosis, own_collectives, salts, tracing, unbound
 from gradopt_jax.gradients.exchange import Arrays, Exchange, Place
@@ -138,12 +140,24 @@ def _run(
     ordered = {i: found[i] for i in _last_finished_first(rewrite)}
     salt, likes = salts.with_loss(salt, value[0]), dict(enumerate(shards_of_weights))
     is_guessed = any(cut.is_guess for cuts in rewrite.plan.births.values() for cut in cuts)
-    with jax.named_scope(GUESSED) if is_guessed else contextlib.nullcontext():
-        sums = unbound.totals(exchange, places, ordered, salt, likes)
-        totals = _with_rests(places, found, sums)
+
+    def added_up(places: Mapping[int, Place]) -> tuple[dict[int, jax.Array], ...]:
+        own = {i: x for i, x in ordered.items() if i in places}
+        with jax.named_scope(GUESSED) if is_guessed else contextlib.nullcontext():
+            sums = unbound.totals(exchange, places, own, salt, likes)
+            return sums, _with_rests(places, own, sums)
+
+    def shares(specs: Mapping[int, P]) -> dict[int, jax.Array]:
+        """Reduce-scatters the gradients that are still in parts, for a sharded optimizer."""
+        numbers = {i: k for k, i in enumerate(found) if k in specs and not places[i].in_group}
+        own = {i: places[i]._replace(spec=specs[k], is_known=True) for i, k in numbers.items()}
+        own = {i: x for i, x in own.items() if found[i].stack is not None}
+        return {numbers[i]: x for i, x in added_up(own)[1].items()}
+
+    sums, totals = added_up(places)
     grads = [totals[i] for i in found]
     if meter is None:
-        return value, grads
+        return value, offers.made(grads, shares)
     return value, grads, meter.of_parts(places, found, sums, totals, measured)
 
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -177,11 +177,20 @@ def at_least_as_varying(tree: Any, likes: Any) -> Any:
     """Types `tree` as varying over the manual axes over which `likes` varies."""
 
     def cast(x: jax.Array, like: jax.ShapeDtypeStruct) -> jax.Array:
-        wanted = like.manual_axis_type.varying if like.manual_axis_type else frozenset()
-        missing = tuple(wanted - jax.typeof(x).mat.varying)
-        return lax.pcast(x, missing, to="varying") if missing else x
+        return _varying_over(x, like.manual_axis_type.varying) if like.manual_axis_type else x
 
     return jax.tree.map(cast, tree, likes)
+
+
+def varying_like(tree: Any, arrays: Sequence[Any]) -> Any:
+    """Types `tree` as varying over each manual axis over which any of the `arrays` varies."""
+    wanted = frozenset().union(*(jax.typeof(x).mat.varying for x in arrays))
+    return jax.tree.map(lambda x: _varying_over(x, wanted), tree) if wanted else tree
+
+
+def _varying_over(x: jax.Array, names: frozenset[Hashable]) -> jax.Array:
+    missing = tuple(names - jax.typeof(x).mat.varying)
+    return lax.pcast(x, missing, to="varying") if missing else x
 
 
 def find_or_alone(axis_name: AxisName, owner: str) -> Axis:

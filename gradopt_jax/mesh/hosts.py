@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from gradopt_jax.mesh import division
 from gradopt_jax.mesh.axes import Axis
 
 
@@ -28,6 +29,12 @@ def local_replicas(owner: str, axis: Axis, given: int | None) -> int:
         return 1
     count = given or neighbours(_ambient_hosts(axis), mesh.axis_names, axis.names)
     return 1 if count == axis.size else count
+
+
+def along(names: Sequence[Hashable], local: int, some: Sequence[Hashable]) -> int:
+    """Returns the size of a group along `some` replica axes, given that along all `names`."""
+    sizes = [division.count([name]) for name in names]
+    return neighbours(np.arange(math.prod(sizes)).reshape(sizes) // local, names, some)
 
 
 def neighbours(hosts: np.ndarray, names: Sequence[Hashable], along: Sequence[Hashable]) -> int:

@@ -9,11 +9,15 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax import lax
+from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.checks import shapes
 from gradopt_jax.checks.shapes import Stacked
 from gradopt_jax.codecs import floats
 from gradopt_jax.contract.wrapper import transformation
+from gradopt_jax.mesh import dealing, shards
+from gradopt_jax.mesh.division import Division
+from gradopt_jax.mesh.shards import ParamSpecs
 from gradopt_jax.stats.rows import Rows
 
 # Singular values down to this share of the largest are brought to the mean.
@@ -30,6 +34,9 @@ def isotropic(*, stacked: Stacked = 0) -> optax.GradientTransformationExtraArgs:
     Use it as the `shaping` of `outer_nesterov` (IsoLoCo, 2026). A leaf is the matrix
     `[all other axes, last axis]`, and vectors pass unchanged. It takes Newton-Schulz steps, which
     leave a singular value under a thousandth of the largest short of the mean, and a zero at zero.
+
+    Each matrix of a sharded leaf is evened on one device. Under Auto mesh axes, `update` learns
+    how the leaves lie from its argument `param_specs`, which `diloco` passes.
 
     For `optax.inject_hyperparams`, pass `static_args="stacked"`.
 
@@ -49,12 +56,26 @@ def isotropic(*, stacked: Stacked = 0) -> optax.GradientTransformationExtraArgs:
     shapes.check_stacked("isotropic", stacked)
 
     def update(
-        updates: optax.Updates, state: optax.EmptyState, params: optax.Params = None, **_: Any
+        updates: optax.Updates,
+        state: optax.EmptyState,
+        params: optax.Params = None,
+        *,
+        param_specs: ParamSpecs = None,
+        **_: Any,
     ) -> tuple[optax.Updates, optax.EmptyState]:
         shapes.check_against_params("isotropic", updates, params)
         leaves, structure = jax.tree.flatten(updates)
         leads = [len(x) for x in Rows.of("isotropic", updates, stacked).stacks]
-        for members in _batches(leaves, leads):
+        specs = shards.specs_of("isotropic", updates, param_specs)
+        matrices = [
+            i for i, x in enumerate(leaves) if floats.is_numeric(x) and jnp.ndim(x) >= leads[i] + 2
+        ]
+        sharded = {
+            i: (specs[i], leads[i]) for i in matrices if math.prod(shards.grid(specs[i])) > 1
+        }
+        for i, x in _on_owners(leaves, sharded).items():
+            leaves[i] = x
+        for members in _batches(leaves, leads, [i for i in matrices if i not in sharded]):
             evened = _evened(jnp.stack([leaves[i] for i in members]), leads[members[0]] + 1)
             for i, x in zip(members, jnp.unstack(evened), strict=True):
                 leaves[i] = x
@@ -63,12 +84,41 @@ def isotropic(*, stacked: Stacked = 0) -> optax.GradientTransformationExtraArgs:
     return transformation("isotropic", optax.init_empty_state, update)
 
 
-def _batches(leaves: list[Any], leads: list[int]) -> list[list[int]]:
+def _on_owners(leaves: list[Any], sharded: dict[int, tuple[P, int]]) -> dict[int, jax.Array]:
+    """Evens the `sharded` leaves, each matrix on one device. Each has its spec and its `stacked`.
+
+    Left to XLA, the shards would exchange every product.
+    """
+    alike = collections.defaultdict(list)
+    for i, (spec, lead) in sharded.items():
+        own = Division.of(leaves[i].shape[lead:], P(*spec[lead:]))
+        alike[own, leaves[i].dtype].append(i)
+
+    def on_device(shares: dict[int, jax.Array]) -> dict[int, jax.Array]:
+        jobs, found = [], {}
+        for (own, _), members in alike.items():
+            stack = jnp.concatenate([shares[i].reshape(-1, *own.local_shape) for i in members])
+            rows, columns = math.prod(own.shape[:-1]), own.shape[-1]
+            cost = rows * columns * min(rows, columns)
+            jobs.append(dealing.Job(lambda x: [_evened(x, 0)], cost, [stack], [own], [own]))
+        for ((own, _), members), (stack,) in zip(alike.items(), dealing.run(jobs), strict=True):
+            counts = [shares[i].size // math.prod(own.local_shape) for i in members]
+            for i, x in zip(members, lax.split(stack, counts), strict=True):
+                found[i] = x.reshape(shares[i].shape)
+        return found
+
+    if not sharded:
+        return {}
+    mesh, specs = jax.sharding.get_abstract_mesh(), {i: spec for i, (spec, _) in sharded.items()}
+    names = [name for name in mesh.axis_names if name not in mesh.manual_axes]
+    return shards.map_shards(on_device, names, [{i: leaves[i] for i in specs}], [specs], specs)
+
+
+def _batches(leaves: list[Any], leads: list[int], matrices: list[int]) -> list[list[int]]:
     """Sorts the matrices into lists of one type, each of which is compiled and run as one."""
     alike = collections.defaultdict(list)
-    for i, x in enumerate(leaves):
-        if floats.is_numeric(x) and jnp.ndim(x) >= leads[i] + 2:
-            alike[jax.typeof(x), leads[i]].append(i)
+    for i in matrices:
+        alike[jax.typeof(leaves[i]), leads[i]].append(i)
     counts = {key: max(_BATCH_VALUES // key[0].size, 1) for key in alike}
     return [x[i : i + counts[k]] for k, x in alike.items() for i in range(0, len(x), counts[k])]
 
@@ -76,18 +126,8 @@ def _batches(leaves: list[Any], leads: list[int]) -> list[list[int]]:
 @functools.partial(jax.jit, static_argnums=1)
 def _evened(x: jax.Array, stacked: int) -> jax.Array:
     """Applies `_at_their_mean` to each matrix of a leaf, in at least float32."""
-
-    def run(x: jax.Array) -> jax.Array:
-        matrices = x.reshape(*x.shape[:stacked], -1, x.shape[-1])
-        wide = _at_their_mean(floats.upcast(matrices))
-        return wide.astype(x.dtype).reshape(x.shape)
-
-    sharding = jax.typeof(x).sharding
-    if not any(sharding.spec):
-        return run(x)
-    # Explicit axes would want a sharding for each product. The compiler can choose them.
-    explicit = sharding.mesh.explicit_axes
-    return jax.sharding.auto_axes(run, axes=explicit, out_sharding=sharding)(x)
+    matrices = x.reshape(*x.shape[:stacked], -1, x.shape[-1])
+    return _at_their_mean(floats.upcast(matrices)).astype(x.dtype).reshape(x.shape)
 
 
 def _at_their_mean(x: jax.Array) -> jax.Array:

@@ -20,8 +20,8 @@ from gradopt_jax.mesh.axes import Axis, AxisName
 from gradopt_jax.mesh.shards import ParamSpecs
 from gradopt_jax.mesh.state_specs import is_placeholder
 from gradopt_jax.replicas import reduction
+from gradopt_jax.replicas.model_axes import ModelShards, declared_specs
 from gradopt_jax.replicas.reduction import AllReduceState
-from gradopt_jax.replicas.sharded import Sharded, declared_specs
 from gradopt_jax.replicas.timing import Stopwatch
 from gradopt_jax.sync.feedback.setting import Setting
 from gradopt_jax.sync.settings import Settings, check_local_replicas
@@ -116,7 +116,7 @@ def all_reduce(
             )
         axis = axes.look_up(axis_name)
         declared_specs(owner, axis, params, param_specs)
-        return Sharded(owner, settings, axis, params, param_specs, lead=0).init(axis_name)
+        return ModelShards(owner, settings, axis, params, param_specs, lead=0).init(axis_name)
 
     def sync(
         settings: Settings,
@@ -161,7 +161,7 @@ def all_reduce(
         weight: jax.Array | None,
     ) -> tuple[optax.Updates, AllReduceState]:
         used = dataclasses.replace(settings, local_replicas=local)
-        sharded = Sharded(owner, used, axis, gradients, param_specs, lead=int(not axis.bound))
+        sharded = ModelShards(owner, used, axis, gradients, param_specs, lead=int(not axis.bound))
         return sharded.update(sync, gradients, state, weight)
 
     def update(

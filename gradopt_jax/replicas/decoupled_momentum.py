@@ -16,7 +16,7 @@ from gradopt_jax.mesh import axes, inputs, stacking
 from gradopt_jax.mesh.axes import AxisName
 from gradopt_jax.mesh.shards import ParamSpecs
 from gradopt_jax.replicas import reduction
-from gradopt_jax.replicas.sharded import Sharded, declared_specs
+from gradopt_jax.replicas.model_axes import ModelShards, declared_specs
 from gradopt_jax.stats.totals import CompressionTotals, DistributedTotals
 from gradopt_jax.sync.feedback.setting import Feedback
 from gradopt_jax.sync.settings import Settings
@@ -86,7 +86,7 @@ def decoupled_momentum(
         axis = axes.look_up(axis_name)
         declared_specs(owner, axis, params, param_specs)
         return momentum_state(
-            Sharded(owner, settings, axis, params, param_specs, lead=0).init(axis_name)
+            ModelShards(owner, settings, axis, params, param_specs, lead=0).init(axis_name)
         )
 
     def on_device(
@@ -107,7 +107,9 @@ def decoupled_momentum(
         stacking.check_replica_count(state.per_replica_state, axis, owner)
         no_factors = jax.tree.map(lambda _: None, gradients)
         whole = reduction.AllReduceState(jnp.int32(0), state[0], no_factors, *state[1:])
-        sharded = Sharded(owner, settings, axis, gradients, param_specs, lead=int(not axis.bound))
+        sharded = ModelShards(
+            owner, settings, axis, gradients, param_specs, lead=int(not axis.bound)
+        )
         # The output is a sign, whose derivative is zero.
         direction, whole = sharded.update(on_device, jax.lax.stop_gradient(gradients), whole, None)
         return direction, momentum_state(whole)

@@ -7,19 +7,21 @@ import jax.numpy as jnp
 import optax
 
 from gradopt_jax.backend import boxes
+from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.chunking import packing
 from gradopt_jax.mesh import stacking
+from gradopt_jax.replicas import redivide
 
 
 def hand_over(saved: optax.OptState, like: optax.OptState) -> optax.OptState:
     """Puts the state of a running optimizer into its place in a fresh state of a larger one.
 
-    Use it to add `diloco`, `compensated`, `accumulate` or a link of a chain in mid-run. The step
-    count is in `saved`, so a schedule goes on where it was.
+    Use it to add `sharded`, `diloco`, `compensated`, `accumulate` or a link of a chain in mid-run.
+    The step count is in `saved`, so a schedule goes on where it was.
 
     Args:
-        saved: The state of the optimizer that is now a part of the new one. Of a state of `diloco`,
-            the inner optimizer's is taken.
+        saved: The state of the optimizer that is now a part of the new one. Of a state of `diloco`
+            or `sharded`, the inner optimizer's is taken.
         like: The new optimizer's `init(params)`.
 
     Returns:
@@ -32,8 +34,12 @@ def hand_over(saved: optax.OptState, like: optax.OptState) -> optax.OptState:
         >>> optax.tree.get(gx.hand_over(saved, tx.init(jnp.zeros(2))), "count").tolist()
         [1]
     """
-    given = _inner_if_diloco(boxes.leaves_with_path(saved))
-    wanted, leaves = [boxes.names(path) for path, _ in given], boxes.leaves_with_path(like)
+    saved, everything = redivide.without_sharded(saved), boxes.leaves_with_path(like)
+    # The search looks through `sharded`, and skips what that keeps for itself.
+    paths = {i: redivide.inner_path(path) for i, (path, _) in enumerate(everything)}
+    numbers = [i for i, path in paths.items() if path is not None]
+    leaves = [(paths[i] or (), everything[i][1]) for i in numbers]
+    wanted = [boxes.names(path) for path, _ in _inner_if_diloco(boxes.leaves_with_path(saved))]
     names = [boxes.names(path) for path, _ in leaves]
 
     def fits(start: int) -> bool:
@@ -58,12 +64,15 @@ def hand_over(saved: optax.OptState, like: optax.OptState) -> optax.OptState:
             "optimizer that holds the saving one once, and the same parameters. For low-bit "
             "state, convert `saved` with gradopt_jax.pack_state first."
         )
-    arrays = [x for _, x in leaves]
-    for i, (_, x) in enumerate(given, starts[0]):
-        path, fresh = leaves[i]
+    targets = numbers[starts[0] : starts[0] + len(wanted)]
+    places = [(boxes.names(everything[i][0]), everything[i][1]) for i in targets]
+    saved = redivide.divided_like(saved, like, dict(zip(wanted, places, strict=True)))
+    arrays = [x for _, x in everything]
+    for i, (_, x) in zip(targets, _inner_if_diloco(boxes.leaves_with_path(saved)), strict=True):
+        path, fresh = everything[i]
         if jnp.shape(x) not in (fresh.shape, fresh.shape[stacking.is_per_replica(path) :]):
             raise ValueError(
-                f'hand_over: "{"/".join(names[i])}" has shape {fresh.shape}, which the saved '
+                f'hand_over: "{path_name(path)}" has shape {fresh.shape}, which the saved '
                 f"{jnp.shape(x)} does not fit. Make `like` from the same parameters."
             )
         arrays[i] = packing.placed(jnp.broadcast_to(x, fresh.shape).astype(fresh.dtype), fresh)

@@ -13,6 +13,7 @@ from gradopt_jax.checks.arguments import check_integer
 from gradopt_jax.chunking import low_bit, packing
 from gradopt_jax.chunking.low_bit import Packed
 from gradopt_jax.mesh import shards, stacking
+from gradopt_jax.replicas import redivide
 from gradopt_jax.replicas.progress import Progress
 from gradopt_jax.stats import search
 from gradopt_jax.stats.totals import GradientTotals
@@ -30,6 +31,8 @@ def resize_state(state: optax.OptState, num_replicas: int) -> optax.OptState:
     state too, or the first replica's for integers and keys. The arrays come back as NumPy arrays,
     since the old devices may be gone. If the state spans processes, call it in all.
 
+    A state of `sharded` keeps its values, and gets the padding and the blocks of the new count.
+
     Args:
         state: Any pytree that holds optimizer states as `init` makes them under a mesh. Given
             `jax.ShapeDtypeStruct`s, it returns the template for a checkpoint of that count.
@@ -46,6 +49,7 @@ def resize_state(state: optax.OptState, num_replicas: int) -> optax.OptState:
     """
     check_integer("resize_state", "num_replicas", num_replicas, 1)
 
+    state = redivide.map_states(lambda _, x: redivide.for_replicas(x, num_replicas), state)
     weighted = _weighted_sums(state)
 
     def keeps_its_sum(path: tuple[Any, ...]) -> bool:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gradopt_jax.backend import hlo
+from gradopt_jax.mesh import dealing
 from gradopt_jax.sync import wire
 
 Shape = tuple[int, ...]
@@ -51,6 +52,13 @@ def of(
     if wire.NO_CODEC in path and wire.SCOPE in path:
         argument = "weights" if kind == "all-gather" else "codec"
         return f"These sharded leaves have no codec, or are under min_size. Pass `{argument}`."
+    if wire.EXACT_UPDATES in path:
+        return "These updates have no codec, or are small. Pass one to gradopt_jax.sharded."
+    if dealing.SCOPE in path:
+        return (
+            "Matrices travel exactly to their owners and back. A stack whose layers the replicas "
+            "divide evenly needs no such exchange."
+        )
     texts = [x for each in operands for x in _FLOATS.findall(each.type)]
     shapes = [tuple(map(int, filter(None, x.split(",")))) for x in texts]
     if not any(_is_large(x, kind, replicas, step) for x in shapes):

@@ -71,7 +71,7 @@ def recommend_chunk_size(
             return audit(step, params, state, params).peak_bytes
 
         # Without parameters, the stand-in for a gradient is None.
-        return stand_ins.traced(measure, None) or measure({})
+        return stand_ins.traced("chunked", measure, None) or measure({})
 
     # Whole leaves need no slice buffers, so the largest size can fit where smaller ones do not.
     if peak(sizes[-1]) <= budget_bytes:

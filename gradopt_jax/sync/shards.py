@@ -50,7 +50,7 @@ def gather(wire: Wire, settings: Settings, inputs: Inputs, exact: Any) -> tuple[
         return decode.outputs(groups, inputs, results)
 
     by_replica = jax.tree.map(lambda x: x.reshape(count, -1, *x.shape[1:]), payloads)
-    return jax.vmap(decoded)(by_replica), exact
+    return jax.vmap(decoded, axis_size=count)(by_replica), exact
 
 
 def scatter(

@@ -1,4 +1,4 @@
-"""The collectives of the gradient functions, through codecs and with no state.
+"""The collectives of the gradient functions and of `sharded`, through codecs and with no state.
 
 They run where the replica axes are bound. Their lists have an entry for each leaf.
 """
@@ -67,10 +67,16 @@ def reduce_scatter(
 
 @with_default_promotion
 def all_gather(
-    wire: Wire, settings: Settings, leaves: Sequence[Leaf], own: Arrays, exact: Any
+    wire: Wire,
+    settings: Settings,
+    leaves: Sequence[Leaf],
+    own: Arrays,
+    exact: Any,
+    salt: jax.Array | int = 0,
 ) -> tuple[list[jax.Array], Any]:
     """Returns each replica's shard of each leaf, stacked, and each replica's pytree `exact`."""
-    stacks, exact = shards.gather(wire, settings, _inputs(leaves, own, wire.axis.size), exact)
+    inputs = _inputs(leaves, own, wire.axis.size, salt=salt)
+    stacks, exact = shards.gather(wire, settings, inputs, exact)
     return _arrays(stacks), exact
 
 

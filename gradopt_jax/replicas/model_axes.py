@@ -27,8 +27,15 @@ def declared_specs(
 
     It refuses a layout that `update` would gather.
     """
+    _check_own_gradients(owner, axis, params, shards.specs_of(owner, params, param_specs))
+    return seen_specs(owner, axis, params, param_specs)
+
+
+def seen_specs(
+    owner: str, axis: Axis | None, params: optax.Params, param_specs: shards.ParamSpecs
+) -> list[P]:
+    """Returns the parameters' specs, unless they are sharded in a way that `update` cannot see."""
     specs, mesh = shards.specs_of(owner, params, param_specs), jax.sharding.get_abstract_mesh()
-    _check_own_gradients(owner, axis, params, specs)
     shards.check_declared(owner, params, specs)
     unseen = [x for x in mesh.auto_axes if mesh.shape[x] > 1 and axis and x not in axis.names]
     if unseen and param_specs is None and not all(map(is_placed, jax.tree.leaves(params))):
@@ -51,7 +58,7 @@ def _check_own_gradients(owner: str, axis: Axis | None, tree: Any, specs: Sequen
             )
 
 
-class Sharded:
+class ModelShards:
     """The layout of one pytree of parameters, and of the state that goes with it.
 
     The residual is sharded like its parameter, behind the replica axis. Each shard has its own

@@ -1,0 +1,176 @@
+"""Finds the parts of an optimizer's graph that need whole matrices, from shapes alone.
+
+An operation that works entry by entry runs on shares, and so does a sum. Any other operation on a
+divided matrix is a *core*. An *island* is some connected cores, with all that lies between them.
+"""
+
+import collections
+import dataclasses
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from gradopt_jax.backend import jaxprs
+from gradopt_jax.chunking.graph import Graph, Op, Value
+
+CHUNKED = "gradopt_jax_chunked"
+"""The operation that stands for a whole update of `chunked`."""
+_BY_ENTRY = jaxprs.ELEMENTWISE | jaxprs.UNCHANGING | {"places"}
+
+
+@dataclasses.dataclass(eq=False)
+class Island:
+    """Operations that run on the owner of a matrix, with the values that enter and leave them.
+
+    Attributes:
+        own: Those of the `ops` that run nowhere else.
+    """
+
+    ops: list[Op]
+    own: set[Op]
+    inputs: list[Value]
+    outputs: list[Value]
+
+    @property
+    def signature(self) -> Hashable:
+        """A key that two islands share only if they compute the same from their inputs."""
+        values = [*self.inputs, *(x for op in self.ops for x in op.outputs)]
+        numbers = {x: i for i, x in enumerate(values)}
+        rows = []
+        for op in self.ops:
+            kind = jaxprs.signature(op.eqn) if op.eqn else (op.name, op.outputs[0].type)
+            rows.append((kind, *map(numbers.get, op.inputs)))
+        return *rows, *map(numbers.get, self.outputs)
+
+
+def is_by_entry(op: Op) -> bool:
+    """Returns whether each entry of the result needs only its own of each operand, or a scalar."""
+    return op.name in _BY_ENTRY and all(x.type.ndim <= op.outputs[0].type.ndim for x in op.inputs)
+
+
+def summed_axes(op: Op) -> Sequence[int] | None:
+    """Returns the axes of a reduction or of a dot product of two like arrays, or else None."""
+    if op.name in jaxprs.REDUCTIONS:
+        return op.params["axes"]
+    if op.name == "dot_general" and not op.outputs[0].type.shape:
+        left, right = op.params["dimension_numbers"][0]
+        return left if left == right else None
+    return None
+
+
+def fits_shares(op: Op, divided: Sequence[Value], reshaped: Collection[Value]) -> bool:
+    """Returns whether an operation can run on the shares of its `divided` operands.
+
+    A share of a `reshaped` value keeps the shape that it had, so its axes mean nothing.
+    """
+    has_axes = not any(x in reshaped for x in divided)
+    if summed_axes(op) is not None:
+        return has_axes or op.outputs[0].type.size == 1
+    if is_by_entry(op):
+        shape = op.outputs[0].type.shape
+        stretches = any(x.type.size > 1 and x.type.shape != shape for x in op.inputs)
+        return any(x.type.shape == shape for x in divided) and (has_axes or not stretches)
+    if op.name == "reshape":
+        return op.params["dimensions"] is None
+    return op.name in ("stack", "unstack") and has_axes
+
+
+def is_matrix(value: Value) -> bool:
+    return sum(size > 1 for size in getattr(value.type, "shape", ())) > 1
+
+
+class _Origin(NamedTuple):
+    """The core that a value comes from, by its place in the graph.
+
+    Results of several islands may meet in a norm. What follows from that is in the next `stage`,
+    and no island reaches from one stage into another.
+    """
+
+    stage: int = 0
+    core: int | None = None
+
+
+def find(graph: Graph, divided: Collection[Value]) -> list[Island]:
+    """Returns the islands of a graph, given which of its inputs are divided."""
+    divided, reshaped = set(divided), set[Value]()
+    origins: dict[Value, _Origin] = collections.defaultdict(_Origin)
+    cores, parents = [], {}
+    for number, op in enumerate(graph.ops):
+        stage = max((origins[x].stage for x in op.inputs), default=0)
+        inside = [x for x in op.inputs if origins[x].stage == stage and origins[x].core is not None]
+        read = [x for x in op.inputs if x in divided]
+        found = {origins[x].core for x in inside}
+        if op.name == CHUNKED or (len(found) > 1 and not any(map(is_matrix, inside))):
+            stage, inside, found = stage + 1, [], set()
+        parents[op] = [x.op for x in inside if x.op]
+
+        # An island's result is reshaped by its owner, so that it comes back like its parameter.
+        restores = bool(inside) and op.name == "reshape" and is_matrix(op.outputs[0])
+        fits = fits_shares(op, read, reshaped) and not restores
+        is_free = fits or op.name in (CHUNKED, "broadcast_in_dim", "optimization_barrier")
+        if (read or inside) and not is_free and any(map(is_matrix, [*read, *inside, *op.outputs])):
+            cores.append(op)
+            found = found or {number}
+            divided.update(op.outputs)
+        elif read and summed_axes(op) is None and is_free and op.name != "broadcast_in_dim":
+            divided.update(op.outputs)
+            if is_reshaped(op, reshaped):
+                reshaped.update(op.outputs)
+        origins.update(dict.fromkeys(op.outputs, _Origin(stage, next(iter(found), None))))
+    return _islands(graph, _connected(cores, parents), divided, reshaped)
+
+
+def is_reshaped(op: Op, reshaped: Collection[Value]) -> bool:
+    return op.name == "reshape" or (is_by_entry(op) and any(x in reshaped for x in op.inputs))
+
+
+def _connected(cores: Sequence[Op], parents: Mapping[Op, Sequence[Op]]) -> list[set[Op]]:
+    """Groups the cores with the operations between them."""
+    group_of: dict[Op, set[Op]] = {}
+    for core in cores:
+        group, waiting = set[Op](), [core]
+        while waiting:
+            if (op := waiting.pop()) in group_of:
+                group |= group_of[op]
+            elif op not in group:
+                group.add(op)
+                waiting += parents[op]
+        group_of |= dict.fromkeys(group, group)
+    return list({id(group_of[core]): group_of[core] for core in cores}.values())
+
+
+def _islands(
+    graph: Graph, groups: Sequence[set[Op]], divided: set[Value], reshaped: set[Value]
+) -> list[Island]:
+    order = {op: number for number, op in enumerate(graph.ops)}
+    readers: dict[Value, list[Op | None]] = collections.defaultdict(list)
+    for op in graph.ops:
+        for x in op.inputs:
+            readers[x].append(op)
+    for x in graph.outputs:
+        readers[x].append(None)
+
+    def is_redone(x: Value) -> bool:
+        """An owner would rather make such a value itself, than have it sent."""
+        is_filled = (
+            x not in divided and x.op is not None and x.op.name in ("broadcast_in_dim", "iota")
+        )
+        return is_filled or x in reshaped
+
+    islands = []
+    for group in groups:
+        redone = _ancestors([x for op in group for x in op.inputs if x.op not in group], is_redone)
+        ops = sorted(group | redone, key=order.__getitem__)
+        own = [x for op in ops if op in group for x in op.outputs]
+        inputs = [x for op in ops for x in op.inputs if x.op not in group and x.op not in redone]
+        outputs = [x for x in own if not group.issuperset(readers[x])]
+        islands.append(Island(ops, group, list(dict.fromkeys(inputs)), outputs))
+    return islands
+
+
+def _ancestors(values: Iterable[Value], is_taken: Callable[[Value], bool]) -> set[Op]:
+    found, waiting = set[Op](), list(values)
+    while waiting:
+        if is_taken(x := waiting.pop()) and x.op and x.op not in found:
+            found.add(x.op)
+            waiting += x.op.inputs
+    return found

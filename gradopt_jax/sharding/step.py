@@ -1,0 +1,171 @@
+"""The `update` of `sharded`: trace the inner optimizer, run it on shares, gather the updates."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+from jax.sharding import PartitionSpec as P
+
+from gradopt_jax.backend import boxes, offers
+from gradopt_jax.backend.tracing import partition
+from gradopt_jax.checks import shapes
+from gradopt_jax.chunking.graph import Graph, Update, Value
+from gradopt_jax.mesh import shards
+from gradopt_jax.mesh.division import Division
+from gradopt_jax.sharding import chunks, gather, landing, tracing
+from gradopt_jax.sharding.layout import Layout, ShardedState
+from gradopt_jax.sync.settings import Settings
+
+
+@dataclasses.dataclass(frozen=True)
+class Traced:
+    """The inner optimizer's update on whole arrays, and how each of its arrays is divided."""
+
+    update: Update
+    gradients: list[Division]
+    state: list[Division]
+    params: list[Division]
+
+    @classmethod
+    def of(
+        cls, inner: Any, layout: Layout, gradients: Any, state: Any, params: Any, extra: Any
+    ) -> "Traced":
+        """Traces `inner`. Of `state`, only the structure and the dtypes count."""
+        whole = jax.eval_shape(inner.init, gradients if params is None else params)
+        divisions = [layout.of_tree(x) for x in (gradients, whole, params)]
+        if len(divisions[1]) != len(jax.tree.leaves(state)):
+            raise ValueError(
+                "sharded: the state was made for another optimizer or other parameters. Make it "
+                "with `init`, or take a plain optimizer's in with gradopt_jax.hand_over."
+            )
+        fn = chunks.delegating(layout, inner.update)
+        args = gradients, state, params
+        graph = tracing.whole_graph(lambda *x: fn(*x, **extra), args, sum(divisions, []))
+        return cls(Update.of(graph, len(divisions[0]), len(divisions[1])), *divisions)
+
+    @property
+    def graph(self) -> Graph:
+        return self.update.graph
+
+    @property
+    def inputs(self) -> list[Division]:
+        return [*self.gradients, *self.state, *self.params]
+
+
+def update(
+    inner: optax.GradientTransformationExtraArgs,
+    settings: Settings,
+    layout: Layout,
+    gradients: optax.Updates,
+    state: ShardedState,
+    params: optax.Params,
+    extra: dict[str, Any],
+) -> tuple[optax.Updates, ShardedState]:
+    traced = Traced.of(inner, layout, gradients, state.sharded_state, params, extra)
+    _check_stored(settings.owner, layout, state.sharded_state, traced.state)
+    paths = [shapes.path_name(path) for path, _ in boxes.leaves_with_path(gradients)]
+    step = optax.safe_increment(state.sharded_step)
+    arrays, shared = _shares_of_gradients(layout, jax.tree.leaves(gradients), traced.gradients)
+    # A shard_map cannot close over a traced value, such as an injected learning rate.
+    values = list(traced.graph.constants)
+    is_traced = lambda x: isinstance(x, jax.core.Tracer)  # noqa: E731
+    closure, with_closure = partition(list(traced.graph.constants.values()), is_traced)
+
+    def on_device(arrays: Any, stored: Any, weights: Any, closure: Any, step: jax.Array) -> Any:
+        given = [
+            x if i in shared else own.of_replicas.share(x)
+            for i, (x, own) in enumerate(zip(arrays, traced.gradients, strict=True))
+        ]
+        given += jax.tree.leaves(stored)
+        given += [
+            x.of_replicas.share(y)
+            for x, y in zip(traced.params, jax.tree.leaves(weights), strict=True)
+        ]
+        constants = dict(zip(values, with_closure(closure), strict=True))
+        updates, new, pending = _shares(traced, layout, given, constants)
+        new = jax.tree.structure(stored).unflatten(new)
+
+        outgoing = {}
+        for i in pending:
+            codec = gather.codec_for(settings, paths[i], traced.update.updates[i].type)
+            outgoing[i] = gather.Outgoing(paths[i], updates[i], traced.gradients[i], codec)
+        found, new = landing.gathered(settings, layout.axis, outgoing, step, weights, (stored, new))
+        return [found.get(i, x) for i, x in enumerate(updates)], jax.tree.leaves(new)
+
+    def like(tree: Any, divisions: Sequence[Division]) -> Any:
+        return jax.tree.structure(tree).unflatten(divisions)
+
+    of_updates = [x.of_model for x in traced.gradients]
+    of_gradients = [x if i in shared else x.of_model for i, x in enumerate(traced.gradients)]
+    of_params = like(params, [x.of_model for x in traced.params])
+    ins = of_gradients, like(state.sharded_state, traced.state), of_params, P(), P()
+    args = arrays, state.sharded_state, params, closure, step
+    updates, new = layout.on_devices(on_device, args, ins, (of_updates, traced.state))
+    new_state = state._replace(sharded_step=step, sharded_state=like(state.sharded_state, new))
+    return like(traced.graph.results[0], updates), new_state
+
+
+def _shares(
+    traced: Traced, layout: Layout, given: list[Any], constants: dict[Value, Any]
+) -> tuple[list[jax.Array], list[jax.Array], list[int]]:
+    """Returns this device's shares of the updates and the state, and which updates to gather.
+
+    Each replica knows the others already, such as the zeros of a frozen leaf.
+    """
+    run, ends = tracing.run(traced.graph, given, traced.inputs, constants), traced.update
+    pairs = list(zip(ends.updates, traced.gradients, strict=True))
+    pending = [i for i, (x, own) in enumerate(pairs) if own.replicas and x not in run.wholes]
+    wanted = [own if i in pending else own.of_model for i, (_, own) in enumerate(pairs)]
+    wanted += traced.state
+    found = run.results([*ends.updates, *ends.new_state], wanted)
+    found = [layout.typed(own.masked(x), own) for x, own in zip(found, wanted, strict=True)]
+    return found[: len(pairs)], found[len(pairs) :], pending
+
+
+def _shares_of_gradients(
+    layout: Layout, gradients: Sequence[jax.Array], divisions: Sequence[Division]
+) -> tuple[list[jax.Array], set[int]]:
+    """Returns the gradients, and the numbers of those that enter a device as its share.
+
+    Where a gradient function offers it, a share is all that a replica is ever sent.
+    """
+    found, even = list(gradients), {i for i, x in enumerate(divisions) if not x.is_padded}
+    wanted: dict[offers.Shards, dict[int, offers.Offer]] = collections.defaultdict(dict)
+    for i in sorted(even):
+        if divisions[i].replicas and (offer := offers.behind(gradients[i])):
+            wanted[offer.shards][i] = offer
+    taken = set()
+    for source, own in wanted.items():
+        shares = source({x.number: divisions[i].spec for i, x in own.items()})
+        is_made = jnp.all(jnp.stack([x.is_made for x in own.values()]))
+        for i, offer in own.items():
+            if offer.number in shares:
+                cut = divisions[i].of_replicas.share if layout.axis.bound else None
+                copy = cut(offer.copy) if cut else shards.placed(offer.copy, divisions[i].spec)
+                found[i] = jnp.where(is_made, copy, shares[offer.number])
+                taken.add(i)
+    return found, taken if layout.axis.bound else even
+
+
+def _check_stored(owner: str, layout: Layout, state: Any, divisions: Sequence[Division]) -> None:
+    for (path, x), own in zip(boxes.leaves_with_path(state), divisions, strict=True):
+        if jnp.shape(x) == (wanted := layout.stored_shape(own)):
+            continue
+        fix = (
+            "Call tx.init after jax.set_mesh. To go on from a checkpoint of another mesh, use "
+            f"gradopt_jax.resize_state(state, {layout.axis.size}), or if the model's own axes "
+            "shard it, gradopt_jax.hand_over(state, tx.init(params))."
+        )
+        if layout.axis.bound:
+            fix = (
+                "In shard_map, use gradopt_jax.state_specs(state, axis_name) as its in_specs and "
+                "out_specs. For pmap and vmap, map tx.init too."
+            )
+        raise ValueError(
+            f'{owner}: the state "{shapes.path_name(path)}" has shape {jnp.shape(x)}, but here it '
+            f"must have {wanted}. {fix}"
+        )
