@@ -6,6 +6,7 @@ TABLES = {
     "steps": "whole_steps",
     "fsdp": "sharded_steps",
     "layouts": "layouts",
+    "zero": "zero",
     "updates": "updates",
     "rare-sync": "rare_sync",
     "memory": "memory",

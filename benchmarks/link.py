@@ -6,6 +6,7 @@ TABLES = {
     "sync": "one_sync",
     "hosts": "hosts",
     "fsdp": "sharded_link",
+    "zero": "zero_link",
     "throughput": "throughput",
     "imbalance": "imbalance",
 }

@@ -18,6 +18,7 @@ the task's learning rate:
     lengthening(first, ...)   local(...), with an interval that grows evenly from `first` steps
     synced(codec, tx, ...)    synced_value_and_grad(..., codec, ...) and the same `tx`
     fsdp(codec, tx, ...)      the same, with each matrix sharded over the replicas
+    zero(codec, tx)           synced(codec, sharded(tx, "data", codec))
     rate(peak)                a learning rate with a warm-up and a cosine decay
 
 Finished runs are kept in `--log` and are not run again until the code or the task changes.
@@ -182,6 +183,9 @@ def build(method: str, task: tasks.Task) -> optax.GradientTransformation | Synce
     def fsdp(*args: Any, **kwargs: Any) -> Synced:
         return synced(*args, **kwargs)._replace(sharded=True)
 
+    def zero(codec: Any = None, tx: Any = None) -> Synced:
+        return synced(codec, gx.sharded(tx or tuned(), "data", codec))
+
     def low_bit(bits: int) -> optax.GradientTransformation:
         return alone(replaced(lambda *a, **k: gx.chunked(plain(*a, **k), state_bits=bits)))
 
@@ -200,7 +204,7 @@ def build(method: str, task: tasks.Task) -> optax.GradientTransformation | Synce
         return replaced(lambda *_, **__: optax.chain(optax.trace(0.9), rate(peak)))
 
     optimizers = adamw, tuned, muon, sgd, low_bit, narrow, rate, nesterov, iso
-    ways = alone, sync, synced, fsdp, local, lengthening
+    ways = alone, sync, synced, fsdp, zero, local, lengthening
     names = {"optax": optax, "jnp": jnp} | {f.__name__: f for f in (*optimizers, *ways)}
     return eval(method, vars(gx) | names)
 

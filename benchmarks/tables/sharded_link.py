@@ -5,6 +5,7 @@ import importlib.util
 import json
 import subprocess
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -24,27 +25,19 @@ link. MB is counted on the interface. Medians of 5 to 15 steps. {{machine}}.
 """
 
 
-def jax_worker(names: list[str]) -> dict[str, Any]:
-    processes.join()
-    rng, placed = np.random.default_rng(0), processes.placed
+def timed(method: scanned.Method) -> dict[str, float]:
+    rng, shapes = np.random.default_rng(0), scanned.shapes(LAYERS, WIDTH)
+    params = {k: 0.02 * rng.standard_normal(x.shape, np.float32) for k, x in shapes.items()}
+    params = jax.tree.map(processes.placed, params, method.specs)
+    specs = gx.state_specs(jax.eval_shape(method.tx.init, params), "data", param_specs=method.specs)
+    carry = [params, jax.jit(method.tx.init, out_shardings=specs)(params)]
+    batch = processes.placed(rng.standard_normal((EXAMPLES, WIDTH), np.float32), jax.P("data"))
+    jitted = jax.jit(method.step, donate_argnums=(0, 1))
 
-    def timed(method: scanned.Method) -> dict[str, float]:
-        shapes = scanned.shapes(LAYERS, WIDTH)
-        params = {k: 0.02 * rng.standard_normal(x.shape, np.float32) for k, x in shapes.items()}
-        params = jax.tree.map(placed, params, method.specs)
-        specs = gx.state_specs(
-            jax.eval_shape(method.tx.init, params), "data", param_specs=method.specs
-        )
-        carry = [params, jax.jit(method.tx.init, out_shardings=specs)(params)]
-        batch = placed(rng.standard_normal((EXAMPLES, WIDTH), np.float32), jax.P("data"))
-        jitted = jax.jit(method.step, donate_argnums=(0, 1))
+    def step(_: None) -> None:
+        carry[:] = jax.block_until_ready(jitted(*carry, batch))[:2]
 
-        def step(_: None) -> None:
-            carry[:] = jax.block_until_ready(jitted(*carry, batch))[:2]
-
-        return one_sync.measure(lambda: None, step, processes.barrier)
-
-    return {name: timed(scanned.METHODS[name]) for name in names}
+    return one_sync.measure(lambda: None, step, processes.barrier)
 
 
 def torch_worker(names: list[str]) -> dict[str, Any]:
@@ -72,28 +65,32 @@ def torch_worker(names: list[str]) -> dict[str, Any]:
     return {name: timed(TORCH[name]) for name in names}
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+def main(
+    script: str, question: Any, method: str, ours: Mapping[str, scanned.Method], theirs: Any
+) -> None:
+    """Times `ours`, and by `theirs`, a pair of names and a worker, PyTorch's methods."""
+    parser = argparse.ArgumentParser(description=question)
     parser.add_argument("names", nargs="*", help="only methods whose names start so")
     parser.add_argument("--link", default="1gbit")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    if processes.place():
-        print(json.dumps((torch_worker if args.names[0] in TORCH else jax_worker)(args.names)))
+    torch_names, in_torch = theirs
+    if processes.place() and args.names[0] in torch_names:
+        print(json.dumps(in_torch(args.names)))
+    elif processes.place():
+        processes.join()
+        print(json.dumps({name: timed(ours[name]) for name in args.names}))
     elif args.inside:
-        print(
-            METHOD.format(machine=stopwatch.machine()),
-            f"{args.link:<34}{'ms':>9}{'MB':>8}",
-            sep="\n",
-        )
-        for known in (TORCH if importlib.util.find_spec("torch") else (), scanned.METHODS):
+        print(method.format(machine=stopwatch.machine()))
+        print(f"{args.link:<34}{'ms':>9}{'MB':>8}")
+        for known in (torch_names if importlib.util.find_spec("torch") else (), ours):
             names = [name for name in known if name.startswith(tuple(args.names or [""]))]
-            for name, row in processes.run(__file__, *names)[0].items() if names else ():
+            for name, row in processes.run(script, *names)[0].items() if names else ():
                 print(f"{name:<34}{row['ms']:>9.0f}{row['bytes'] / 1e6:>8.1f}", flush=True)
     else:
-        command = [sys.executable, __file__, *sys.argv[1:], "--inside"]
+        command = [sys.executable, script, *sys.argv[1:], "--inside"]
         subprocess.run(shaped(args.link, command), check=True)
 
 
 if __name__ == "__main__":
-    main()
+    main(__file__, __doc__, METHOD, scanned.METHODS, (TORCH, torch_worker))

@@ -51,8 +51,8 @@ class Run:
         yield from reports
         params = gx.stack_replicas(params, "data") if local else params
         last = reports[-1] if reports else {"step": 0, "seconds": 0}
-        # FSDP keeps no statistics, and those of the others count a host's own traffic too.
-        is_audited = specs or jax.local_device_count() > 1
+        # The one-line call keeps no statistics, and the others count a host's own traffic too.
+        is_audited = self.name in ("fsdp", "sharded") or jax.local_device_count() > 1
         report = is_audited and gx.audit(step, params, state, _batch(text, SEQUENCES_A_REPLICA, 0))
         seconds = []
         for done in range(last["step"] + 1, self.steps + 1):

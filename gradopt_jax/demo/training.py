@@ -20,7 +20,7 @@ CODECS: dict[str, gx.Codec] = {
     "topk": gx.BlockTopK(1, 16),
     "powersgd": gx.PowerSGD(8),
 }
-NAMES = [*CODECS, "diloco", "fsdp"]
+NAMES = [*CODECS, "diloco", "fsdp", "sharded"]
 SYNC_EVERY = 8
 
 
@@ -64,11 +64,9 @@ def sharded_specs() -> Any:
     return jax.tree.map(spec, jax.eval_shape(model.init, jax.random.key(0)))
 
 
-def make_sharded_step(optimizer: optax.GradientTransformation) -> Method:
-    """An ordinary FSDP step but for `grad_fn`, which gathers in 8 bits and reduces in 4."""
-    grad_fn = gx.synced_value_and_grad(
-        model.loss, "data", gx.Quantize(4), weights=gx.Quantize(8), param_specs=sharded_specs()
-    )
+def make_synced_step(optimizer: optax.GradientTransformation, **settings: Any) -> Method:
+    """An ordinary step but for `grad_fn`, which sends the gradient in 4 bits."""
+    grad_fn = gx.synced_value_and_grad(model.loss, "data", gx.Quantize(4), **settings)
 
     def step(params: Any, state: Any, batch: jax.Array) -> tuple[Any, Any, jax.Array, Any]:
         loss, grads = grad_fn(params, batch)
@@ -87,4 +85,8 @@ def method(name: str, steps: int) -> Method:
         # Statistics in here would be each replica's own, and reading them would communicate.
         return make_local_step(min(SYNC_EVERY, steps), optimizer)
     tracked = optax.chain(gx.track_gradients(), optimizer)
-    return make_sharded_step(tracked) if name == "fsdp" else make_step(CODECS.get(name), tracked)
+    if name == "fsdp":
+        return make_synced_step(tracked, weights=gx.Quantize(8), param_specs=sharded_specs())
+    if name == "sharded":
+        return make_synced_step(gx.sharded(tracked, "data", gx.Quantize(4)))
+    return make_step(CODECS.get(name), tracked)

@@ -172,12 +172,13 @@ def audit(jitted_fn: Callable[..., Any], *args: Any, **kwargs: Any) -> Audit:
     return audit_compiled(getattr(compiled, "compiled", compiled))
 
 
-def audit_compiled(compiled: jax.stages.Compiled) -> Audit:
+def audit_compiled(compiled: jax.stages.Compiled, host_size: int | None = None) -> Audit:
+    """With `host_size`, so many neighbouring devices of the mesh count as one host."""
     shardings = jax.tree.leaves_with_path((compiled.input_shardings, compiled.output_shardings))
     meshes = (x.mesh for _, x in shardings if isinstance(x, jax.NamedSharding))
     mesh = max(meshes, key=lambda x: x.size, default=None)
     shapes = [x.shape for x in jax.tree.leaves(compiled.args_info) if floats.is_float(x)]
-    found = collectives(compiled.as_text() or "", mesh, shapes)
+    found = collectives(compiled.as_text() or "", mesh, shapes, host_size)
     whole = [
         path for path, x in shardings if stacking.is_per_replica(path) and x.is_fully_replicated
     ]

@@ -69,7 +69,7 @@ class Collective:
 
 
 def collectives(
-    text: str, mesh: Any = None, shapes: Sequence[causes.Shape] = ()
+    text: str, mesh: Any = None, shapes: Sequence[causes.Shape] = (), host_size: int | None = None
 ) -> tuple[Collective, ...]:
     """Returns the collectives between two or more devices, in the program's order.
 
@@ -98,7 +98,7 @@ def collectives(
             axes = tuple(
                 x for x, at in zip(mesh.axis_names, places, strict=True) if np.ptp(at, 1).any()
             )
-            leaving = times * traffic.leaving(kind, size, hosts.of(mesh.devices)[places])
+            leaving = times * traffic.leaving(kind, size, hosts.of(mesh.devices, host_size)[places])
         frames = [x for x in program.frames(each) if not x[0].startswith(_PACKAGE)]
         own = [x for x in frames if "-packages" not in x[0]] or frames
         source, replicas = ":".join(own[0]) if own else "", len(groups[0])
