@@ -92,7 +92,9 @@ def muon() -> None:
     rows["sharded, 4 bits"] = gx.sharded(plain, "data", gx.Quantize(4))
     # A GPU's products are library calls, whose operations XLA does not count.
     mesh, whole = jax.sharding.Mesh(jax.devices(), ("data",)), None
-    print(f"\n{'an update, compiled for 8 CPU devices':<40}{'GFLOP':>10}{'share':>8}{'sent MB':>10}")
+    print(
+        f"\n{'an update, compiled for 8 CPU devices':<40}{'GFLOP':>10}{'share':>8}{'sent MB':>10}"
+    )
     for name, tx in rows.items():
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             shapes = llama({"data": 8}, jnp.float32)[0].shapes()

@@ -64,8 +64,8 @@ def pack_state(state: optax.OptState, like: optax.OptState) -> optax.OptState:
         if not is_chunked(node):
             return next(new)
         # The step count of `chunked` only seeds the rounding, so it can start again at zero.
-        step = jax.tree.map(lambda x: placed(np.zeros(x.shape, x.dtype), x), _fields(node)["step"])
-        inner = jax.tree.map(filled, _fields(node)["inner_state"], is_leaf=stops)
+        step = jax.tree.map(lambda x: placed(np.zeros(x.shape, x.dtype), x), fields(node)["step"])
+        inner = jax.tree.map(filled, fields(node)["inner_state"], is_leaf=stops)
         return boxes.in_container_of(node, ChunkedState(step, inner))
 
     return jax.tree.map(filled, like, is_leaf=stops)
@@ -143,13 +143,13 @@ def map_records(
     return jax.tree.structure(state, is_packed).unflatten(one(*x) for x in leaves)
 
 
-def _fields(node: Any) -> Mapping[str, Any]:
+def fields(node: Any) -> Mapping[str, Any]:
     """Reads the fields of a NamedTuple, or of the mapping that a checkpoint or Flax made of it."""
     return node if isinstance(node, Mapping) else getattr(node, "_asdict", dict)()
 
 
 def _is_unit(node: Any) -> bool:
-    return set(_fields(node)) == set(ChunkedState._fields) or is_packed(node)
+    return set(fields(node)) == set(ChunkedState._fields) or is_packed(node)
 
 
 def _holds_packed(tree: Any) -> bool:
@@ -179,7 +179,7 @@ def _without_chunked(state: optax.OptState) -> optax.OptState:
     def opened(node: Any) -> Any:
         if not is_chunked(node):
             return node
-        return jax.tree.map(opened, _fields(node)["inner_state"], is_leaf=is_chunked)
+        return jax.tree.map(opened, fields(node)["inner_state"], is_leaf=is_chunked)
 
     return jax.tree.map(opened, state, is_leaf=is_chunked)
 

@@ -44,13 +44,13 @@ def run(
 
     def shares(specs: Mapping[int, P]) -> dict[int, jax.Array]:
         """Reduce-scatters some of the gradients, for a sharded optimizer."""
-        whole = [i for i in specs if not exchange.sharded_over(places[i].spec)]
-        own = [places[i]._replace(spec=specs[i]) for i in whole]
-        found = exchange.mean(own, [grads[i] for i in whole], share, salt)
-        return dict(zip(whole, found, strict=True))
+        own = [places[i]._replace(spec=spec) for i, spec in specs.items()]
+        found = exchange.mean(own, [grads[i] for i in specs], share, salt)
+        return dict(zip(specs, found, strict=True))
 
     if meter is None:
-        return value, offers.made(means, shares)
+        is_whole = not any(exchange.sharded_over(x.spec) for x in places)
+        return value, offers.made(means, shares) if is_whole else means
     own = grads if share is None else [weighted(share, x) for x in grads]
     return value, means, meter.of_own(places, own, means)
 

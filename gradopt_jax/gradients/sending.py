@@ -7,6 +7,8 @@ the whole stack, but only its shard of the sum.
 import warnings
 from collections.abc import Container, Mapping
 
+import jax
+
 from gradopt_jax.gradients import salts, unbound
 from gradopt_jax.gradients.exchange import Exchange, Place
 from gradopt_jax.gradients.meter import Meter
@@ -27,6 +29,7 @@ class Sending:
         layered: The gradients whose layers are sent one at a time.
         waits: The slow link is crossed later, for several microbatches at once.
         meter: Measures each layer that is sent. Its `Sums` are the callback's notes, by path.
+        was_whole: The gradients were traced as whole, and only their places shard them.
     """
 
     def __init__(
@@ -36,9 +39,11 @@ class Sending:
         layered: Mapping[Value, Place],
         waits: bool,
         meter: Meter | None,
+        was_whole: bool = False,
     ) -> None:
         self._exchange, self._plan, self._names = exchange, plan, plan.graph.replica_axes
         self._meter = meter
+        self._changes_types = was_whole and bool(jax.sharding.get_abstract_mesh().explicit_axes)
         # A value whose place is `in_group` is summed only within a group for now.
         self._places: dict[Value, Place] = {}
         for gradient, place in layered.items():
@@ -62,7 +67,7 @@ class Sending:
             if self._meter:
                 place = self._places[x]
                 notes[place.path] = self._meter.measured(place, others[x], total)
-            total, rest = parts.retyped(total, x), others[x].rest
+            total, rest = total if self._changes_types else parts.retyped(total, x), others[x].rest
             found[x] = Parts(rest=total if rest is None else total + rest)
         return found, notes
 
@@ -77,6 +82,8 @@ class Sending:
                 stacklevel=1,
             )
             return
+        if self._changes_types and not _is_only_stacked(gradient, layers):
+            return  # The steps in between would want the type that they were traced with.
         in_group = waits and _is_only_stacked(gradient, layers)
         for x, own in layers.items():
             has_groups = self._exchange.over(self._plan.group(x)).has_groups(place)

@@ -6,6 +6,7 @@ batch. The parts are then reduced through the codec.
 
 import contextlib
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -120,10 +121,19 @@ def _run(
 
     # Replay the gradient, with a part for each replica.
     measured: Notes = {}
+    first = replay.Memory()
 
     def in_parts(batch: Microbatch) -> tuple[Any, list[Parts]]:
         arrays = [*weights, *jax.tree.leaves(batch), *others]
-        (value, grads), notes = replay.run(rewrite, arrays, callbacks, salt, times=batches.count)
+        (value, grads), notes = replay.run(
+            rewrite,
+            arrays,
+            callbacks,
+            salt,
+            1,
+            batches.count,
+            first if batches.count == 1 else None,
+        )
         measured.update(notes)  # There are none inside a loop over microbatches.
         found = dict(zip(rewrite.gradients, map(parts.of, grads), strict=True))
         if batches.count > 1:
@@ -137,28 +147,67 @@ def _run(
 
     # Add the parts up, through the codec.
     places = {i: places[i]._replace(in_group=_is_in_group(places[i], x)) for i, x in found.items()}
-    ordered = {i: found[i] for i in _last_finished_first(rewrite)}
-    salt, likes = salts.with_loss(salt, value[0]), dict(enumerate(shards_of_weights))
-    is_guessed = any(cut.is_guess for cuts in rewrite.plan.births.values() for cut in cuts)
-
-    def added_up(places: Mapping[int, Place]) -> tuple[dict[int, jax.Array], ...]:
-        own = {i: x for i, x in ordered.items() if i in places}
-        with jax.named_scope(GUESSED) if is_guessed else contextlib.nullcontext():
-            sums = unbound.totals(exchange, places, own, salt, likes)
-            return sums, _with_rests(places, own, sums)
+    likes = dict(enumerate(shards_of_weights))
+    added_up = functools.partial(
+        _added_up, exchange, rewrite, salts.with_loss(salt, value[0]), likes
+    )
 
     def shares(specs: Mapping[int, P]) -> dict[int, jax.Array]:
-        """Reduce-scatters the gradients that are still in parts, for a sharded optimizer."""
-        numbers = {i: k for k, i in enumerate(found) if k in specs and not places[i].in_group}
-        own = {i: places[i]._replace(spec=specs[k], is_known=True) for i, k in numbers.items()}
-        own = {i: x for i, x in own.items() if found[i].stack is not None}
-        return {numbers[i]: x for i, x in added_up(own)[1].items()}
+        """Reduce-scatters the gradients, for a sharded optimizer."""
+        numbers, own = {i: k for k, i in enumerate(found) if k in specs}, {}
+        for i, k in numbers.items():
+            is_free = not places[i].in_group
+            own[i] = places[i]._replace(spec=specs[k], is_known=True) if is_free else places[i]
+        # The first backward pass is pruned only if none of its results is needed.
+        can_repeat = len(own) == len(found) and batches.count == 1 and not task.layered
+        again = _by_layer(exchange, rewrite, callbacks, own, first, salt) if can_repeat else None
+        totals = added_up(own, again or found)[1]
+        return {k: shards.placed(totals[i], specs[k]) for i, k in numbers.items()}
 
-    sums, totals = added_up(places)
+    sums, totals = added_up(places, found)
     grads = [totals[i] for i in found]
     if meter is None:
         return value, offers.made(grads, shares)
     return value, grads, meter.of_parts(places, found, sums, totals, measured)
+
+
+def _added_up(
+    exchange: Exchange,
+    rewrite: Rewrite,
+    salt: jax.Array,
+    likes: Mapping[int, jax.Array],
+    places: Mapping[int, Place],
+    found: Mapping[int, Parts],
+) -> tuple[dict[int, jax.Array], dict[int, jax.Array]]:
+    """Returns the sums of the stacks, and the gradients, of those that have `places`."""
+    ordered = {i: found[i] for i in _last_finished_first(rewrite) if i in places}
+    is_guessed = any(cut.is_guess for cuts in rewrite.plan.births.values() for cut in cuts)
+    with jax.named_scope(GUESSED) if is_guessed else contextlib.nullcontext():
+        sums = unbound.totals(exchange, places, ordered, salt, likes)
+        return sums, _with_rests(places, ordered, sums)
+
+
+def _by_layer(
+    exchange: Exchange,
+    rewrite: Rewrite,
+    callbacks: Callbacks,
+    places: Mapping[int, Place],
+    first: replay.Memory,
+    salt: jax.Array,
+) -> dict[int, Parts] | None:
+    """Replays the backward pass again, and scatters each layer of a stack inside it.
+
+    A replica then never holds its part of a whole stack. It is None if there is no such stack.
+    """
+    layered = {x: places[i] for i, x in rewrite.gradients.items()}
+    sharded = {x: own for x, own in layered.items() if exchange.sharded_over(own.spec)}
+    on_gradient = Sending(rewrite.plan, exchange, sharded, False, None, was_whole=True).callback()
+    has_effects = any(step.eqn.effects for step in rewrite.plan.graph.steps)
+    if not on_gradient.finished or has_effects or callbacks.on_parameter.reads:
+        return None
+    callbacks = callbacks._replace(on_gradient=on_gradient)
+    (_, grads), _ = replay.run(rewrite, first.inputs, callbacks, salt, memory=first)
+    return dict(zip(rewrite.gradients, map(parts.of, grads), strict=True))
 
 
 _compiled = jax.jit(_run, static_argnums=range(4))

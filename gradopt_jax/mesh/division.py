@@ -34,9 +34,15 @@ def position(names: Names) -> jax.Array | int:
     return lax.axis_index(names) if names else 0
 
 
-def axis_for(shape: Shape, replicas: int) -> int:
-    """Returns the axis along which the replicas divide a shard. A stack's layers come first."""
+def axis_for(shape: Shape, replicas: int, by_layer: bool) -> int:
+    """Returns the axis along which the replicas divide a shard.
+
+    The first of three or more axes may number scanned layers. A backward pass can scatter each
+    layer as it comes only along another axis, so that one is the last choice, unless `by_layer`.
+    """
     even = [axis for axis, size in enumerate(shape) if size % replicas == 0]
+    if len(shape) > 2 and not by_layer:
+        even.sort(key=lambda axis: axis == 0)
     return even[0] if even else int(np.argmax(shape))
 
 
@@ -61,22 +67,29 @@ class Division:
         model: For each axis, the model's mesh axes that shard it.
         replicas: The mesh axes of the replicas that divide each shard.
         axis: The axis along which they do.
+        by_layer: As in `axis_for`.
     """
 
     shape: Shape
     model: tuple[Names, ...]
     replicas: Names = ()
     axis: int = 0
+    by_layer: bool = dataclasses.field(default=False, compare=False)
 
     @classmethod
-    def of(cls, shape: Sequence[int], spec: P, replicas: Names = ()) -> "Division":
+    def of(
+        cls, shape: Sequence[int], spec: P, replicas: Names = (), by_layer: bool = False
+    ) -> "Division":
         """Divides an array that `spec` shards, among those `replicas` that `spec` leaves out."""
         entries = [*spec, *[None] * (len(shape) - len(spec))]
-        sharded = cls(tuple(shape), tuple(shards.names_in([P(x)]) for x in entries))
+        sharded = cls(
+            tuple(shape), tuple(shards.names_in([P(x)]) for x in entries), by_layer=by_layer
+        )
         left = tuple(x for x in replicas if x not in sharded.names)
         if count(left) == 1 or math.prod(sharded.local_shape) < LEAST:
             return sharded
-        return cls(sharded.shape, sharded.model, left, axis_for(sharded.local_shape, count(left)))
+        axis = axis_for(sharded.local_shape, count(left), by_layer)
+        return dataclasses.replace(sharded, replicas=left, axis=axis)
 
     @property
     def entries(self) -> tuple[Names, ...]:

@@ -15,6 +15,7 @@ from gradopt_jax.checks.arguments import check_transformation
 from gradopt_jax.mesh import axes, shards, stacking
 from gradopt_jax.mesh.axes import AxisName
 from gradopt_jax.mesh.division import Division
+from gradopt_jax.mesh.notes import STATE, Notes
 
 Names = tuple[str, ...]
 # Fields with an entry for each parameter that is not shaped like it. The last two are Adafactor's.
@@ -22,8 +23,6 @@ _SUMMARIES = {"memory", "gradient_rows", "update_rows", "v_row", "v_col"}
 _COUNTS = {"compression_totals", "distributed_totals", "gradient_totals", "recent_sizes"}
 _COUNTS |= {"round_weights", "round_faults", "round_reach", "parameter_norms"}
 _COUNTS |= {"gradient_layers", "gradient_watch", "update_layers", "update_watch"}
-SHARDED = "sharded_state"
-"""The field in which `sharded` keeps what the replicas divide."""
 
 
 def may_be_divided(names: Names, x: Any) -> bool:
@@ -35,13 +34,14 @@ def may_be_divided(names: Names, x: Any) -> bool:
     return not is_key and not {*_COUNTS, "gradient_rows", "update_rows"}.intersection(names)
 
 
-def _divided(names: Names, x: Any, spec: P, axis_name: AxisName) -> P:
+def _divided(notes: Notes, names: Names, x: Any, spec: P, axis_name: AxisName) -> P:
     """Returns the spec of an array in a state of `sharded`, given that along the model's axes."""
     if axis_name is None or not may_be_divided(names, x):
         return spec
     replicas = axes.in_mesh_order(axes.find(axis_name, "state_specs")).names
     if names[-1] not in ("headers", "levels"):
-        return Division.of(jnp.shape(x), spec, replicas).spec
+        note = notes.of(names)
+        return Division.of(jnp.shape(x), spec, replicas, bool(note and note.by_layer)).spec
     # The first axes of low-bit state are the grid of the shares.
     grid = jnp.shape(x)[: -1 if names[-1] == "headers" else -2]
     own = Division.of(grid, spec)
@@ -92,6 +92,7 @@ def specs_in_any_memory(
 ) -> Any:
     """Does the work of `state_specs`, for a caller that keeps each array's memory."""
     given = {boxes.names(path): spec for path, spec in shards.given_specs(param_specs)}
+    notes = Notes(state)
 
     def spec(path: boxes.Path, x: Any) -> P:
         lead = int(stacking.is_per_replica(path) and jnp.ndim(x) > 0)
@@ -100,10 +101,12 @@ def specs_in_any_memory(
             # Each device holds its shards of `diloco`'s flat buffers along their last axis.
             names = tuple(sorted(shards.names_in(filter(None, given.values())), key=str))
             found = P(None, None, names) if jnp.ndim(x) - lead == 3 else P()
-        if SHARDED in boxes.names(path) and not lead:
+        if STATE in boxes.names(path) and not lead:
             placed = shards.placement(x)
             found = P() if found is None else found
-            found = placed if any(placed) else _divided(boxes.names(path), x, found, axis_name)
+            found = (
+                placed if any(placed) else _divided(notes, boxes.names(path), x, found, axis_name)
+            )
         if found is None:
             found = shards.without(shards.placement(x), axes.axis_names(axis_name))[lead:]
         entries = [axis_name] * lead + list(found)
@@ -190,11 +193,11 @@ def placeable(
                 box = box.replace(eager_sharding=False)
             if not (boxes.axis_names(own) and jax.tree.leaves(box)) or lead and axis_name is None:
                 return box
-            if SHARDED in boxes.names(path) and not lead:
-                return _named_as_divided(boxes.names(path), box, own, axis_name)
+            if STATE in boxes.names(path) and not lead:
+                return _named_as_divided(notes, boxes.names(path), box, own, axis_name)
             return boxes.renamed(box, (axis_name,) * lead + _fitting_names(box, own, lead))
 
-        state = init(params)
+        notes = Notes(state := init(params))
         return _for_map_params(state) if is_placeholder(params) else _edit(state, params, fitted)
 
     def placed_update(
@@ -229,14 +232,14 @@ def _edit(
     return jax.tree.map_with_path(edited, state, is_leaf=boxes.is_box) if owners else state
 
 
-def _named_as_divided(names: Names, box: Any, own: Any, axis_name: AxisName) -> Any:
+def _named_as_divided(notes: Notes, names: Names, box: Any, own: Any, axis_name: AxisName) -> Any:
     """Returns a box in a state of `sharded`, with the replica axis among its names."""
     given, (path, x) = boxes.axis_names(own), boxes.leaves_with_path(box)[0]
     if len(given) > jnp.ndim(x) - bool(path):  # It is a summary, such as Adafactor's.
         given = ()
     mesh = jax.sharding.get_abstract_mesh()
     if set(shards.names_in([P(*given)])) <= set(mesh.axis_names):
-        spec = _divided(names + boxes.names(path), x, P(*given), axis_name)
+        spec = _divided(notes, names + boxes.names(path), x, P(*given), axis_name)
         return boxes.renamed(box, tuple(spec))
     # Logical names cannot say it, so NNX has to leave the array where it is.
     return (

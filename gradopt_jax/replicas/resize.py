@@ -49,7 +49,7 @@ def resize_state(state: optax.OptState, num_replicas: int) -> optax.OptState:
     """
     check_integer("resize_state", "num_replicas", num_replicas, 1)
 
-    state = redivide.map_states(lambda _, x: redivide.for_replicas(x, num_replicas), state)
+    state = redivide.for_replicas(state, num_replicas)
     weighted = _weighted_sums(state)
 
     def keeps_its_sum(path: tuple[Any, ...]) -> bool:

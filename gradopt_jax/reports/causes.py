@@ -56,8 +56,8 @@ def of(
         return "These updates have no codec, or are small. Pass one to gradopt_jax.sharded."
     if dealing.SCOPE in path:
         return (
-            "Matrices travel exactly to their owners and back. A stack whose layers the replicas "
-            "divide evenly needs no such exchange."
+            "Matrices travel exactly to their owners and back. If the replicas divide a stack's "
+            "layers evenly, pass `stacked` to gradopt_jax.sharded, and none has to."
         )
     texts = [x for each in operands for x in _FLOATS.findall(each.type)]
     shapes = [tuple(map(int, filter(None, x.split(",")))) for x in texts]

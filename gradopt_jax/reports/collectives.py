@@ -79,6 +79,7 @@ def collectives(
         text: The compiled program, as HLO text.
         mesh: The program's mesh, if it is known.
         shapes: Those of its floating-point arguments.
+        host_size: So many neighbouring devices count as one host. By default, the devices tell.
     """
     program = hlo.Program(text)
     counts = re.findall(r"\b(?:num_partitions|replica_count)=(\d+)", text.partition("\n")[0])

@@ -12,11 +12,13 @@ from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import boxes, host
 from gradopt_jax.backend.tracing import partition
+from gradopt_jax.checks.shapes import Stacked, layer_axes, path_name
 from gradopt_jax.chunking import low_bit, packing
 from gradopt_jax.chunking.low_bit import Packed
 from gradopt_jax.mesh import axes, shards, state_specs
 from gradopt_jax.mesh.axes import Axis
 from gradopt_jax.mesh.division import Division
+from gradopt_jax.mesh.notes import Note
 from gradopt_jax.replicas import redivide
 
 
@@ -25,18 +27,22 @@ class ShardedState(NamedTuple):
     """It seeds the rounding of the updates."""
     sharded_state: optax.OptState
     """The inner optimizer's own state, sharded."""
-    whole_shapes: dict[str, jax.Array] | None
-    """For arrays that are padded or in few bits, what `redivide.note` says."""
+    division_notes: dict[str, jax.Array] | None
+    """See `mesh/notes`."""
 
 
 class Layout:
     """The divisions for one pytree of parameters, which `specs` shard over the model's axes."""
 
-    def __init__(self, axis: Axis, params: optax.Params, specs: Sequence[P]) -> None:
+    def __init__(
+        self, axis: Axis, params: optax.Params, specs: Sequence[P], stacked: Stacked
+    ) -> None:
         self.axis, self.leaves = axis, dict[tuple[str, ...], Division]()
         replicas = () if axis.name is None else axis.names
         for (path, x), spec in zip(boxes.leaves_with_path(params), specs, strict=True):
-            self.leaves[boxes.names(path)] = Division.of(jnp.shape(x), spec, replicas)
+            shape = jnp.shape(x)
+            by_layer = len(shape) > 2 and layer_axes("sharded", stacked, path_name(path), shape) > 0
+            self.leaves[boxes.names(path)] = Division.of(shape, spec, replicas, by_layer)
         mesh = jax.sharding.get_abstract_mesh()
         is_needed = not axis.bound or shards.names_in(specs)
         self._free = tuple(x for x in mesh.axis_names if x not in mesh.manual_axes and is_needed)
@@ -134,8 +140,9 @@ class Layout:
         for path, x in boxes.leaves_with_path(whole, is_leaf=low_bit.is_packed):
             names, is_packed = boxes.names(path), low_bit.is_packed(x)
             own = self.of_record(names) if is_packed else self._of_array(names, x)
-            if is_packed or own.is_padded:
-                notes[redivide.note(names, own.shape)] = jnp.zeros(own.of_model.grid, jnp.int8)
+            if is_packed or own.is_padded or own.by_layer:
+                note = Note(own.shape, own.of_model.grid, own.by_layer)
+                notes[note.key(names)] = jnp.zeros(note.grid, jnp.int8)
         return notes
 
 

@@ -8,11 +8,10 @@ import optax
 
 from gradopt_jax.backend import boxes, jaxprs, layers
 from gradopt_jax.checks import shapes
-from gradopt_jax.checks.shapes import Stacked
 from gradopt_jax.chunking import roles
 from gradopt_jax.chunking.graph import Graph, Value
 from gradopt_jax.contract import order
-from gradopt_jax.mesh import axes
+from gradopt_jax.mesh import axes, notes
 from gradopt_jax.mesh.axes import Axis
 from gradopt_jax.sharding import islands, owners, tracing
 from gradopt_jax.sharding.step import Traced
@@ -20,7 +19,7 @@ from gradopt_jax.sharding.step import Traced
 
 def check_no_sync(owner: str, state: optax.OptState) -> None:
     names = {name for path in tracing.names(state) for name in path}
-    if order.syncs(state) or names & {"per_replica_state", "sharded_step"}:
+    if order.syncs(state) or names & {"per_replica_state", notes.STEP}:
         raise ValueError(
             f"{owner}: its inner optimizer works across replicas itself. Put that part in front, "
             "as in optax.chain(all_reduce(...), sharded(optimizer, ...))."
@@ -39,7 +38,7 @@ def check_summed(owner: str, axis: Axis, gradients: optax.Updates) -> None:
             )
 
 
-def check_islands(owner: str, traced: Traced, paths: Sequence[str], stacked: Stacked) -> None:
+def check_islands(owner: str, traced: Traced, paths: Sequence[str]) -> None:
     """Raises if one device would need several parameters, or all layers of a declared stack."""
     graph, ends = traced.graph, traced.update
     divided = [x for x, own in zip(graph.inputs, traced.inputs, strict=True) if own.names]
@@ -60,10 +59,10 @@ def check_islands(owner: str, traced: Traced, paths: Sequence[str], stacked: Sta
                 "it cannot be divided among the replicas. Use it without `sharded`."
             )
         for path, value in read.items():
-            shape = traced.gradients[paths.index(path)].shape
-            if shapes.layer_axes(owner, stacked, path, shape) and shape[0] > 1:
+            own = traced.gradients[paths.index(path)]
+            if own.by_layer and own.shape[0] > 1:
                 # The optimizer may have stacked like leaves, in front of the layers.
-                _check_layers(owner, path, value, value.type.ndim - len(shape), island)
+                _check_layers(owner, path, value, value.type.ndim - len(own.shape), island)
 
 
 def _check_layers(owner: str, path: str, value: Value, axis: int, island: islands.Island) -> None:

@@ -135,19 +135,20 @@ def _shares_of_gradients(
     """
     found, even = list(gradients), {i for i, x in enumerate(divisions) if not x.is_padded}
     wanted: dict[offers.Shards, dict[int, offers.Offer]] = collections.defaultdict(dict)
-    for i in sorted(even):
-        if divisions[i].replicas and (offer := offers.behind(gradients[i])):
+    for i, x in enumerate(gradients):
+        if offer := offers.behind(x):
             wanted[offer.shards][i] = offer
-    taken = set()
+    taken: set[int] = set()
     for source, own in wanted.items():
-        shares = source({x.number: divisions[i].spec for i, x in own.items()})
-        is_made = jnp.all(jnp.stack([x.is_made for x in own.values()]))
+        if not any(divisions[i].replicas for i in even & own.keys()):
+            continue
+        specs = {i: divisions[i].spec if i in even else divisions[i].of_model.spec for i in own}
+        shares = source({x.number: specs[i] for i, x in own.items()})
         for i, offer in own.items():
-            if offer.number in shares:
-                cut = divisions[i].of_replicas.share if layout.axis.bound else None
-                copy = cut(offer.copy) if cut else shards.placed(offer.copy, divisions[i].spec)
-                found[i] = jnp.where(is_made, copy, shares[offer.number])
-                taken.add(i)
+            copy = offer.copy if layout.axis.bound else shards.placed(offer.copy, specs[i])
+            copy = divisions[i].of_replicas.share(copy) if layout.axis.bound and i in even else copy
+            found[i] = jnp.where(offer.are_made, copy, shares[offer.number])
+        taken |= even & own.keys()
     return found, taken if layout.axis.bound else even
 
 

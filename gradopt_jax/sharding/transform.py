@@ -52,9 +52,9 @@ def sharded(
         codec: For the updates: `Quantize`, `Cast`, a codec of your own, a rule
             `(path, leaf) -> codec`, or None to send them exactly. Leaves under 1,024 values go
             exactly.
-        stacked: How many leading axes of a leaf number layers, as a number or a function of its
-            path. A stack is dealt out by layer wherever `inner` treats its layers apart. With this
-            argument, `init` refuses an optimizer that takes such a stack for one matrix.
+        stacked: For Muon, how many leading axes of a leaf number layers, as a number or a function
+            of its path. If the replicas divide the layers evenly, each then keeps whole layers,
+            and no matrix has to travel to its owner.
         local_replicas: How many neighbouring replicas share a fast link. An update crosses the slow
             link once for each such group. By default a group is a machine, or a TPU slice.
         param_specs: The parameters' PartitionSpecs, if they are sharded over Auto mesh axes. With
@@ -87,7 +87,7 @@ def sharded(
         axis = replicas()
         hosts.local_replicas(owner, axis, local_replicas)
         _check_whole(owner, axis, param_specs)
-        layout = Layout(axis, params, seen_specs(owner, axis, params, param_specs))
+        layout = Layout(axis, params, seen_specs(owner, axis, params, param_specs), stacked)
         jax.eval_shape(functools.partial(rehearse, layout), params)
         return layout.fresh(inner.init, params)
 
@@ -103,7 +103,7 @@ def sharded(
         if traced is None:
             return
         paths = ["/".join(x) for x in tracing.names(params)]
-        refusals.check_islands(owner, traced, paths, stacked)
+        refusals.check_islands(owner, traced, paths)
         rows = zip(paths, jax.tree.leaves(params), traced.gradients, strict=True)
         if any(
             own.replicas and gather.is_lossy(gather.codec_for(settings, *x)) for *x, own in rows
@@ -113,7 +113,7 @@ def sharded(
     @jit_arrays
     def run(axis: Axis, local: int, gradients: Any, state: Any, params: Any, extra: Any) -> Any:
         model = gradients if params is None else params
-        layout = Layout(axis, model, shards.specs_of(owner, model, param_specs))
+        layout = Layout(axis, model, shards.specs_of(owner, model, param_specs), stacked)
         used = dataclasses.replace(settings, local_replicas=local)
         return step.update(inner, used, layout, gradients, state, params, extra)
 

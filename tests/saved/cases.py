@@ -1,7 +1,8 @@
 """The transformations whose saved states every later version has to open.
 
 To save the cases that have no file yet in a format's folder, run this file with that folder's name,
-and with the release that wrote the format first on the path. Never replace a file.
+and with the release that wrote the format first on the path. Names after it pick some of the cases.
+Never replace a file.
 """
 
 import pickle
@@ -107,9 +108,12 @@ CASES = {
     ),
     "diloco_compensated": (gx.diloco(gx.compensated(ADAM), "data", sync_every=2), True, (4, 8)),
     "average": (gx.chunked(averaging(ADAM), state_bits=8), False, (64, 65)),
+    "zero": (gx.sharded(ADAM, "data", stacked=1), False, (4, 7, 9)),
+    "zero_low_bit": (gx.sharded(gx.chunked(ADAM, state_bits=8), "data"), False, (65, 67)),
     "leaky": (gx.compress(gx.TopK(ratio=0.25)), False, (4, 8)),
     "dense": (optax.chain(gx.all_reduce("data"), gx.track_gradients(), ADAM), True, (2, 3)),
 }
+SINCE_4 = "zero", "zero_low_bit"
 PICKLED = "all_reduce", "per_replica", "decoupled_momentum", "diloco", "diloco_streamed"
 PICKLED_SINCE_3 = "chunked_8", "diloco_low_bit"
 
@@ -158,7 +162,7 @@ if __name__ == "__main__":
     jax.config.update("jax_num_cpu_devices", 2 * N)
     folder = FOLDER / sys.argv[1]
     folder.mkdir(exist_ok=True)
-    for name in CASES:
+    for name in sys.argv[2:] or CASES:
         if not (folder / f"{name}.npz").exists():
             jax.set_mesh(mesh(name))
             state, step = start_and_step(name)

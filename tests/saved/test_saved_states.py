@@ -67,8 +67,8 @@ def pending(state):
 
 
 @pytest.mark.parametrize("name", cases.CASES)
-def test_a_state_of_format_3_keeps_every_array_and_gives_the_same_output(name):
-    sample = cases.FOLDER / "format_3" / f"{name}.npz"
+def test_a_state_since_format_3_keeps_every_array_and_gives_the_same_output(name):
+    sample = cases.FOLDER / f"format_{4 if name in cases.SINCE_4 else 3}" / f"{name}.npz"
     (content, expected), file = cases.sample(sample), cases.load(sample)
     with jax.set_mesh(cases.mesh(name)):
         state, fresh, step = opened(sample)

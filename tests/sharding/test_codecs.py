@@ -108,7 +108,11 @@ def test_compensated_steps_far_under_a_spacing_add_up(wrap, mode):
 
 
 def loss(params, batch):
-    return jnp.mean((jnp.tanh(batch @ params["a"]) @ params["b"] - batch) ** 2)
+    def layer(x, own):
+        return x + jnp.tanh(x @ own), None
+
+    x = jax.lax.scan(layer, batch @ params["a"] + params["odd"].sum(), params["layers"])[0]
+    return jnp.mean((params["tiny"].sum() * x - batch) ** 2)
 
 
 class Steps:
@@ -131,11 +135,18 @@ class Steps:
                 step = jax.shard_map(
                     step, in_specs=(P(), specs, P("data")), out_specs=(P(), specs, P())
                 )
-            self.sent = gx.audit(jax.jit(step), *self.arguments).bytes_sent
+            report = gx.audit(jax.jit(step), *self.arguments)
+            self.sent, self.is_by_layer = (
+                report.bytes_sent,
+                any(x.times > 1 for x in report.collectives),
+            )
+            self.products = jax.jit(step).lower(*self.arguments).compile().as_text().count(" dot(")
             self.params = jax.tree.map(agreed, jax.jit(step)(*self.arguments)[0])
 
 
-START = optax.tree.scale(0.05, normal({"a": (256, 512), "b": (512, 256)}))
+START = optax.tree.scale(
+    0.05, normal({"a": (256, 256), "layers": (3, 256, 256), "odd": (33,), "tiny": (3,)})
+)
 BATCH = normal((32, 256), 1)
 
 
@@ -151,6 +162,9 @@ def test_after_the_one_line_call_only_a_share_of_the_gradient_is_sent(mode, is_l
     # A step that reads the whole gradient gathers it, and then nothing is sent twice.
     halves = rounded.sent / (3 / 4 * 2 * 256 * 512 / 2)
     assert halves == pytest.approx(3 if is_logged else 2, rel=0.12)
+    assert rounded.is_by_layer == (mode != "checked" and not is_logged)
+    # The backward pass is traced twice, and only one is left: a product forward, and two back.
+    assert Steps(mode, None, is_logged).products == 5
 
 
 def test_microbatches_are_scattered_once():
@@ -171,7 +185,8 @@ def test_each_of_eight_replicas_does_its_part_of_muon(shapes):
             arguments = training.params, training.state, training.params
             return training.step.lower(*arguments).compile().cost_analysis()["flops"]
 
-    ours = Training(gx.sharded(muon(), "data"), 8, shapes=shapes)
+    ours = Training(gx.sharded(muon(), "data", stacked=1), 8, "checked", shapes)
+    assert_close(ours.run(), Training(muon(), shapes=shapes).run())
     assert flops(ours) < flops(Training(muon(), shapes=shapes)) / 6
     # Where the layers divide evenly, each replica has its own from the start.
     assert any(x.kind == "all-to-all" for x in ours.audit().collectives) == ("head" in shapes)

@@ -47,6 +47,18 @@ def test_a_run_saved_on_four_replicas_goes_on_with_others(name, n, tmp_path):
     assert_alike(name, goes_on(old, new, gx.resize_state(saved, n)).run(), old.run())
 
 
+def test_layers_stay_with_their_owners_on_another_count():
+    tx, shapes = gx.sharded(muon(), "data", stacked=1), {"stack": (4, 6, 8)}
+    old, new = Training(tx, 3, shapes=shapes), Training(tx, 2, "checked", shapes)
+    old.run()
+    assert_close(goes_on(old, new, gx.resize_state(old.state, 2)).run(), old.run())
+    assert optax.tree.get_all_with_path(new.state, "stack")[-1][1].addressable_data(0).shape == (
+        2,
+        6,
+        8,
+    )
+
+
 def test_arrays_that_divide_evenly_are_restored_with_no_conversion(tmp_path):
     tx = gx.sharded(INNERS["muon"], "data")
     old, new = Training(tx, 4, shapes=EVEN), Training(tx, 8, shapes=EVEN)

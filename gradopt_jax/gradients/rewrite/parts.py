@@ -64,7 +64,9 @@ def carried(step: Step, inputs: Sequence[Any], axis: Axis) -> list[Parts]:
             rests[i] if i in rests else axes.zeros(value.type) if i in linear else x
             for i, (x, value) in enumerate(zip(inputs, step.inputs, strict=True))
         ]
-        new_rests = list(map(retyped, jaxprs.apply(step.eqn, operands), step.outputs))
+        new_rests = list(jaxprs.apply(step.eqn, operands))
+        if step.name != "transpose":  # A layer that has been scattered stays so.
+            new_rests = list(map(retyped, new_rests, step.outputs))
     return [Parts(*each, axis.names) for each in zip(new_stacks, new_rests, strict=True)]
 
 

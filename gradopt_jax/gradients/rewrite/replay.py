@@ -1,7 +1,8 @@
 """Runs a gradient's program again, by its plan. What the plan leaves alone runs as traced."""
 
+import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -24,6 +25,14 @@ from gradopt_jax.mesh.axes import Axis, Names
 _KEEPING_ZERO = "broadcast_in_dim", "convert_element_type", "reshard", "pvary", graph.PASS
 
 
+@dataclasses.dataclass
+class Memory:
+    """What a run has computed outside its loops, so that a second run need not repeat it."""
+
+    inputs: Sequence[Any] = ()
+    values: dict[Value, Held] = dataclasses.field(default_factory=dict)
+
+
 def run(
     rewrite: Rewrite,
     inputs: Sequence[Any],
@@ -31,6 +40,7 @@ def run(
     shared: PyTree = None,
     scale: int = 1,
     times: int = 1,
+    memory: Memory | None = None,
 ) -> tuple[PyTree, Notes]:
     """Returns the program's result, where each gradient is an array or `Parts`, and the notes.
 
@@ -41,9 +51,10 @@ def run(
         shared: Arrays for the callbacks, such as a seed.
         scale: What each stack is multiplied by. Doing so at its birth spares a pass over it.
         times: How often the caller's own loop runs this.
+        memory: It is filled if it is empty. Otherwise only what `on_gradient` changes is run.
     """
     replay = Replay(rewrite.plan, callbacks, Context(shared, None, times), scale)
-    outputs = replay.apart(rewrite.plan.graph.main, inputs)
+    outputs = replay.main(inputs, memory or Memory())
     return rewrite.program.structure.unflatten(outputs), replay.notes
 
 
@@ -71,6 +82,13 @@ class Replay:
 
     # Bodies and callbacks
 
+    def main(self, inputs: Sequence[Held], memory: Memory) -> list[Held]:
+        """Runs the whole program, but for the nodes whose results `memory` has."""
+        self._values |= memory.values
+        outputs = self._in_line(self._plan.graph.main, inputs, memory.values)
+        memory.inputs, memory.values = inputs, self._values
+        return outputs
+
     def apart(self, body: Body, inputs: Sequence[Held], **changes: Any) -> list[Held]:
         """Runs a body that is traced by itself, as a loop's is, with `changes` to the context."""
         outer = self._context, self._waiting, self._shares, dict(self._values), dict(self._wholes)
@@ -80,17 +98,26 @@ class Replay:
         self._context, self._waiting, self._shares, self._values, self._wholes = outer
         return outputs
 
-    def _in_line(self, body: Body, inputs: Sequence[Held]) -> list[Held]:
+    def _in_line(
+        self, body: Body, inputs: Sequence[Held], earlier: Mapping[Value, Held] | None = None
+    ) -> list[Held]:
         self._values |= body.constants
         self._define(body.inputs, inputs)
         for node in body.nodes:
             if self._waiting:
                 self._ask_for_weights(node.steps)
                 self._hand_over_gradients(node.inputs)
+            if earlier and self._is_as_before(node, earlier):
+                continue
             with jaxprs.at(node.eqn):
                 self._define(node.outputs, self._node(node))
         self._hand_over_gradients(body.outputs)
         return [self._values[x] for x in body.outputs]
+
+    def _is_as_before(self, node: Node, earlier: Mapping[Value, Held]) -> bool:
+        """Returns whether a node holds no parts, and has the inputs that it had `earlier`."""
+        has_parts = not self._plan.steps.keys().isdisjoint(node.steps)
+        return not has_parts and all(self._values[x] is earlier[x] for x in node.inputs)
 
     def _define(self, values: list[Value], found: Sequence[Held]) -> None:
         self._values |= zip(values, found, strict=True)
