@@ -35,7 +35,8 @@ def methods() -> dict[str, scanned.Method]:
         found[f"{name}, 4 bits"] = scanned.Method(whole, rounded, tx)
         sharded = gx.sharded(tx, "data", codec)
         found[f"{name}, sharded, 4 bits"] = scanned.Method(whole, rounded, sharded)
-    return found
+    by_layer = gx.sharded(MUON, "data", codec, stacked=1)
+    return found | {"Muon, sharded, 4 bits, stacked": scanned.Method(whole, rounded, by_layer)}
 
 
 def torch_worker(names: list[str]) -> dict[str, Any]:

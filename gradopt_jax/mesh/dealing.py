@@ -15,9 +15,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from gradopt_jax.backend import derivatives
 from gradopt_jax.backend.layout import Buffer, Layout, Rule
 from gradopt_jax.mesh import axes, shards
-from gradopt_jax.mesh.axes import Names
+from gradopt_jax.mesh.axes import Axis, Names
 from gradopt_jax.mesh.division import Division
 
 SCOPE = "gradopt_jax_dealt"
@@ -131,7 +132,8 @@ def _dealt(jobs: Sequence[Job], names: Names) -> list[Arrays]:
 
     def exchanged(buffers: Arrays) -> Arrays:
         with jax.named_scope(SCOPE):
-            return list(map(axis.all_to_all, axes.varying_like(buffers, [axis.index(), *buffers])))
+            buffers = axes.varying_like(buffers, [axis.index(), *buffers])
+            return [_all_to_all(axis, x) for x in buffers]
 
     # Send each crew its matrices.
     starts, sent = [0] * len(jobs), []
@@ -156,6 +158,14 @@ def _dealt(jobs: Sequence[Job], names: Names) -> list[Arrays]:
         for of_result in itertools.chain(*itertools.compress(pieces, hand)):
             of_result.append(lax.collapse(next(arrays), 0, 2))
     return [list(map(jnp.concatenate, of_job)) for of_job in pieces]
+
+
+def _all_to_all(axis: Axis, x: jax.Array) -> jax.Array:
+    if x.dtype != jnp.bfloat16:
+        return axis.all_to_all(x)
+    # XLA widens bfloat16 inside CPU collectives, so it travels as uint16.
+    moved = axis.all_to_all(lax.stop_gradient(x).view(jnp.uint16)).view(x.dtype)
+    return derivatives.as_if_collective(axis.names, axis.all_to_all, moved, x)
 
 
 def _on_owner(job: Job, names: Names, *stacks: jax.Array) -> Arrays:

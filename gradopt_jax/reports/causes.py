@@ -56,7 +56,7 @@ def of(
         return "These updates have no codec, or are small. Pass one to gradopt_jax.sharded."
     if dealing.SCOPE in path:
         return (
-            "Matrices travel exactly to their owners and back. If the replicas divide a stack's "
+            "Matrices travel to their owners and back. If the replicas divide a stack's "
             "layers evenly, pass `stacked` to gradopt_jax.sharded, and none has to."
         )
     texts = [x for each in operands for x in _FLOATS.findall(each.type)]

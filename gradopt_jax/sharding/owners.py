@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Container, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -96,16 +96,23 @@ class _Plan(NamedTuple):
     held: int
 
 
-def run(islands: Sequence[Island], held: Callable[[Value], Any]) -> dict[Value, Any]:
-    """Returns the islands' results, each a `Share` or whole, as `held` returns their inputs."""
-    kinds: dict[Hashable, list[Island]] = collections.defaultdict(list)
+def run(
+    islands: Sequence[Island], held: Callable[[Value], Any], rough: Container[Value]
+) -> dict[Value, Any]:
+    """Returns the islands' results, each a `Share` or whole, as `held` returns their inputs.
+
+    If all of an island's results are `rough`, its float32 matrices travel as bfloat16.
+    """
+    kinds: dict[tuple[Hashable, ...], list[Island]] = collections.defaultdict(list)
     for island in islands:
         # A random key cannot be sent, so islands with different ones stay apart.
         keys = [x for x in island.inputs if jnp.issubdtype(x.type.dtype, jax.dtypes.extended)]
         divisions = [getattr(held(x), "division", None) for x in island.inputs]
-        kinds[island.signature, *keys, *divisions].append(island)
+        is_rough = all(x in rough for x in island.outputs)
+        kinds[is_rough, island.signature, *keys, *divisions].append(island)
     plans = [_planned(Work(own[0]), own[0], held) for own in kinds.values()]
     jobs = [_job(plan, own, held) for plan, own in zip(plans, kinds.values(), strict=True)]
+    jobs = [_narrowed(job) if key[0] else job for key, job in zip(kinds, jobs, strict=True)]
 
     found = {}
     for plan, own, job, results in zip(plans, kinds.values(), jobs, dealing.run(jobs), strict=True):
@@ -114,9 +121,26 @@ def run(islands: Sequence[Island], held: Callable[[Value], Any]) -> dict[Value, 
             # Each device has been sent the same copy of what these axes do not divide.
             stack = agreement.agreed(stack, tuple(names - set(end.division.names)))
             for island, x in zip(own, jnp.split(stack, len(own)), strict=True):
-                x = end.from_layers(x)
+                x = end.from_layers(x).astype(island.outputs[i].type.dtype)
                 found[island.outputs[i]] = Share(x, end.division) if end.division.names else x
     return found
+
+
+def _narrowed(job: dealing.Job) -> dealing.Job:
+    """Returns a job that sends its divided float32 arrays as bfloat16, and computes as before."""
+
+    def narrow(arrays: Sequence[jax.Array], divisions: Sequence[Division]) -> list[jax.Array]:
+        pairs = zip(arrays, divisions, strict=True)
+        return [
+            x.astype(jnp.bfloat16) if own.names and x.dtype == jnp.float32 else x
+            for x, own in pairs
+        ]
+
+    def fn(*arrays: jax.Array) -> list[jax.Array]:
+        wide = [x.astype(like.dtype) for x, like in zip(arrays, job.shares, strict=True)]
+        return narrow(job.fn(*wide), job.outputs)
+
+    return job._replace(fn=fn, shares=narrow(job.shares, job.inputs))
 
 
 def _planned(work: Work, island: Island, held: Callable[[Value], Any]) -> _Plan:

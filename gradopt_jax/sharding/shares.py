@@ -6,7 +6,7 @@ there. When none can, all sums that wait share one collective, or all islands ar
 
 import collections
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -40,9 +40,11 @@ class Run:
 
     Args:
         given: Each input of the graph and each constant, as a `Share` or whole.
+        rough: The values that bfloat16 is fine enough for.
     """
 
-    def __init__(self, graph: Graph, given: Mapping[Value, Any]) -> None:
+    def __init__(self, graph: Graph, given: Mapping[Value, Any], rough: Container[Value]) -> None:
+        self._rough = rough
         self.shares = {k: x for k, x in given.items() if isinstance(x, Share)}
         self.wholes = {k: layers.meshless(x) for k, x in given.items() if k not in self.shares}
         self._cut: dict[tuple[Value, Division], jax.Array] = {}
@@ -220,7 +222,7 @@ class Run:
             is_share = x in self.shares and not self._is_reshaped(x)
             return self.shares[x] if is_share else self.wholes[x]
 
-        for value, x in owners.run(ready, held).items():
+        for value, x in owners.run(ready, held, self._rough).items():
             (self.shares if isinstance(x, Share) else self.wholes)[value] = x
 
 

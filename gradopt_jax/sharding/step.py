@@ -2,7 +2,7 @@
 
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import jax
@@ -55,6 +55,17 @@ class Traced:
     def inputs(self) -> list[Division]:
         return [*self.gradients, *self.state, *self.params]
 
+    @property
+    def update_types(self) -> list[Any]:
+        return [x.type for x in self.update.updates]
+
+    def only_behind(self, numbers: Collection[int]) -> set[Value]:
+        """Returns the values that lead to these updates, and to no other result."""
+        ends = self.update
+        others = [x for i, x in enumerate(ends.updates) if i not in numbers]
+        needed = self.graph.steps_to([*others, *ends.new_state], ())
+        return {x for op in set(self.graph.ops).difference(needed) for x in op.outputs}
+
 
 def update(
     inner: optax.GradientTransformationExtraArgs,
@@ -75,6 +86,9 @@ def update(
     is_traced = lambda x: isinstance(x, jax.core.Tracer)  # noqa: E731
     closure, with_closure = partition(list(traced.graph.constants.values()), is_traced)
 
+    codecs = [gather.codec_for(settings, *x) for x in zip(paths, traced.update_types, strict=True)]
+    rough = traced.only_behind([i for i, x in enumerate(codecs) if gather.is_lossy(x)])
+
     def on_device(arrays: Any, stored: Any, weights: Any, closure: Any, step: jax.Array) -> Any:
         given = [
             x if i in shared else own.of_replicas.share(x)
@@ -86,13 +100,12 @@ def update(
             for x, y in zip(traced.params, jax.tree.leaves(weights), strict=True)
         ]
         constants = dict(zip(values, with_closure(closure), strict=True))
-        updates, new, pending = _shares(traced, layout, given, constants)
+        updates, new, pending = _shares(traced, layout, given, constants, rough)
         new = jax.tree.structure(stored).unflatten(new)
 
         outgoing = {}
         for i in pending:
-            codec = gather.codec_for(settings, paths[i], traced.update.updates[i].type)
-            outgoing[i] = gather.Outgoing(paths[i], updates[i], traced.gradients[i], codec)
+            outgoing[i] = gather.Outgoing(paths[i], updates[i], traced.gradients[i], codecs[i])
         found, new = landing.gathered(settings, layout.axis, outgoing, step, weights, (stored, new))
         return [found.get(i, x) for i, x in enumerate(updates)], jax.tree.leaves(new)
 
@@ -110,13 +123,13 @@ def update(
 
 
 def _shares(
-    traced: Traced, layout: Layout, given: list[Any], constants: dict[Value, Any]
+    traced: Traced, layout: Layout, given: list[Any], constants: dict[Value, Any], rough: set[Value]
 ) -> tuple[list[jax.Array], list[jax.Array], list[int]]:
     """Returns this device's shares of the updates and the state, and which updates to gather.
 
     Each replica knows the others already, such as the zeros of a frozen leaf.
     """
-    run, ends = tracing.run(traced.graph, given, traced.inputs, constants), traced.update
+    run, ends = tracing.run(traced.graph, given, traced.inputs, constants, rough), traced.update
     pairs = list(zip(ends.updates, traced.gradients, strict=True))
     pending = [i for i, (x, own) in enumerate(pairs) if own.replicas and x not in run.wholes]
     wanted = [own if i in pending else own.of_model for i, (_, own) in enumerate(pairs)]

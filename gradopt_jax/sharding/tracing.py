@@ -1,6 +1,6 @@
 """Traces a function on whole arrays, given only how its arguments are divided."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import jax
@@ -35,13 +35,17 @@ def whole_graph(fn: Callable[..., Any], args: Any, divisions: Sequence[Division]
 
 
 def run(
-    graph: Graph, shares: Sequence[Any], divisions: Sequence[Division], constants: dict[Value, Any]
+    graph: Graph,
+    shares: Sequence[Any],
+    divisions: Sequence[Division],
+    constants: dict[Value, Any],
+    rough: Container[Value] = (),
 ) -> Run:
     """Runs a graph, given this device's share of each input."""
     given = dict(constants)
     for value, x, own in zip(graph.inputs, shares, divisions, strict=True):
         given[value] = Share(jnp.asarray(x), own) if own.names else x
-    return Run(graph, given)
+    return Run(graph, given, rough)
 
 
 def run_on_shares(

@@ -70,3 +70,18 @@ def test_stacked_may_be_a_function_of_the_path(make):
     grads = normal({"embedding": (40, 50), "layers": (3, 40, 50)})
     wanted = {"embedding": output(0)["embedding"], "layers": output(1)["layers"]}
     assert_close(output(lambda path: path == "layers"), wanted)
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Auto, jax.sharding.AxisType.Explicit])
+def test_under_fsdp_each_matrix_travels_to_one_device_and_back(kind):
+    shapes = {"stack": (6, 32, 64), "head": (64, 48), "kernel": (3, 8, 16), "bias": (64,)}
+    specs = {"stack": jax.P(None, "fsdp"), "head": jax.P(None, "fsdp")}
+    specs |= {"kernel": jax.P(None, "fsdp"), "bias": jax.P()}
+    tx, grads = gx.isotropic(stacked=lambda path: path == "stack"), normal(shapes)
+    update = jax.jit(lambda x: tx.update(x, tx.init(x), param_specs=specs)[0])
+    wanted = tx.update(grads, tx.init(grads))[0]
+    with jax.set_mesh(jax.make_mesh((2, 4), ("data", "fsdp"), (kind,) * 2)):
+        placed = jax.device_put(grads, specs)
+        assert_close(update(placed), wanted, 1e-4)
+        sent = gx.audit(update, placed).collectives
+    assert [(x.kind, x.axes) for x in sent] == [("all-to-all", ("fsdp",))] * 2

@@ -68,6 +68,19 @@ def test_an_update_crosses_the_slow_link_once_a_host():
     assert 4 * across == pytest.approx(VALUES / 2 / 2, rel=0.15)
 
 
+@each("mode", ["jit", "checked", "vmap"])
+def test_with_a_codec_matrices_reach_their_owners_in_half_the_bytes(mode):
+    def dealt(training):
+        return sum(x.bytes_sent for x in training.audit().collectives if x.kind == "all-to-all")
+
+    exact, rounded = (
+        Training(gx.sharded(muon(), "data", x), 4, mode, LARGE) for x in (None, gx.Quantize(16))
+    )
+    start, wanted = exact.run(0)["w"], exact.run(1)["w"]
+    assert norm(rounded.run(1)["w"] - wanted) < 0.02 * norm(wanted - start)
+    assert mode == "vmap" or dealt(exact) == 2 * dealt(rounded) > 0
+
+
 @each("codec", [None, gx.Quantize(4), gx.Quantize(1), gx.Cast(jnp.bfloat16)])
 def test_a_nan_reaches_all_replicas_and_an_unused_row_stays(codec):
     gradient = normal(LARGE, 1)
