@@ -13,7 +13,7 @@ unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-long test-versions test-newest test-nnx test-install accelerators test-accelerators lint docs
 
-demo: $(VENV)/.plot
+demo: $(VENV)/.plot $(VENV)/.sites
 	$(BIN)/python -m gradopt_jax.demo $(ARGS)
 
 # conftest.py turns XLA's optimisation down, but not for the core set.
@@ -63,7 +63,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # Each stamp stands for one installed extra.
-$(VENV)/.plot $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(VENV)/.plot $(VENV)/.sites $(VENV)/.test $(VENV)/.lint: $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m $(PIP_INSTALL) --editable ".[$*]"
 	touch $@
 

@@ -54,6 +54,7 @@ from gradopt_jax.reports.chunk_size import recommend_chunk_size
 from gradopt_jax.reports.faults import find_faults
 from gradopt_jax.reports.tune import tune
 from gradopt_jax.sharding.transform import sharded
+from gradopt_jax.sites.site import Site
 from gradopt_jax.stats.getters import (
     compression_stats,
     distributed_stats,
@@ -73,6 +74,7 @@ __all__ = [
     "Quantize",
     "RandomK",
     "Sign",
+    "Site",
     "Threshold",
     "TopK",
     "accumulate",

@@ -17,6 +17,7 @@ from gradopt_jax.codecs import floats, trees
 from gradopt_jax.mesh import stacking
 from gradopt_jax.stats import step_stats
 from gradopt_jax.stats.getters import last_norms
+from gradopt_jax.stats.sites import SiteStats
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -29,6 +30,7 @@ __all__ = [
     "loss_against_bytes",
     "noise_scale",
     "replica_agreement",
+    "rounds",
 ]
 
 History = Any
@@ -318,4 +320,34 @@ def loss_against_bytes(
         ax.plot(megabytes, [float(loss) for loss in losses], marker=marker, label=label)
     ax.set(xlabel="MB sent by one replica", ylabel="loss", xscale="log" if most else "linear")
     ax.legend(fontsize="small")
+    return ax
+
+
+def rounds(stats: SiteStats, *, ax: "Axes | None" = None) -> "Axes":
+    """Draws which site took part in which round.
+
+    A dot's area is the site's share, and a cross is a post that was left out.
+
+    Args:
+        stats: What `Site.stats` returns.
+        ax: The Matplotlib axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes.
+    """
+    if not isinstance(stats, SiteStats):
+        raise TypeError(f"rounds: pass site.stats(), and not a {type(stats).__name__}.")
+    names = sorted({name for x in stats.history for name in (*x.counted, *x.left_out)})
+    ax = _axes(ax, height=min(1.5 + 0.3 * len(names), 12))
+    dots = [(x.number, names.index(k), v) for x in stats.history for k, v in x.counted.items()]
+    across, down, shares = np.reshape(dots, (-1, 3)).T
+    ax.scatter(across, down, 4 + 80 * shares, label="counted")
+    for reason in sorted({reason for *_, reason in stats.left_out}):
+        crosses = [(x, names.index(name)) for x, name, why in stats.left_out if why == reason]
+        ax.scatter(*np.transpose(crosses), marker="x", label=reason)
+    ax.set_yticks(range(len(names)), names)
+    ax.set(xlabel="round", ylim=(max(len(names), 1) - 0.5, -0.5))
+    ax.xaxis.get_major_locator().set_params(integer=True)  # type: ignore[call-arg]
+    if stats.left_out:
+        ax.legend(loc="upper left", bbox_to_anchor=(1, 1))
     return ax

@@ -57,10 +57,11 @@ def row_norms(x: jax.Array) -> jax.Array:
     return lax.platform_dependent(cpu=unscaled_first, default=scaled)
 
 
+@jax.jit(static_argnames="lead")
 def squares(x: jax.Array, lead: int = 0) -> jax.Array:
     """Returns the sum of squares of a real array at both scales. It is NaN unless all is finite.
 
-    The first `lead` axes are kept.
+    The first `lead` axes are kept. Do not rename it: `sharding` knows the call by its name.
     """
     x = x if x.size < _WORTH_A_BRANCH or x.ndim == lead else row_norms(x)
     if any(jax.typeof(x).sharding.spec):  # Explicit axes allow only some reshapes.

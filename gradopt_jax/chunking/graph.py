@@ -5,7 +5,7 @@ The graph is traced on the real shapes, so masks and shape-dependent rules see t
 
 import dataclasses
 import functools
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -88,15 +88,20 @@ class Graph:
 
     Args:
         large: The shapes of the arrays that are to be sliced.
+        kept: The names of more jitted calls that stay one operation.
     """
 
     def __init__(
-        self, fn: Callable[..., Any], arrays: Sequence[Any], large: Container[tuple[int, ...]]
+        self,
+        fn: Callable[..., Any],
+        arrays: Sequence[Any],
+        large: Container[tuple[int, ...]],
+        kept: Collection[str] = (),
     ) -> None:
         traced, results = jax.make_jaxpr(fn, return_shape=True)(*arrays)
         self.traced, self.results = traced, results
         """The jaxpr of `fn`, and the shapes of what it returns."""
-        self._large = large
+        self._large, self._kept = large, {"places", "worth_storing", *kept}
         self.constants: dict[Value, Any] = {}
         self._numbers: dict[Any, list[Value]] = {}
         """Equal scalars, such as a decay rate, are one value, so that leaves can be joined."""
@@ -158,12 +163,15 @@ class Graph:
         """
         (name, params), avals = jaxprs.described(eqn), [var.aval for var in eqn.outvars]
         large = any(value.large for value in (*inputs, *map(self._value, avals)))
-        if name == "jit" and params["name"] in ("places", "worth_storing") and large:
+        if name == "jit" and params["name"] in self._kept and large:
             op = self._add(params["name"], functools.partial(_bind, eqn), inputs, avals, None)
             op.eqn = eqn
             return op.outputs
         if name in jaxprs.ANY_CALLS and (large or name != "jit"):
             return self._inline(jaxprs.callee(eqn), inputs)
+        if large and None in (platforms := params.get("branches_platforms") or ()):
+            # A platform's own branch is only a faster form of the default one.
+            return self._inline(params["branches"][platforms.index(None)], inputs[1:])
         if name == "cond" and large and not eqn.effects:
             cases = [self._inline(branch, inputs[1:]) for branch in eqn.params["branches"]]
             return [

@@ -9,7 +9,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from gradopt_jax.demo import checkpoint, corpus, launcher, link, results
+from gradopt_jax.demo import checkpoint, corpus, launcher, link, results, sites
 from gradopt_jax.demo.errors import DemoError
 from gradopt_jax.demo.training import NAMES
 
@@ -45,6 +45,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     methods.add_argument(
         "--all", dest="codec", action="store_const", const=NAMES, help="run every method"
+    )
+    methods.add_argument(
+        "--sites", action="store_true", help="run three sites, kill one, and bring it back"
     )
     add(
         "--out",
@@ -130,13 +133,22 @@ def _run(args: argparse.Namespace) -> None:
         print(f"Wrote {args.out / 'loss.png'}")
 
 
+def _run_sites(args: argparse.Namespace) -> None:
+    for flag in ("link", "checkpoint", "coordinator"):
+        if getattr(args, flag) is not None:
+            raise DemoError(f"--sites runs on one machine and keeps nothing. Leave out --{flag}.")
+    text = corpus.read(args.text)
+    _prepare(args.out)
+    sites.demonstrate(text, args.steps, args.out)
+
+
 def main() -> int:
     args = _parser().parse_args()
     # Both signals unwind the launcher, which ends the workers.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.default_int_handler)
     try:
-        _run(args)
+        (_run_sites if args.sites else _run)(args)
     except DemoError as error:
         print(error, file=sys.stderr)
         return 1

@@ -18,7 +18,7 @@ from gradopt_jax.demo.runs import Run
 _HEARTBEAT_SECONDS = 10
 
 
-def _exit_with_launcher() -> None:
+def exit_with_launcher() -> None:
     """The launcher holds this process's input open, so its end shows even if it was killed."""
     os.read(sys.stdin.fileno(), 1)
     os._exit(1)
@@ -57,7 +57,7 @@ def _reports(job: Job, tokens: np.ndarray) -> Iterator[dict[str, Any]]:
 
 
 def main(folder: Path, process_id: int) -> None:
-    threading.Thread(target=_exit_with_launcher, daemon=True).start()
+    threading.Thread(target=exit_with_launcher, daemon=True).start()
     job = Job(**json.loads((folder / "job.json").read_text()))
     take_own_cores(job.here.index(process_id), len(job.here))
     join(job.address, job.processes, process_id)

@@ -14,6 +14,8 @@ from gradopt_jax.chunking.graph import Graph, Op, Value
 
 CHUNKED = "gradopt_jax_chunked"
 """The operation that stands for a whole update of `chunked`."""
+SQUARES = "squares"
+"""The call of `sums.squares`, by which our own transformations take norms. Its results add up."""
 _BY_ENTRY = jaxprs.ELEMENTWISE | jaxprs.UNCHANGING | {"places"}
 
 
@@ -51,10 +53,17 @@ def summed_axes(op: Op) -> Sequence[int] | None:
     """Returns the axes of a reduction or of a dot product of two like arrays, or else None."""
     if op.name in jaxprs.REDUCTIONS:
         return op.params["axes"]
+    if op.name == SQUARES:
+        return range(op.outputs[0].type.ndim - 1, op.inputs[0].type.ndim)
     if op.name == "dot_general" and not op.outputs[0].type.shape:
         left, right = op.params["dimension_numbers"][0]
         return left if left == right else None
     return None
+
+
+def is_total(op: Op) -> bool:
+    """Returns whether a reduction takes in all entries."""
+    return op.outputs[0].type.size == (2 if op.name == SQUARES else 1)
 
 
 def fits_shares(op: Op, divided: Sequence[Value], reshaped: Collection[Value]) -> bool:
@@ -64,7 +73,7 @@ def fits_shares(op: Op, divided: Sequence[Value], reshaped: Collection[Value]) -
     """
     has_axes = not any(x in reshaped for x in divided)
     if summed_axes(op) is not None:
-        return has_axes or op.outputs[0].type.size == 1
+        return has_axes or is_total(op)
     if is_by_entry(op):
         shape = op.outputs[0].type.shape
         stretches = any(x.type.size > 1 and x.type.shape != shape for x in op.inputs)

@@ -172,7 +172,7 @@ def _plan(
 
     inputs = list(map(end, island.inputs, work.scope.inputs, divisions))
     # A result is divided as an input of its shape is.
-    alike = {(x.division.shape, x.axis): x.division for x in inputs if x.of_layer.names}
+    alike = {(own.shape, x.axis): own for x, own in zip(inputs, divisions, strict=True) if own}
     outputs = []
     for value, own in zip(island.outputs, work.scope.outputs, strict=True):
         outputs.append(end(value, own, alike.get((value.type.shape, layers.place(own, stack)))))

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from gradopt_jax.backend import layers
+from gradopt_jax.backend import layers, sums
 from gradopt_jax.chunking.graph import Graph, Op, Value
 from gradopt_jax.codecs import noise
 from gradopt_jax.mesh import axes, division
@@ -144,7 +144,7 @@ class Run:
         (result, *_), rank = op.outputs, len(own.shape)
         if (summed := islands.summed_axes(op)) is not None:
             self._sums[result] = self._term(
-                op, own, range(rank) if result.type.size == 1 else summed
+                op, own, range(rank) if islands.is_total(op) else summed
             )
         elif op.name == "reshape":
             self.shares[result] = self.shares[first]
@@ -193,6 +193,10 @@ class Run:
         if op.name == "dot_general":
             product = functools.reduce(jnp.multiply, (x.astype(value.type.dtype) for x in operands))
             return _Sum(value, own.names, product.sum())
+        if op.name == islands.SQUARES:  # Its result has a last axis for its two scales.
+            kept = kept.rearranged((*kept.shape, 2), [*range(len(kept.shape)), None])
+            term = kept.among_zeros(sums.squares(operands[0], len(kept.shape) - 1))
+            return _Sum(value, own.names, term.reshape(value.type.shape))
         term = kept.among_zeros(owners.bind(op, operands, axes=tuple(summed))[0])
         term = term.reshape(value.type.shape)
         if op.name == "reduce_sum":

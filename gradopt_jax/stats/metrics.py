@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from gradopt_jax.backend.tracing import with_default_promotion
 from gradopt_jax.stats import counter, getters, records, rows, search, step_stats, totals
 from gradopt_jax.stats.getters import Tracked, on_all
+from gradopt_jax.stats.sites import SiteStats
 
 Named = dict[str, Any]
 # Any other figure that each replica keeps is averaged, and of a count the largest is taken.
@@ -26,12 +27,13 @@ def metrics(state: Any, *, by_layer: bool = False) -> dict[str, jax.Array]:
     a variance covers the norms of all. Counts are rounded to float32.
 
     Args:
-        state: An optimizer state, the statistics from `has_stats=True`, or a tuple of both.
+        state: An optimizer state, the statistics from `has_stats=True`, a site's `stats()`, or a
+            tuple of those.
         by_layer: Add each leaf's and each layer's norm, and the ratio of its update.
 
     Returns:
-        A dictionary whose keys start with `compression/`, `distributed/`, `gradients/`, `updates/`
-        or `sync/`. A second record of a kind is under `gradients_2/`, for example.
+        A dictionary whose keys start with `compression/`, `distributed/`, `gradients/`, `updates/`,
+        `sync/` or `site/`. A second record of a kind is under `gradients_2/`, for example.
 
     Examples:
         >>> tx, grads = gx.track_gradients(stacked=1), {"w": jnp.array([3.0, 4.0])}
@@ -49,6 +51,8 @@ def metrics(state: Any, *, by_layer: bool = False) -> dict[str, jax.Array]:
     kinds["gradients"] = [_gradients(x, by_layer) for x in search.holders(state, "gradient_totals")]
     kinds["updates"] = [_updates(x, by_layer) for x in search.holders(state, "update_watch")]
     kinds["sync"] = [_sync(x, by_layer) for x in step_stats.found_in(state)]
+    sites = [x.numbers() for x in jax.tree.leaves(state) if isinstance(x, SiteStats)]
+    kinds["site"] = jax.tree.map(jnp.float32, sites)
     return {
         f"{kind if number == 1 else f'{kind}_{number}'}/{name}": _scalar(name, x)
         for kind, found in kinds.items()

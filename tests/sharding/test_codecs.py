@@ -202,4 +202,5 @@ def test_each_of_eight_replicas_does_its_part_of_muon(shapes):
     assert_close(ours.run(), Training(muon(), shapes=shapes).run())
     assert flops(ours) < flops(Training(muon(), shapes=shapes)) / 6
     # Where the layers divide evenly, each replica has its own from the start.
-    assert any(x.kind == "all-to-all" for x in ours.audit().collectives) == ("head" in shapes)
+    sent = {x.kind for x in ours.audit().collectives if x.bytes_sent > 1000}
+    assert sent == {"all-gather", "all-to-all"} if "head" in shapes else sent == {"all-gather"}

@@ -26,6 +26,12 @@ def assert_same_steps(inner, *where, shapes=SHAPES, codec=None, **options):
     return ours
 
 
+def assert_no_matrix_is_summed(ours):
+    """What does not fit its shares is made whole by a sum, which is right but slow."""
+    summed = sum(x.buffer_bytes for x in ours.audit().collectives if x.kind == "all-reduce")
+    assert summed < ours.params["w"].nbytes / 4
+
+
 def with_objective(tx):
     def update(grads, state, params):
         value, grad = jax.value_and_grad(objective)(params)
@@ -53,6 +59,7 @@ def test_each_optimizer_takes_its_own_steps_or_is_refused(name):
     assert_close(ours.run(), Training(with_objective(inner), shapes=shapes).run())
     is_large = sum(x.size for x in jax.tree.leaves(ours.state)) > 2000
     assert share_of_state(ours.state) <= 1.1 / 4 or not is_large
+    assert_no_matrix_is_summed(ours)
 
 
 INNERS = {
@@ -95,6 +102,7 @@ def test_beside_two_model_axes(kind, mode, name):
     ours = assert_same_steps(INNERS[name], 2, mode, shapes=shapes, mesh=mesh, specs=SPECS)
     assert ours.params["w"].addressable_data(0).shape == (33, 69)
     assert share_of_state(ours.state) < 0.3
+    assert_no_matrix_is_summed(ours)
 
 
 def test_under_fsdp_and_a_tuple_of_axes():
@@ -137,6 +145,7 @@ OTHERS = {
 @each("name", OTHERS)
 def test_other_optimizers_take_their_own_steps(name):
     ours = assert_same_steps(OTHERS[name], 4)
+    assert_no_matrix_is_summed(ours)
     if name == "frozen":  # Its zeros are not sent.
         assert ours.audit().bytes_sent < 66 * 68
     if name == "tracked":

@@ -1,0 +1,1 @@
+"""`Site`: JAX jobs that train one model together, and meet only in a store."""
