@@ -6,6 +6,7 @@ nav:
   - Tasks:
       - synced.md
       - methods.md
+      - sites.md
       - sharded.md
       - chunks.md
       - statistics.md

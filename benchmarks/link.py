@@ -7,6 +7,7 @@ TABLES = {
     "hosts": "hosts",
     "fsdp": "sharded_link",
     "zero": "zero_link",
+    "sites": "sites_link",
     "throughput": "throughput",
     "imbalance": "imbalance",
 }

@@ -2,7 +2,13 @@
 
 import tables
 
-TABLES = {"recipes": "recipes", "finetune": "finetune", "faults": "faults", "soak": "soak"}
+TABLES = {
+    "recipes": "recipes",
+    "finetune": "finetune",
+    "faults": "faults",
+    "soak": "soak",
+    "sites": "sites_quality",
+}
 
 if __name__ == "__main__":
     tables.main(__doc__, TABLES)

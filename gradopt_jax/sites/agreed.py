@@ -7,6 +7,7 @@ devices a site trains on.
 import contextlib
 import functools
 import math
+import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ import optax
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend.tracing import with_default_promotion
-from gradopt_jax.codecs import floats, noise
+from gradopt_jax.codecs import noise
 from gradopt_jax.diloco import fragments
 from gradopt_jax.diloco.outer_step import outer_step
 from gradopt_jax.sites import pieces
@@ -27,7 +28,8 @@ PART_BYTES = 2**24
 """A snapshot is stored in parts of this size."""
 # Sketches of the same parameters differ by less than this share of their norm.
 _NEAR = 1e-4
-_PROJECTIONS = 4
+# A sketch reads runs of this length, which stay in the cache. It skips a mask's huge entries.
+_RUN, _PROJECTIONS, _MASK = 2**16, 4, 1e15
 
 
 @contextlib.contextmanager
@@ -99,8 +101,10 @@ class Agreed:
 
     def _take(self, state: tuple[Any, optax.OptState]) -> None:
         self._state = state
-        digest, sketch = _fingerprints(*state)
-        self.digest, self.sketch = int(digest), np.asarray(sketch).tolist()
+        self.digest = 0
+        self.sketch: Sequence[float] = _sketch(self.params)
+        for x in jax.tree.leaves(state):
+            self.digest = zlib.crc32(np.asarray(x).reshape(-1).view(np.uint8).data, self.digest)
 
 
 def _parts(arrays: Sequence[np.ndarray]) -> Iterator[bytes]:
@@ -117,29 +121,16 @@ def _parts(arrays: Sequence[np.ndarray]) -> Iterator[bytes]:
         yield bytes(part)
 
 
-@jax.jit
-@with_default_promotion
-def _fingerprints(params: Any, state: optax.OptState) -> tuple[jax.Array, jax.Array]:
-    """Returns a hash of all bits, and the parameters' norm with their sums under random signs."""
-    digest, sums = jnp.uint32(0), jnp.zeros(1 + _PROJECTIONS, jnp.float32)
-    for i, x in enumerate(jax.tree.leaves((params, state))):
-        words = (
-            x.view(f"uint{8 * min(x.dtype.itemsize, 4)}") if x.ndim or x.dtype.itemsize <= 4 else x
-        )
-        digest = noise.fold_in(digest, _hashed(words.astype(jnp.uint32)))
-        if i < len(jax.tree.leaves(params)):
-            sums += _sums(x, jnp.uint32(i))
-    return digest, sums.at[0].set(jnp.sqrt(sums[0]))
-
-
-@jax.jit
-def _hashed(words: jax.Array) -> jax.Array:
-    return noise.mix(noise.mix(noise.places(words)) + words).sum(dtype=jnp.uint32)
-
-
-@jax.jit
-def _sums(x: jax.Array, seed: jax.Array) -> jax.Array:
-    x = jnp.where(jnp.abs(x) < floats.mask_limit(x.dtype), x, 0)
-    signs = noise.mix(noise.places(x) + noise.mix(seed))
-    signed = [jnp.where(signs >> i & 1, x, -x) for i in range(_PROJECTIONS)]
-    return jnp.stack([each.sum() for each in (x * x, *signed)])
+def _sketch(arrays: Sequence[np.ndarray]) -> list[float]:
+    """Returns the norm of some arrays, and their sums under a few patterns of random signs."""
+    words: Any = noise.mix(np.arange(_RUN, dtype=np.uint32))  # type: ignore[arg-type]
+    signs = np.array([words >> i & 1 for i in range(_PROJECTIONS)], np.float32) * 2 - 1
+    squares, sums = 0.0, np.zeros(_PROJECTIONS)
+    for flat in (x.reshape(-1) for x in arrays):
+        for start in range(0, flat.size, _RUN):
+            x = flat[start : start + _RUN]
+            if not np.abs(x).max() < _MASK:
+                x = np.where(np.abs(x) < _MASK, x, np.float32(0))
+            squares += float(x @ x)
+            sums += signs[:, : x.size] @ x
+    return [math.sqrt(squares), *sums.tolist()]

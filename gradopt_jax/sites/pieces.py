@@ -52,23 +52,31 @@ def _cut(number: int, shape: tuple[int, ...]) -> Iterator[_Rows]:
         yield _Rows(number, slice(start, start + count), (min(count, shape[0] - start), *shape[1:]))
 
 
+def _with_residual(state: Any, dtype: jax.typing.DTypeLike) -> optax.OptState:
+    return state._replace(residual=optax.tree.cast(state.residual, dtype))
+
+
 class _Coder:
     """The compiled functions for pieces of one kind."""
 
     def __init__(self, leaves: Sequence[Leaf], feedback: Setting, seed: int) -> None:
         rule = lambda path, _: leaves[int(path)].codec  # noqa: E731
         tx = encoder(rule, error_feedback=feedback, seed=seed)
+        # A residual that fades is not worth more than 16 bits.
+        kept = jnp.float32 if feedback in (True, "auto") else jnp.bfloat16
         given = [x.like for x in leaves]
         wide = [x.update(dtype=jnp.float32) for x in given]
 
         def encode(start: Any, end: Any, state: optax.OptState) -> tuple[Any, ...]:
             moved = [difference(*pair).astype(jnp.float32) for pair in zip(start, end, strict=True)]
-            return *tx.update(moved, state), optax.tree.norm(moved, squared=True)
+            payload, state = tx.update(moved, _with_residual(state, jnp.float32))
+            return payload, _with_residual(state, kept), optax.tree.norm(moved, squared=True)
 
-        self.fresh: Callable[[], Any] = jax.jit(functools.partial(tx.init, wide)).lower().compile()
-        lowered = jax.jit(encode, donate_argnums=2).lower(
-            given, given, jax.eval_shape(tx.init, wide)
-        )
+        def fresh() -> optax.OptState:
+            return _with_residual(tx.init(wide), kept)
+
+        self.fresh: Callable[[], Any] = jax.jit(fresh).lower().compile()
+        lowered = jax.jit(encode, donate_argnums=2).lower(given, given, jax.eval_shape(fresh))
         self.encode: Callable[..., Any] = lowered.compile()
         likes, structure = jax.tree.flatten(lowered.out_info[0])
         self.payload = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in likes]
@@ -127,13 +135,12 @@ class Pieces:
 
     def total(self, posts: Sequence[tuple[float, list[bytes]]]) -> list[jax.Array]:
         """Returns the sum of the decoded payloads, each times its share."""
-        found: list[Any] = [[] for _ in self._leaves]
+        found = [np.empty(x.like.shape, np.float32) for x in self._leaves]
         for i, (piece, coder) in enumerate(zip(self._pieces, self.coders, strict=True)):
             totals = [np.zeros(x.shape, np.float32) for x in piece]
             for share, parts in posts:
                 totals = coder.add(totals, np.float32(share), from_bytes(parts[i], coder.payload))
-            for rows, x in zip(piece, jax.block_until_ready(totals), strict=True):
-                found[rows.leaf].append(x)
-        for i, own in enumerate(found):
-            found[i] = own[0] if len(own) == 1 else jax.device_put(np.concatenate(own))
-        return found
+            for rows, x in zip(piece, totals, strict=True):
+                found[rows.leaf][rows.at] = x
+        # JAX cannot overwrite an array that it shares with NumPy, so each is copied in turn.
+        return [jax.block_until_ready(jnp.array(found.pop(0))) for _ in self._leaves]
