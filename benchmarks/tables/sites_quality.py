@@ -81,7 +81,7 @@ def faults(args: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    recipe = "sync_every=24, outer=outer_nesterov(1.3, 0.5, shaping=isotropic())"
+    recipe = "sync_every=24, outer=outer_nesterov(1.5, 0.65, shaping=isotropic())"
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("settings", nargs="*", default=[recipe], help="keywords of Site")
     parser.add_argument("--faults", action="store_true", help="kill and stop real processes")
