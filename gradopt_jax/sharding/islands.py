@@ -16,6 +16,7 @@ CHUNKED = "gradopt_jax_chunked"
 """The operation that stands for a whole update of `chunked`."""
 SQUARES = "squares"
 """The call of `sums.squares`, by which our own transformations take norms. Its results add up."""
+_PASSING = CHUNKED, "optimization_barrier"
 _BY_ENTRY = jaxprs.ELEMENTWISE | jaxprs.UNCHANGING | {"places"}
 
 
@@ -100,36 +101,67 @@ class _Origin(NamedTuple):
 
 def find(graph: Graph, divided: Collection[Value]) -> list[Island]:
     """Returns the islands of a graph, given which of its inputs are divided."""
-    divided, reshaped = set(divided), set[Value]()
-    origins: dict[Value, _Origin] = collections.defaultdict(_Origin)
-    cores, parents = [], {}
+    search = _Search(divided)
     for number, op in enumerate(graph.ops):
+        search.visit(number, op)
+    groups = _connected(search.cores, search.parents)
+    return _islands(graph, groups, search.divided, search.reshaped)
+
+
+class _Search:
+    """A pass through a graph, in its order.
+
+    Attributes:
+        parents: For each operation, those before it in the same island, if it ends up in one.
+    """
+
+    def __init__(self, divided: Collection[Value]) -> None:
+        self.divided, self.reshaped = set(divided), set[Value]()
+        self.cores: list[Op] = []
+        self.parents: dict[Op, list[Op]] = {}
+        self._origins: dict[Value, _Origin] = collections.defaultdict(_Origin)
+        self._totals: set[Value] = set()
+        """The scalars that come from sums over divided arrays."""
+
+    def visit(self, number: int, op: Op) -> None:
+        stage, inside = self._placed(op)
+        core = self._origins[inside[0]].core if inside else None
+        self.parents[op] = [x.op for x in inside if x.op]
+        read = [x for x in op.inputs if x in self.divided]
+        if (read or inside) and self._needs_whole(op, read, inside):
+            self.cores.append(op)
+            self.divided.update(op.outputs)
+            core = number if core is None else core
+        elif read and self._keeps_shares(op, read):
+            self.divided.update(op.outputs)
+            if op.name == "reshape" or (is_by_entry(op) and self.reshaped.intersection(read)):
+                self.reshaped.update(op.outputs)
+        if read or self._totals.intersection(op.inputs):
+            self._totals.update(x for x in op.outputs if not x.type.shape)
+        self._origins.update(dict.fromkeys(op.outputs, _Origin(stage, core)))
+
+    def _placed(self, op: Op) -> tuple[int, list[Value]]:
+        """Returns an operation's stage, and its operands that come from cores of that stage."""
+        origins = self._origins
         stage = max((origins[x].stage for x in op.inputs), default=0)
         inside = [x for x in op.inputs if origins[x].stage == stage and origins[x].core is not None]
-        read = [x for x in op.inputs if x in divided]
-        found = {origins[x].core for x in inside}
-        if op.name == CHUNKED or (len(found) > 1 and not any(map(is_matrix, inside))):
-            stage, inside, found = stage + 1, [], set()
-        parents[op] = [x.op for x in inside if x.op]
+        meets_other_core = len({origins[x].core for x in inside}) > 1
+        meets_total = bool(inside) and any(x in self._totals and x not in inside for x in op.inputs)
+        is_norm = (meets_other_core or meets_total) and not any(map(is_matrix, op.inputs))
+        return (stage + 1, []) if is_norm or op.name == CHUNKED else (stage, inside)
 
+    def _needs_whole(self, op: Op, read: Sequence[Value], inside: Sequence[Value]) -> bool:
         # An island's result is reshaped by its owner, so that it comes back like its parameter.
-        restores = bool(inside) and op.name == "reshape" and is_matrix(op.outputs[0])
-        fits = fits_shares(op, read, reshaped) and not restores
-        is_free = fits or op.name in (CHUNKED, "broadcast_in_dim", "optimization_barrier")
-        if (read or inside) and not is_free and any(map(is_matrix, [*read, *inside, *op.outputs])):
-            cores.append(op)
-            found = found or {number}
-            divided.update(op.outputs)
-        elif read and summed_axes(op) is None and is_free and op.name != "broadcast_in_dim":
-            divided.update(op.outputs)
-            if is_reshaped(op, reshaped):
-                reshaped.update(op.outputs)
-        origins.update(dict.fromkeys(op.outputs, _Origin(stage, next(iter(found), None))))
-    return _islands(graph, _connected(cores, parents), divided, reshaped)
+        if inside and op.name == "reshape" and is_matrix(op.outputs[0]):
+            return True
+        if op.name in _PASSING or op.name == "broadcast_in_dim":
+            return False
+        has_matrix = any(map(is_matrix, [*read, *inside, *op.outputs]))
+        return has_matrix and not fits_shares(op, read, self.reshaped)
 
-
-def is_reshaped(op: Op, reshaped: Collection[Value]) -> bool:
-    return op.name == "reshape" or (is_by_entry(op) and any(x in reshaped for x in op.inputs))
+    def _keeps_shares(self, op: Op, read: Sequence[Value]) -> bool:
+        fits = op.name in _PASSING or fits_shares(op, read, self.reshaped)
+        return fits and summed_axes(op) is None
 
 
 def _connected(cores: Sequence[Op], parents: Mapping[Op, Sequence[Op]]) -> list[set[Op]]:

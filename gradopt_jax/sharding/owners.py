@@ -180,10 +180,11 @@ def _plan(
 
 
 def _job(plan: _Plan, islands: Sequence[Island], held: Callable[[Value], Any]) -> dealing.Job:
-    common, shares = {}, {}
+    common, shares = dict[int, Any](), dict[int, jax.Array]()
     for i, end in enumerate(plan.inputs):
         values = [x.inputs[i] for x in islands]
-        if len(set(values)) == 1 and end.axis is None and not end.division.names:
+        is_common = len(set(values)) == 1 and end.axis is None and not end.division.names
+        if is_common and (shares or end is not plan.inputs[-1]):  # A job needs an array to map.
             common[i] = held(values[0])
             continue
         arrays = []

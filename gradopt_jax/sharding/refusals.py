@@ -14,7 +14,7 @@ from gradopt_jax.contract import order
 from gradopt_jax.mesh import axes, notes
 from gradopt_jax.mesh.axes import Axis
 from gradopt_jax.sharding import islands, owners, tracing
-from gradopt_jax.sharding.step import Traced
+from gradopt_jax.sharding.traced import Traced
 
 
 def check_no_sync(owner: str, state: optax.OptState) -> None:

@@ -1,8 +1,7 @@
 """The `update` of `sharded`: trace the inner optimizer, run it on shares, gather the updates."""
 
 import collections
-import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,58 +12,13 @@ from jax.sharding import PartitionSpec as P
 from gradopt_jax.backend import boxes, offers
 from gradopt_jax.backend.tracing import partition
 from gradopt_jax.checks import shapes
-from gradopt_jax.chunking.graph import Graph, Update, Value
+from gradopt_jax.chunking.graph import Value
 from gradopt_jax.mesh import shards
 from gradopt_jax.mesh.division import Division
-from gradopt_jax.sharding import chunks, gather, landing, tracing
+from gradopt_jax.sharding import gather, landing, refusals, tracing
 from gradopt_jax.sharding.layout import Layout, ShardedState
+from gradopt_jax.sharding.traced import Traced
 from gradopt_jax.sync.settings import Settings
-
-
-@dataclasses.dataclass(frozen=True)
-class Traced:
-    """The inner optimizer's update on whole arrays, and how each of its arrays is divided."""
-
-    update: Update
-    gradients: list[Division]
-    state: list[Division]
-    params: list[Division]
-
-    @classmethod
-    def of(
-        cls, inner: Any, layout: Layout, gradients: Any, state: Any, params: Any, extra: Any
-    ) -> "Traced":
-        """Traces `inner`. Of `state`, only the structure and the dtypes count."""
-        whole = jax.eval_shape(inner.init, gradients if params is None else params)
-        divisions = [layout.of_tree(x) for x in (gradients, whole, params)]
-        if len(divisions[1]) != len(jax.tree.leaves(state)):
-            raise ValueError(
-                "sharded: the state was made for another optimizer or other parameters. Make it "
-                "with `init`, or take a plain optimizer's in with gradopt_jax.hand_over."
-            )
-        fn = chunks.delegating(layout, inner.update)
-        args = gradients, state, params
-        graph = tracing.whole_graph(lambda *x: fn(*x, **extra), args, sum(divisions, []))
-        return cls(Update.of(graph, len(divisions[0]), len(divisions[1])), *divisions)
-
-    @property
-    def graph(self) -> Graph:
-        return self.update.graph
-
-    @property
-    def inputs(self) -> list[Division]:
-        return [*self.gradients, *self.state, *self.params]
-
-    @property
-    def update_types(self) -> list[Any]:
-        return [x.type for x in self.update.updates]
-
-    def only_behind(self, numbers: Collection[int]) -> set[Value]:
-        """Returns the values that lead to these updates, and to no other result."""
-        ends = self.update
-        others = [x for i, x in enumerate(ends.updates) if i not in numbers]
-        needed = self.graph.steps_to([*others, *ends.new_state], ())
-        return {x for op in set(self.graph.ops).difference(needed) for x in op.outputs}
 
 
 def update(
@@ -79,6 +33,9 @@ def update(
     traced = Traced.of(inner, layout, gradients, state.sharded_state, params, extra)
     _check_stored(settings.owner, layout, state.sharded_state, traced.state)
     paths = [shapes.path_name(path) for path, _ in boxes.leaves_with_path(gradients)]
+    # `init` could not see what a function among the extra arguments computes.
+    if any(map(callable, extra.values())):
+        refusals.check_islands(settings.owner, traced, paths)
     step = optax.safe_increment(state.sharded_step)
     arrays, shared = _shares_of_gradients(layout, jax.tree.leaves(gradients), traced.gradients)
     # A shard_map cannot close over a traced value, such as an injected learning rate.

@@ -23,6 +23,7 @@ from gradopt_jax.mesh.state_specs import is_placeholder, map_params_refusal
 from gradopt_jax.replicas.model_axes import seen_specs
 from gradopt_jax.sharding import gather, landing, refusals, step, tracing
 from gradopt_jax.sharding.layout import Layout, ShardedState
+from gradopt_jax.sharding.traced import Traced
 from gradopt_jax.sync.settings import Settings, check_local_replicas
 
 _MIN_SIZE = 1024
@@ -97,7 +98,7 @@ def sharded(
         refusals.check_no_sync(owner, state)
         traced = stand_ins.traced(
             "sharded",
-            lambda extra: step.Traced.of(inner, layout, params, state, params, extra),
+            lambda extra: Traced.of(inner, layout, params, state, params, extra),
             params,
         )
         if traced is None:

@@ -125,7 +125,8 @@ class Leader:
         self.worker.stop()
 
     def _is_held_up(self, view: View) -> bool:
-        return view.outcomes < self._posts and view.lacks_quorum and not self.worker.store.fault
+        answers = self.worker.store.has_answered_within(self.worker.terms.grace)
+        return view.outcomes < self._posts and view.lacks_quorum and answers
 
     def _view(self) -> View:
         if self.worker.error:

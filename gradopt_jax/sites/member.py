@@ -78,7 +78,7 @@ class Member:
 
     Attributes:
         outcomes: For each own post that is settled, why it was left out, or "".
-        lacks_quorum: The last listing had too few posts to close the round.
+        lacks_quorum: Its own post is on offer, but too few others are to close the round.
         others: The other sites that the open round waits for, or has posts of.
     """
 
@@ -188,8 +188,9 @@ class Member:
         live = {*self.ledger.live, *(name for at, name, _ in listing.joins if at == round_)}
         self.others = (live | posted) - {self.name}
         # A site that is leaving cannot wait for a quorum that may never come.
-        self.lacks_quorum = len(posted) < self._terms.quorum and not any(x.is_final for x in posts)
-        if self.lacks_quorum:
+        has_quorum = len(posted) >= self._terms.quorum or any(x.is_final for x in posts)
+        self.lacks_quorum = bool(self._pending) and not has_quorum
+        if not has_quorum:
             return False
         if self._quorum_at[0] != round_:
             self._quorum_at = round_, now

@@ -37,7 +37,7 @@ class Store:
         self._obstore, self.url = obstore, os.fspath(url)
         self.bytes_sent = self.bytes_received = self.outages = 0
         self.fault: tuple[float, Exception] | None = None
-        self.stopped = threading.Event()
+        self.stopped, self._answered_at = threading.Event(), time.monotonic()
         self._store: Any
         if "://" in self.url and not self.url.startswith("file://"):
             options: Any = {"client_options": _CLIENT, "retry_config": _RETRIES}
@@ -65,6 +65,10 @@ class Store:
                 return end.value
             answer = self._answered(asked, patience)
 
+    def has_answered_within(self, seconds: float) -> bool:
+        """A server that hangs gives no error for a long time, but it fails this test."""
+        return not self.fault and time.monotonic() - self._answered_at < seconds
+
     def check_reach(self, patience: float) -> None:
         if (fault := self.fault) and time.monotonic() - fault[0] > patience:
             cause = str(fault[1]).partition("\n")[0]
@@ -78,6 +82,7 @@ class Store:
         while not self.stopped.is_set():
             try:
                 answer, self.fault = self._tried(asked), None
+                self._answered_at = time.monotonic()
                 return answer
             except (self._obstore.exceptions.BaseError, OSError) as error:
                 self.outages += self.fault is None

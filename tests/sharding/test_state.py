@@ -162,3 +162,9 @@ def test_a_state_or_a_layout_that_does_not_fit_names_the_fix():
             jax.shard_map(step, in_specs=(specs, P()), out_specs=P())(state, params)
         with pytest.raises(ValueError, match="state_specs"):
             jax.shard_map(tx.update, in_specs=P(), out_specs=P())(params, jax.device_get(state))
+
+
+def test_a_product_with_the_hessian_of_a_real_model_is_refused():
+    tx, params = gx.sharded(optax.contrib.sophia(0.1), "data"), normal({"a": (8, 8), "b": (8, 8)})
+    with jax.set_mesh(mesh_of(4)), pytest.raises(ValueError, match="whole and in one place"):
+        tx.update(params, tx.init(params), params, obj_fn=lambda x: jnp.sin(x["a"] @ x["b"]).sum())

@@ -19,6 +19,7 @@ from support import assert_close, assert_same, each, import_nnx, normal
 
 import gradopt_jax as gx
 from gradopt_jax.sites import agreed, member, objects, pieces
+from gradopt_jax.sites.store import Store
 
 SHAPES = {"w": (64, 48), "b": (3,)}
 START = normal(SHAPES)
@@ -209,6 +210,26 @@ def test_a_site_waits_only_for_a_quorum(join):
         b.step(b.params)
         waiting.result(60)
     assert a.stats().seconds_waited > 1
+
+
+@each("quorum", [1, 2])
+def test_a_site_trains_on_while_the_store_is_out_of_reach(join, monkeypatch, quorum):
+    def unreachable(*_):
+        raise OSError("no route")
+
+    site = join("a", quorum=quorum, grace=0.2, **PLAIN)
+    params = site.params
+    time.sleep(0.1)  # It has seen a round with no post in it.
+    with monkeypatch.context() as patch:
+        patch.setattr(Store, "_tried", unreachable)
+        for _ in range(20):
+            params = site.step(moved(params, 1))
+        assert site.stats().seconds_waited == 0
+        with pytest.raises(ConnectionError, match="not answered.*no route"):
+            site.close(params)
+        assert site.stats().outages == 1
+        monkeypatch.setattr(member.Terms, "patience", 60.0)
+    assert_close(site.close(params), moved(START, 1, 0.2))
 
 
 def test_a_site_that_drifts_is_noticed_and_mended(join):
