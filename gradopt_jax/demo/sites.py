@@ -81,7 +81,7 @@ class Sites:
 
 
 def demonstrate(text: bytes, steps: int, out: Path) -> None:
-    """Trains `steps` for each site. The last is killed after a quarter, and is back from half."""
+    """Trains `steps` for each site. The last is killed after a fifth, and restarted at a third."""
     if not importlib.util.find_spec("obstore"):
         raise DemoError('--sites needs the extra "sites": pip install ".[sites]"')
     with contextlib.ExitStack() as stack:
@@ -100,11 +100,11 @@ def demonstrate(text: bytes, steps: int, out: Path) -> None:
             elif report["round"] > shown:
                 shown, where = report["round"], f"step {report['steps']:>4.0f}/{plan.steps}"
                 print(f"round {shown:>3}  {where}  {' '.join(report['counted'])}", flush=True)
-            if report["steps"] >= plan.steps / 4 and not was_killed:
+            if report["steps"] >= plan.steps / 5 and not was_killed:
                 sites.kill(victim)
                 was_killed = True
                 print(f"Killed {victim}.", flush=True)
-            elif report["steps"] >= plan.steps / 2 and victim not in sites.processes:
+            elif report["steps"] >= plan.steps / 3 and victim not in sites.processes:
                 sites.start(victim)
                 print(f"Started {victim} again.", flush=True)
         if importlib.util.find_spec("matplotlib"):

@@ -16,6 +16,8 @@ from gradopt_jax.mesh import division
 Names = tuple[str, ...]
 STEP, STATE, NOTES = "sharded_step", "sharded_state", "division_notes"
 """The fields of a state of `sharded`."""
+FORMAT = "format"
+"""The one entry that the notes always have, since Flax would drop an empty field."""
 _BY_LAYER = "layers_"
 
 
@@ -53,7 +55,7 @@ class Notes:
     def __init__(self, tree: Any) -> None:
         self._known = {}
         for path, x in boxes.leaves_with_path(tree):
-            if NOTES in (names := boxes.names(path)):
+            if NOTES in (names := boxes.names(path)) and names[names.index(NOTES) + 1] != FORMAT:
                 *root, _, key = names[: names.index(NOTES) + 2]
                 name, _, text = key.rpartition("__")
                 shape = tuple(map(int, text.removeprefix(_BY_LAYER).split("x")))

@@ -70,6 +70,9 @@ def hand_over(saved: optax.OptState, like: optax.OptState) -> optax.OptState:
     arrays = [x for _, x in everything]
     for i, (_, x) in zip(targets, _inner_if_diloco(boxes.leaves_with_path(saved)), strict=True):
         path, fresh = everything[i]
+        if not hasattr(fresh, "shape"):  # A fresh TrainState counts its steps in a Python integer.
+            arrays[i] = x
+            continue
         if jnp.shape(x) not in (fresh.shape, fresh.shape[stacking.is_per_replica(path) :]):
             raise ValueError(
                 f'hand_over: "{path_name(path)}" has shape {fresh.shape}, which the saved '

@@ -17,7 +17,7 @@ from gradopt_jax.backend.layout import Shape
 from gradopt_jax.chunking import low_bit, packing
 from gradopt_jax.chunking.low_bit import Packed
 from gradopt_jax.mesh import stacking, state_specs
-from gradopt_jax.mesh.notes import NOTES, STATE, STEP, Names, Note, Notes
+from gradopt_jax.mesh.notes import FORMAT, NOTES, STATE, STEP, Names, Note, Notes
 
 
 def for_replicas(tree: Any, replicas: int) -> Any:
@@ -106,9 +106,11 @@ def _for_replicas(node: Any, replicas: int) -> Any:
         return _regridded(x, divisor, note, note.grid_for(replicas))
 
     own[STATE] = packing.map_records(record, own[STATE], array)
-    own[NOTES] = (
-        jax.eval_shape(lambda: new) if isinstance(step, jax.ShapeDtypeStruct) else new
-    ) or None
+    new = jax.eval_shape(lambda: new) if isinstance(step, jax.ShapeDtypeStruct) else new
+    # NNX keeps each array in a box, so a new note gets one like that of an old entry.
+    entry = own[NOTES][FORMAT]
+    boxed = {key: jax.tree.structure(entry).unflatten([x]) for key, x in new.items()}
+    own[NOTES] = type(own[NOTES])(boxed | {FORMAT: entry})
     kind: Any = type(node)
     return kind(own) if isinstance(node, Mapping) else kind(**own)
 

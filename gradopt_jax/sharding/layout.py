@@ -18,7 +18,7 @@ from gradopt_jax.chunking.low_bit import Packed
 from gradopt_jax.mesh import axes, shards, state_specs
 from gradopt_jax.mesh.axes import Axis
 from gradopt_jax.mesh.division import Division
-from gradopt_jax.mesh.notes import Note
+from gradopt_jax.mesh.notes import FORMAT, Note
 from gradopt_jax.replicas import redivide
 
 
@@ -27,7 +27,7 @@ class ShardedState(NamedTuple):
     """It seeds the rounding of the updates."""
     sharded_state: optax.OptState
     """The inner optimizer's own state, sharded."""
-    division_notes: dict[str, jax.Array] | None
+    division_notes: dict[str, jax.Array]
     """See `mesh/notes`."""
 
 
@@ -109,7 +109,7 @@ class Layout:
         state = jax.jit(lambda x: start(_filled(rebuild(x))), keep_unused=True)(arrays)
         whole = jax.eval_shape(init, params)
         step = jnp.zeros((), jnp.int32)
-        return ShardedState(step, self._repacked(state), self._notes(whole) or None)
+        return ShardedState(step, self._repacked(state), self._notes(whole))
 
     def _divided(self, arrays: dict[int, Any], own: dict[int, Division]) -> dict[int, Any]:
         def on_device(arrays: dict[int, Any]) -> dict[int, Any]:
@@ -136,7 +136,7 @@ class Layout:
         return packing.map_records(lambda names, *x: repacked(self.of_record(names), *x), state)
 
     def _notes(self, whole: optax.OptState) -> dict[str, jax.Array]:
-        notes = {}
+        notes = {FORMAT: jnp.ones((), jnp.int8)}
         for path, x in boxes.leaves_with_path(whole, is_leaf=low_bit.is_packed):
             names, is_packed = boxes.names(path), low_bit.is_packed(x)
             own = self.of_record(names) if is_packed else self._of_array(names, x)

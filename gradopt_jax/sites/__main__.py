@@ -24,7 +24,9 @@ _PATIENCE = 5.0
 def _records(known: Index) -> Steps[dict[int, Record | None]]:
     """Reads the records that are kept. A damaged one is None."""
     found = {}
-    for round_ in range(known.floor + 1, Listing.of((yield List("rounds")), 0).closed + 1):
+    for round_ in range(
+        max(known.floor - index.HISTORY, 0) + 1, Listing.of((yield List("rounds")), 0).closed + 1
+    ):
         value = yield from objects.read_json(objects.key("rounds", round_, "record"))
         found[round_] = value and Record.from_json(value)
     return found
@@ -64,8 +66,11 @@ def _show(args: argparse.Namespace) -> None:
     known = store.run(index.listed(), _PATIENCE)
     records = store.run(_records(known), _PATIENCE)
     last = max(records, default=known.floor)
-    entries = record.entries if (record := records.get(last)) else []
-    states = {x.post.name: "has left" if x.post.is_final else "is live" for x in entries}
+    states = {}
+    for number, record in records.items():
+        for entry in record.entries if record else ():
+            state = "is live" if number == last else f"has been silent since round {number}"
+            states[entry.post.name] = "has left" if entry.post.is_final else state
     print(f"{sum(map(np.prod, shapes.values())):,.0f} parameters, after {last} rounds.")
     for name, incarnations in known.incarnations.items():
         print(f"  {name} {states.get(name, 'is absent')}, after {max(incarnations)} start(s).")

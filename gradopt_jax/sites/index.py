@@ -12,6 +12,9 @@ from gradopt_jax.sites.ledger import LIFETIME, Ledger
 from gradopt_jax.sites.objects import key
 from gradopt_jax.sites.requests import Create, Delete, Get, List, Put, Steps
 
+HISTORY = 64
+"""So many records behind the floor are kept too, for people to read. They are small."""
+
 
 class Index(NamedTuple):
     """One listing of the index. The rounds are in ascending order."""
@@ -109,5 +112,7 @@ def _delete_behind(index: Index) -> Steps[None]:
     firsts = {"states": index.floor, "rounds": index.floor + 1, "posts": index.floor - LIFETIME}
     for folder, first in firsts.items():
         rounds = {name: objects.round_of(name) for name in (yield List(folder))}
-        old += [name for name, x in rounds.items() if x is not None and x < first]
+        for name, x in rounds.items():
+            if x is not None and x + HISTORY * name.endswith(".record") < first:
+                old.append(name)
     yield Delete(old)

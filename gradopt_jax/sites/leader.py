@@ -77,7 +77,8 @@ class Leader:
     def order(self, is_due: bool) -> Order:
         """Decides what a step does. If its next post `is_due`, it may wait for a quorum."""
         if is_due and self._is_held_up(self._view()):
-            self._wait(lambda view: not self._is_held_up(view), "for a quorum")
+            why = "for a quorum. Start the other sites, or restart this one with a lower quorum"
+            self._wait(lambda view: not self._is_held_up(view), why)
         view, merged = self._view(), self._merged
         if view.outcomes < self._posts:
             return Order.NOTHING

@@ -94,6 +94,7 @@ class Last(NamedTuple):
     fault: str
     total: float
     size: Sequence[float] | None
+    has_left: bool
 
 
 class Ledger(NamedTuple):
@@ -126,13 +127,15 @@ class Ledger(NamedTuple):
 
     def after(self, record: Record) -> "Ledger":
         counted = [x for x in record.entries if x.share]
-        total, last, live = self.total + sum(x.header.weight for x in counted), dict(self.last), {}
+        total, last = self.total + sum(x.header.weight for x in counted), dict(self.last)
         for post, header, share in record.entries:
             size = last[post.name].size if post.name in last else None
             size = (record.round, header.norm, header.steps) if share and header.norm else size
-            last[post.name] = Last(post.incarnation, post.number, header.fault, total, size)
-            live[post.name] = not post.is_final
-        return Ledger(record.round, total, last, [name for name in live if live[name]])
+            last[post.name] = Last(
+                post.incarnation, post.number, header.fault, total, size, bool(post.is_final)
+            )
+        posted = dict.fromkeys(x.post.name for x in record.entries)
+        return Ledger(record.round, total, last, [x for x in posted if not last[x].has_left])
 
     def next_record(self, writer: tuple[str, int], posts: Mapping[PostId, Header]) -> Record:
         """Decides what is left out, and each other post's share.

@@ -52,11 +52,9 @@ class Listing(NamedTuple):
             match objects.round_of(name), objects.fields(name)[1:]:
                 case int(round_), ["record"]:
                     closed = max(closed, round_)
-                case int(round_), ["join", site, number] if number.isdecimal():
+                case int(round_), ["join", site, number]:
                     joins.append((round_, site, int(number)))
-                case int(), ["post", site, *rest] if len(rest) == 4 and all(
-                    map(str.isdecimal, rest)
-                ):
+                case int(), ["post", site, *rest]:
                     offers[PostId(site, *map(int, rest))] = name
         return cls(closed, offers, joins)
 
@@ -188,13 +186,19 @@ class Member:
         live = {*self.ledger.live, *(name for at, name, _ in listing.joins if at == round_)}
         self.others = (live | posted) - {self.name}
         # A site that is leaving cannot wait for a quorum that may never come.
-        has_quorum = len(posted) >= self._terms.quorum or any(x.is_final for x in posts)
+        has_quorum = len(posted) >= self._quorum(live | posted) or any(x.is_final for x in posts)
         self.lacks_quorum = bool(self._pending) and not has_quorum
         if not has_quorum:
             return False
         if self._quorum_at[0] != round_:
             self._quorum_at = round_, now
         return live <= posted or now - self._quorum_at[1] >= self._terms.grace
+
+    def _quorum(self, present: set[str]) -> int:
+        """Once a site has left the run, the quorum is at most the number of those that have not."""
+        left = {name for name, x in self.ledger.last.items() if x.has_left} - present
+        staying = (present | self.ledger.last.keys()) - left
+        return min(self._terms.quorum, max(len(staying), 1)) if left else self._terms.quorum
 
     def _header(self, post: PostId, name: str) -> Steps[Header]:
         """Reads a post, and returns its header, with a fault if any of it is damaged."""

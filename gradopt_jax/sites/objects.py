@@ -15,6 +15,7 @@ JSON or the raw bytes of arrays, and never code.
 """
 
 import json
+import re
 import struct
 import zlib
 from typing import Any
@@ -25,6 +26,12 @@ FORMAT = 1
 RUN = "run"
 _HEAD = struct.Struct("<4sII")
 _TAG = b"gxs\0"
+_OF_A_ROUND = re.compile(
+    r"""states/ \d{9} \.[\w-]+ (\.\d+){2}
+      | posts/  \d{9} \.[\w-]+ (\.\d+){3}
+      | rounds/ \d{9} \.(record | join\.[\w-]+\.\d+ | post\.[\w-]+ (\.\d+){4})""",
+    re.VERBOSE,
+)
 
 
 def key(folder: str, *fields: object) -> str:
@@ -40,9 +47,8 @@ def fields(name: str) -> list[str]:
 
 
 def round_of(name: str) -> int | None:
-    """Returns the round that a key starts with, or None for a stranger's file."""
-    first = fields(name)[0]
-    return int(first) if first.isdecimal() else None
+    """Returns the round that a key starts with, or None for a file that no site has written."""
+    return int(fields(name)[0]) if _OF_A_ROUND.fullmatch(name) else None
 
 
 def sealed(name: str, body: bytes) -> bytes:

@@ -124,6 +124,8 @@ class Site:
         self._check_open()
         if not self._weights:  # Under `jit` there would be no later call to find a fault in.
             self._arrays(containers.tree_of(params))
+        if not isinstance(weight, jax.Array | np.ndarray):  # An array is read at the next post.
+            _check_weight(weight)
         self._weights.append(weight)
         steps = len(self._weights)
         if steps % self._stride and steps != self._sync_every:
@@ -215,9 +217,7 @@ class Site:
         def post() -> int:
             each = [float(np.sum(x, dtype=np.float64)) for x in weights]
             for x in each:
-                check_real(
-                    "step", "weight", x, "finite and at least 0", lambda x: 0 <= x < math.inf
-                )
+                _check_weight(x)
             self._leader.post(arrays, sum(each), len(weights), is_final)
             return 0
 
@@ -242,6 +242,10 @@ class Site:
                 x.delete()
             new.append(transfer.placed(whole, self._homes[i], self._chunk))
         return containers.holding(params, containers.with_arrays(tree, self._numbers, new))
+
+
+def _check_weight(weight: Any) -> None:
+    check_real("Site.step", "weight", weight, "finite and at least 0", lambda x: 0 <= x < math.inf)
 
 
 def _check(url: Any, name: Any, sync_every: Any, outer: Any, quorum: Any, grace: Any) -> None:

@@ -46,6 +46,23 @@ def test_without_matplotlib_it_trains_and_says_how_to_get_the_picture(tmp_path):
     assert [path.name for path in (tmp_path / "demo_results").iterdir()] == ["results.json"]
 
 
+@pytest.mark.long
+def test_a_sharded_optimizer_trains_on_a_fraction_of_the_bytes(tmp_path):
+    done = demo("--steps", "20", "--codec", "sharded", "--out", tmp_path)
+    assert done.returncode == 0, done.stderr
+    dense, sharded = json.loads((tmp_path / "results.json").read_text())
+    assert sharded["held_out_loss"] < 1.03 * dense["held_out_loss"]
+    assert 6.5 < dense["bytes_sent"] / sharded["bytes_sent"] < 8
+
+
+@pytest.mark.long
+def test_three_sites_train_while_one_is_killed_and_comes_back(tmp_path):
+    done = demo("--sites", "--steps", "120", "--out", tmp_path)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout.index("Killed lima") < done.stdout.index("lima ends at a held-out loss of")
+    assert (tmp_path / "rounds.png").read_bytes().startswith(b"\x89PNG")
+
+
 def test_three_methods_run_by_default_and_a_flag_runs_all():
     def names(*args):
         return command_line._job(command_line._parser().parse_args(args)).names

@@ -11,7 +11,7 @@ from flax.training.train_state import TrainState
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
 from summed_steps import SHAPES, Training, clipped, muon, share_of_state
-from support import assert_close, assert_same, each, import_nnx, mesh_of, normal
+from support import assert_close, assert_same, each, import_nnx, mesh_of, normal, types
 
 import gradopt_jax as gx
 
@@ -110,6 +110,26 @@ def test_flax_keeps_the_state_divided(names):
             )
             placed = jax.device_put(state, linen.get_partition_spec(state))
             assert share_of_state(placed.opt_state) < 1.1 / 8
+
+
+@each("counts", [(3, 4), (4, 3)])
+def test_the_state_of_an_nnx_optimizer_and_a_train_state_are_converted_whole(counts):
+    nnx, tx = import_nnx(), gx.sharded(optax.adam(0.1), "data")
+
+    def started(n):
+        with jax.set_mesh(mesh_of(n)):
+            model = nnx.Dict(w=nnx.Param(jnp.ones((64, 64))))
+            return nnx.state(nnx.Optimizer(model, tx, wrt=nnx.Param))
+
+    old, new = map(started, counts)
+    for convert in (lambda x: x, lambda x: jax.eval_shape(lambda: x)):
+        assert types(gx.resize_state(convert(old), counts[1])) == types(new)
+    with jax.set_mesh(mesh_of(counts[0])):
+        plain, fresh = (
+            TrainState.create(apply_fn=None, params=normal(EVEN), tx=x)
+            for x in (optax.adam(0.1), tx)
+        )
+        assert gx.hand_over(plain.replace(step=7), fresh).step == 7
 
 
 @pytest.mark.parametrize(

@@ -143,6 +143,7 @@ class World:
 def short_memory(monkeypatch):
     """Deletion follows closely, so that a sleeping site soon falls behind it."""
     monkeypatch.setattr(member, "SNAPSHOT_EVERY", 2)
+    monkeypatch.setattr(index, "HISTORY", 0)
     for module in (ledger, member, index):
         monkeypatch.setattr(module, "LIFETIME", 3)
 
@@ -169,8 +170,8 @@ def test_nor_in_a_thousand_schedules_of_up_to_64_sites(first):
 
 @pytest.mark.parametrize("faults", [False, True])
 def test_the_store_stays_bounded(faults):
-    short, long = (World(3, 3, rounds, faults).run() for rounds in (64, 200))
-    assert long.newest >= 200 and long.most_keys < 1.5 * short.most_keys
+    short, long = (World(3, 3, rounds, faults).run() for rounds in (112, 400))
+    assert long.newest >= 400 and long.most_keys < 1.5 * short.most_keys
 
 
 def shares(known, **posts):

@@ -176,6 +176,10 @@ def test_a_run_goes_on_from_the_store_alone_which_stays_small(join, tmp_path):
     def size():
         return sum(x.stat().st_size for x in tmp_path.rglob("*") if x.is_file())
 
+    theirs = [tmp_path / x for x in ("states/1.ckpt", "posts/000000001.txt", "rounds/000000002")]
+    for path in theirs:
+        path.parent.mkdir()
+        path.touch()
     site, sizes = join("a"), []
     params = [site.params]
     for i in range(200):
@@ -183,7 +187,8 @@ def test_a_run_goes_on_from_the_store_alone_which_stays_small(join, tmp_path):
         until(lambda: site._leader.worker.view.is_idle)
         sizes.append(size())
     kill(site)
-    assert max(sizes[100:]) < 1.05 * max(sizes[:64])
+    assert max(sizes[112:]) < 1.05 * max(sizes[:112])
+    assert all(x.exists() for x in theirs)
     back = join("a", normal(SHAPES, 5))
     assert back.stats().round == 200
     assert_same(jax.tree.leaves(back.params), site._leader.worker.view.params)
@@ -210,6 +215,15 @@ def test_a_site_waits_only_for_a_quorum(join):
         b.step(b.params)
         waiting.result(60)
     assert a.stats().seconds_waited > 1
+
+
+def test_a_site_that_has_left_is_not_waited_for(join):
+    sites = [join(name, quorum=2, grace=0.2) for name in "ab"]
+    params = trained(sites, 1)
+    sites[0].close(params[0])
+    until(lambda: sites[1]._leader.worker.view.round == 2)
+    one_round(sites[1:], params[1:])
+    assert sites[1].stats().history[-1].counted.keys() == {"b"}
 
 
 @each("quorum", [1, 2])
@@ -391,7 +405,7 @@ def test_the_command_shows_the_rounds_and_exports_the_parameters(join, tmp_path)
     command = [sys.executable, "-m", "gradopt_jax.sites", tmp_path]
     files = "--export", tmp_path / "out.npz", "--plot", tmp_path / "out.png"
     shown = subprocess.run([*command, *files], capture_output=True, text=True, check=True).stdout
-    assert "a 0.50, b 0.50" in shown and "3,075 parameters" in shown
+    assert "a 0.50, b 0.50" in shown and "3,075 parameters" in shown and "a has left" in shown
     assert_same(dict(np.load(tmp_path / "out.npz")), end)
     failed = subprocess.run([*command[:-1], tmp_path / "posts"], capture_output=True, text=True)
     assert failed.returncode == 1 and "there is no run here" in failed.stderr
