@@ -334,6 +334,15 @@ def rounds(stats: SiteStats, *, ax: "Axes | None" = None) -> "Axes":
 
     Returns:
         The axes.
+
+    Examples:
+        >>> import tempfile
+        >>> from matplotlib.figure import Figure
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     site = gx.Site(folder, "paris", jnp.zeros(2))
+        ...     _ = site.close(site.step(site.params + 1))
+        >>> gx.plot.rounds(site.stats(), ax=Figure().subplots()).get_yticklabels()[0].get_text()
+        'paris'
     """
     if not isinstance(stats, SiteStats):
         raise TypeError(f"rounds: pass site.stats(), and not a {type(stats).__name__}.")

@@ -10,7 +10,7 @@ import pytest
 
 import gradopt_jax as gx
 from gradopt_jax.reports import audit, collectives, faults
-from gradopt_jax.stats import records, step_stats
+from gradopt_jax.stats import records, sites, step_stats
 
 RECORDS = [
     gx.Compressed,
@@ -22,6 +22,8 @@ RECORDS = [
     records.CompressionStats,
     records.DistributedStats,
     records.GradientStats,
+    sites.Round,
+    sites.SiteStats,
     step_stats.Figures,
     step_stats.StepStats,
 ]
@@ -41,7 +43,9 @@ def shortcomings(thing):
     """Returns what the docstring of a public function or class lacks."""
     doc = inspect.getdoc(thing) or ""
     is_function = not inspect.isclass(thing)
-    is_called = is_function or dataclasses.is_dataclass(thing) and thing not in RECORDS
+    is_called = (
+        thing is gx.Site or is_function or dataclasses.is_dataclass(thing) and thing not in RECORDS
+    )
     arguments = [x for x in inspect.signature(thing).parameters if is_called and x != "self"]
     present = {
         "a verb to start with": starts_with_a_verb(doc),

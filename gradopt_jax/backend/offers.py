@@ -28,12 +28,14 @@ class Offer(NamedTuple):
     Attributes:
         are_made: Whether the program makes the whole arrays anyway, since it reads one of them.
         copy: The whole array if it does, and otherwise zeros. To read it does not count as a use.
+        mesh: `shards` works only where the same axes are bound as then.
     """
 
     shards: Shards
     number: int
     are_made: jax.Array
     copy: jax.Array
+    mesh: jax.sharding.AbstractMesh
 
 
 _watched = core.Primitive("gradopt_jax_watched")
@@ -50,13 +52,14 @@ def made(arrays: Sequence[jax.Array], shards: Shards) -> list[jax.Array]:
     *results, are_made = _watched.bind(*arrays, types=types, kept=tuple(range(count)))
     for number, (x, copy) in enumerate(zip(results[:count], results[count:], strict=True)):
         if isinstance(x, jax.core.Tracer) and x is not copy:
-            _offers[id(x)] = Offer(shards, number, are_made, copy)
+            _offers[id(x)] = Offer(shards, number, are_made, copy, jax.sharding.get_abstract_mesh())
             weakref.finalize(x, _offers.pop, id(x))
     return results[:count]
 
 
 def behind(x: Any) -> Offer | None:
-    return _offers.get(id(x))
+    offer = _offers.get(id(x))
+    return offer if offer and offer.mesh == jax.sharding.get_abstract_mesh() else None
 
 
 def _run(*given: jax.Array, types: Sequence[Any], kept: Sequence[int]) -> list[jax.Array]:

@@ -12,13 +12,8 @@ from gradopt_jax.mesh import division
 from gradopt_jax.mesh.axes import Axis
 
 
-def of(devices: Any, size: int | None = None) -> np.ndarray:
-    """Returns the number of each device's host, or of its run of `size` neighbours.
-
-    To JAX, a machine is a slice too.
-    """
-    if size is not None:
-        return np.arange(np.size(devices)).reshape(np.shape(devices)) // size
+def of(devices: Any) -> np.ndarray:
+    """Returns the number of each device's host. To JAX, a machine is a slice too."""
     return np.vectorize(lambda x: getattr(x, "slice_index", 0), [int])(devices)
 
 

@@ -99,7 +99,8 @@ def collectives(
             axes = tuple(
                 x for x, at in zip(mesh.axis_names, places, strict=True) if np.ptp(at, 1).any()
             )
-            leaving = times * traffic.leaving(kind, size, hosts.of(mesh.devices, host_size)[places])
+            of_each = np.array(groups) // host_size if host_size else hosts.of(mesh.devices)[places]
+            leaving = times * traffic.leaving(kind, size, of_each)
         frames = [x for x in program.frames(each) if not x[0].startswith(_PACKAGE)]
         own = [x for x in frames if "-packages" not in x[0]] or frames
         source, replicas = ":".join(own[0]) if own else "", len(groups[0])

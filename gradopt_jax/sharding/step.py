@@ -47,15 +47,12 @@ def update(
     rough = traced.only_behind([i for i, x in enumerate(codecs) if gather.is_lossy(x)])
 
     def on_device(arrays: Any, stored: Any, weights: Any, closure: Any, step: jax.Array) -> Any:
-        given = [
-            x if i in shared else own.of_replicas.share(x)
-            for i, (x, own) in enumerate(zip(arrays, traced.gradients, strict=True))
-        ]
+        given = []
+        for i, (x, own) in enumerate(zip(arrays, traced.gradients, strict=True)):
+            given.append(x if i in shared else own.of_replicas.share(x))
         given += jax.tree.leaves(stored)
-        given += [
-            x.of_replicas.share(y)
-            for x, y in zip(traced.params, jax.tree.leaves(weights), strict=True)
-        ]
+        for x, own in zip(jax.tree.leaves(weights), traced.params, strict=True):
+            given.append(own.of_replicas.share(x))
         constants = dict(zip(values, with_closure(closure), strict=True))
         updates, new, pending = _shares(traced, layout, given, constants, rough)
         new = jax.tree.structure(stored).unflatten(new)

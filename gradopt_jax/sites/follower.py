@@ -7,7 +7,7 @@ from typing import Protocol
 from gradopt_jax.sites import index, objects
 from gradopt_jax.sites.index import Index
 from gradopt_jax.sites.ledger import Ledger, PostId, Record
-from gradopt_jax.sites.requests import Steps
+from gradopt_jax.sites.requests import List, Steps
 
 _KEPT = 1000
 """How many rounds a site remembers."""
@@ -59,6 +59,7 @@ class Follower:
         self._damaged: set[int] = set()
         self._compared, self._drifted_at = -1, -_KEPT
         self._stuck_since: float | None = None
+        self._parts_seen: list[str] = []
 
     def catch_up(self, newest: int) -> Steps[bool]:
         """Applies the rounds up to `newest`, and returns whether it could."""
@@ -149,9 +150,9 @@ class Follower:
 
     def _stuck(self, round_: int, what: str) -> Steps[bool]:
         """Asks the other sites for a snapshot that leads past a damaged object."""
-        seen, self.index = self.index.newest, (yield from index.listed())
-        if self._stuck_since is None or self.index.newest > seen:
-            self._stuck_since = self._clock()
+        self.index, parts = (yield from index.listed()), (yield List("states"))
+        if self._stuck_since is None or parts != self._parts_seen:  # A snapshot is on its way.
+            self._stuck_since, self._parts_seen = self._clock(), parts
         if self._clock() - self._stuck_since > self._patience:
             raise ValueError(
                 f"{what} is missing or damaged, and no running site has written a snapshot past "

@@ -82,14 +82,9 @@ class Leader:
         view, merged = self._view(), self._merged
         if view.outcomes < self._posts:
             return Order.NOTHING
-        self._merged, order = view, Order.POST if is_due else Order.NOTHING
-        if view.outcomes > merged.outcomes and view.fault:
-            warnings.warn(
-                f'Site "{self._name}": its progress was left out as {view.fault}, so it goes on '
-                "from the agreed parameters. If that recurs, give it a fresh optimizer state.",
-                stacklevel=1,
-            )
+        if self._has_lost_progress(view):
             return Order.RESET
+        order = Order.POST if is_due else Order.NOTHING
         is_new = view.outcomes > merged.outcomes or view.params is not merged.params
         return order | Order.MERGE if is_new else order
 
@@ -122,8 +117,19 @@ class Leader:
             return is_settled and view.is_idle and (view.is_alone or time.monotonic() > deadline)
 
         self._wait(is_over)
-        self._merged = self._view()
+        self._has_lost_progress(self._view())
         self.worker.stop()
+
+    def _has_lost_progress(self, view: View) -> bool:
+        """Takes `view` as the one to merge, and warns if a post that it settles was left out."""
+        is_lost, self._merged = view.outcomes > self._merged.outcomes and bool(view.fault), view
+        if is_lost:
+            warnings.warn(
+                f'Site "{self._name}": its progress was left out as {view.fault}, so it goes on '
+                "from the agreed parameters. If that recurs, give it a fresh optimizer state.",
+                stacklevel=1,
+            )
+        return is_lost
 
     def _is_held_up(self, view: View) -> bool:
         answers = self.worker.store.has_answered_within(self.worker.terms.grace)

@@ -98,6 +98,10 @@ class Member:
         return self.follower.ledger
 
     @property
+    def _id(self) -> tuple[str, int]:
+        return self.name, self.incarnation
+
+    @property
     def is_idle(self) -> bool:
         return not self._pending and self._upload is None
 
@@ -130,7 +134,7 @@ class Member:
         if closed == self.ledger.round and self._is_due(listing, now):
             yield from self._close(listing)
             closed += 1
-        elif closed == self.ledger.round:  # What is read now need not be once the round is due.
+        elif closed == self.ledger.round:  # Posts that are read now do not delay the round later.
             for post, name in self._accepted(listing).items():
                 yield from self._header(post, name)
         yield from self.follower.catch_up(closed)
@@ -143,6 +147,7 @@ class Member:
         yield from self.follower.survey()
         yield from self.follower.catch_up(reached)
         self._settle()
+        self.others |= set(self.ledger.live) - {self.name}
         if self._upload is None and self._owes_snapshot(has_moved):
             self._upload = self._snapshot()
         if self._upload and (yield from self._upload.advance()):
@@ -166,10 +171,9 @@ class Member:
         is_expired = own.uploaded + LIFETIME <= round_
         own.uploaded = round_ if is_expired else own.uploaded
         post = PostId(self.name, self.incarnation, own.number, own.uploaded, int(own.is_final))
-        for name, body in (
-            zip(post.part_keys(len(own.parts)), own.parts, strict=True) if is_expired else ()
-        ):
-            yield Put(name, objects.sealed(name, body))
+        if is_expired:
+            for name, body in zip(post.part_keys(len(own.parts)), own.parts, strict=True):
+                yield Put(name, objects.sealed(name, body))
         self.follower.payloads[post], self._headers[post] = own.parts, own.header
         if own.offered < round_:
             own.offered, listing.offers[post] = round_, (name := post.offer_key(round_))
@@ -205,11 +209,8 @@ class Member:
         if post not in self._headers:
             value = yield from objects.read_json(name)
             header = Header(**value) if value else Header(fault=DAMAGED)
-            if (
-                header.weight
-                and not header.fault
-                and (yield from self.follower.payload(post)) is None
-            ):
+            has_payload = header.weight and not header.fault
+            if has_payload and (yield from self.follower.payload(post)) is None:
                 header = header._replace(fault=DAMAGED)
             self._headers[post] = header
         return self._headers[post]
@@ -218,7 +219,7 @@ class Member:
         headers = {}
         for post, name in self._accepted(listing).items():
             headers[post] = yield from self._header(post, name)
-        record = self.ledger.next_record((self.name, self.incarnation), headers)
+        record = self.ledger.next_record(self._id, headers)
         name = key("rounds", record.round, "record")
         # Whoever has won, the record is then read back like any other.
         yield Create(name, objects.as_json(name, record.as_json()))
@@ -226,25 +227,22 @@ class Member:
     def _settle(self) -> None:
         """Drops the own posts that are in a record. One that arrived damaged is sent again."""
         self._headers = {post: x for post, x in self._headers.items() if self.ledger.accepts(post)}
-        settled = [
-            x for x in self._pending if self.ledger.has(self.name, self.incarnation, x.number)
-        ]
-        self._pending = self._pending[len(settled) :]
-        for own in settled:
-            last = self.ledger.last[self.name]
-            self._check_name([last.incarnation])
-            entries = (x for record in reversed(self.follower.records) for x in record.entries)
-            known = (
-                x.header.fault
-                for x in entries
-                if x.post[:3] == (self.name, self.incarnation, own.number)
-            )
-            fault = next(known, last.fault if last.number == own.number else "")
-            if fault == DAMAGED:
+        while self._pending and self.ledger.has(*self._id, self._pending[0].number):
+            own, self.lacks_quorum = self._pending.pop(0), False
+            self._check_name([self.ledger.last[self.name].incarnation])
+            if (fault := self._fault(own.number)) == DAMAGED:
                 self.add(own.header, own.parts, own.is_final)
             else:
                 self.outcomes.append(fault)
-        self.lacks_quorum &= not settled
+
+    def _fault(self, number: int) -> str:
+        """Returns why an own post was left out. After a reload, only the ledger may know."""
+        for record in reversed(self.follower.records):
+            for post, header, _ in record.entries:
+                if post[:3] == (*self._id, number):
+                    return header.fault
+        last = self.ledger.last[self.name]
+        return last.fault if last.number == number else ""
 
     def _owes_snapshot(self, has_moved: bool) -> bool:
         """A record's writer owes one now and then, and at the end. Any site serves a request."""
@@ -252,15 +250,13 @@ class Member:
         age = self.ledger.round - known.newest
         if any(known.newest < x <= self.ledger.round for x in known.wanted):
             return True
-        is_writer = (
-            has_moved and bool(records) and records[-1].writer == (self.name, self.incarnation)
-        )
+        is_writer = has_moved and bool(records) and records[-1].writer == self._id
         # If its writer has died, another tries a few rounds later.
         is_time = age >= SNAPSHOT_EVERY and age % (SNAPSHOT_EVERY // 2) == 0
         return is_writer and (is_time or (age > 0 and not self.ledger.live))
 
     def _snapshot(self, ledger: Ledger | None = None) -> Upload:
-        writer, model = (self.name, self.incarnation), self._model
+        writer, model = self._id, self._model
         own = Snapshot(ledger or self.ledger, writer, model.digest, model.state_parts)
         return Upload(own, model.saved())
 

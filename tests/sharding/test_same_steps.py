@@ -43,6 +43,7 @@ def with_objective(tx):
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::UserWarning")
+@pytest.mark.long
 @each("name", sorted(FACTORIES.keys() - UNUSABLE))
 def test_each_optimizer_takes_its_own_steps_or_is_refused(name):
     factory, arguments = FACTORIES[name]
@@ -142,6 +143,7 @@ OTHERS = {
 }
 
 
+@pytest.mark.long
 @each("name", OTHERS)
 def test_other_optimizers_take_their_own_steps(name):
     ours = assert_same_steps(OTHERS[name], 4)
