@@ -241,7 +241,7 @@ def bind(
 
 def meshless(x: Any) -> Any:
     """Rids a literal of the mesh on which it was traced."""
-    return np.array(x) if isinstance(x, np.ndarray) and not x.ndim else x
+    return np.asarray(x) if isinstance(x, np.ndarray) else x
 
 
 def unplaced(params: dict[str, Any]) -> dict[str, Any]:

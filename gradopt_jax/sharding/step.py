@@ -38,10 +38,10 @@ def update(
         refusals.check_islands(settings.owner, traced, paths)
     step = optax.safe_increment(state.sharded_step)
     arrays, shared = _shares_of_gradients(layout, jax.tree.leaves(gradients), traced.gradients)
-    # A shard_map cannot close over a traced value, such as an injected learning rate.
+    # A shard_map cannot close over an array on the mesh, such as an injected learning rate.
     values = list(traced.graph.constants)
-    is_traced = lambda x: isinstance(x, jax.core.Tracer)  # noqa: E731
-    closure, with_closure = partition(list(traced.graph.constants.values()), is_traced)
+    is_placed = lambda x: isinstance(x, jax.Array)  # noqa: E731
+    closure, with_closure = partition(list(traced.graph.constants.values()), is_placed)
 
     codecs = [gather.codec_for(settings, *x) for x in zip(paths, traced.update_types, strict=True)]
     rough = traced.only_behind([i for i, x in enumerate(codecs) if gather.is_lossy(x)])

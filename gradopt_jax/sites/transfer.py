@@ -71,7 +71,8 @@ def placed(whole: np.ndarray | None, home: Home, chunk: int) -> Any:
         whole = _sent(whole, shape, home.dtype, 0, chunk)
     if sharding is None:
         return whole
-    if not home.is_committed and isinstance(sharding, jax.sharding.SingleDeviceSharding):
+    has_mesh = isinstance(sharding, jax.NamedSharding) and not sharding.mesh.empty
+    if not (home.is_committed or has_mesh):
         # A step would be compiled again for an array that is committed to its device.
         with jax.set_mesh(None), jax.default_device(next(iter(sharding.device_set))):
             return jax.device_put(whole)

@@ -96,8 +96,10 @@ SPECS = {
 @pytest.mark.versions
 @each("name", ["adafactor", "muon"])
 @each("mode", ["jit", "checked"])
-@each("kind", [AxisType.Auto, AxisType.Explicit])
+@each("kind", [AxisType.Explicit, AxisType.Auto])
 def test_beside_two_model_axes(kind, mode, name):
+    if (kind, mode) == (AxisType.Explicit, "checked") and jax.__version_info__ >= (0, 12):
+        pytest.skip("This JAX's shard_map cannot bind only the minor one of an array axis's names.")
     mesh = jax.make_mesh((2, 2, 2), ("model", "data", "other"), (kind,) * 3)
     shapes = SHAPES | {"w": (66, 69)}  # Each of the model's two shards needs padding.
     ours = assert_same_steps(INNERS[name], 2, mode, shapes=shapes, mesh=mesh, specs=SPECS)

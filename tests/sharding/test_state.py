@@ -41,7 +41,7 @@ def test_a_run_saved_on_four_replicas_goes_on_with_others(name, n, tmp_path):
         checkpointer.save(tmp_path / "state", old.state)
         checkpointer.wait_until_finished()
         template = gx.resize_state(jax.eval_shape(lambda: new.state), 4)
-        on_one = jax.sharding.SingleDeviceSharding(jax.devices()[0])
+        on_one = jnp.zeros(()).sharding
         template = jax.tree.map(lambda x: x.update(sharding=on_one), template)
         saved = checkpointer.restore(tmp_path / "state", template)
     assert_alike(name, goes_on(old, new, gx.resize_state(saved, n)).run(), old.run())
