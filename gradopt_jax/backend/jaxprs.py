@@ -64,6 +64,17 @@ def described(eqn: Equation) -> tuple[str, dict[str, Any]]:
     return eqn.primitive.name, eqn.params
 
 
+def expansion(eqn: Equation) -> Callable[..., list[Any]] | None:
+    """Returns the function of flat inputs that an equation stands for, if it is a composite.
+
+    Newer versions of JAX trace `jnp.frexp` and its like as objects that hold their inputs' types.
+    """
+    composite = next((x for x in eqn.params.values() if hasattr(x, "expand")), None)
+    if composite is None:
+        return None
+    return lambda *x: jax.tree.leaves(composite.expand(*jax.tree.unflatten(composite.in_tree, x)))
+
+
 def callee(eqn: Equation) -> Traced:
     """Returns the jaxpr that a call, a checkpoint, a custom derivative or a scan runs."""
     params = described(eqn)[1]

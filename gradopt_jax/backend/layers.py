@@ -236,6 +236,8 @@ def bind(
     if chosen and key and axis is not None:
         changes[key] = one_layer(params[key], axis, chosen.layers)
     inputs = list(map(meshless, inputs))
+    if name not in jaxprs.UNCHANGING and (expand := jaxprs.expansion(eqn)):
+        return expand(*cast(inputs, inputs))  # Bound as it is, it would bring back its old mesh.
     return jaxprs.bind(eqn, cast(inputs, inputs), **changes)
 
 
