@@ -135,7 +135,6 @@ OTHERS = {
     "gram_of_rows": by_matrix(lambda g: g @ g.mT @ g / g.size),
     "extremes": by_matrix(lambda g: g / g.max(-1, keepdims=True) - (g - 9).max() + (g + 9).min()),
     "processing": optax.chain(gx.clip_by_leaf_norm(), gx.smooth(), gx.clip_spikes(), gx.dropout()),
-    "tracked": optax.chain(gx.track_gradients(), muon(), gx.track_updates()),
     "accumulate": gx.accumulate(2, optax.adam(0.1)),
     "chunked": clipped(gx.chunked(optax.adamw(0.1), 100)),
     "on_host": gx.chunked(optax.adamw(0.1), memory="host"),
@@ -152,10 +151,15 @@ def test_other_optimizers_take_their_own_steps(name):
     assert_no_matrix_is_summed(ours)
     if name == "frozen":  # Its zeros are not sent.
         assert ours.audit().bytes_sent < 66 * 68
-    if name == "tracked":
-        plain = Training(OTHERS[name])
-        plain.run()
-        assert_close(gx.metrics(ours.state), gx.metrics(plain.state), 1e-4)
+
+
+@pytest.mark.versions  # Newer versions of JAX trace `jnp.frexp`, which statistics use, differently.
+def test_statistics_are_those_of_the_plain_optimizer():
+    tracked = optax.chain(gx.track_gradients(), muon(), gx.track_updates())
+    ours, plain = assert_same_steps(tracked, 4), Training(tracked)
+    plain.run()
+    assert_no_matrix_is_summed(ours)
+    assert_close(gx.metrics(ours.state), gx.metrics(plain.state), 1e-4)
 
 
 @each("bits", [0, 8, 16])
