@@ -8,6 +8,7 @@ from gradopt_jax.sites import index, objects
 from gradopt_jax.sites.index import Index
 from gradopt_jax.sites.ledger import Ledger, PostId, Record
 from gradopt_jax.sites.requests import List, Steps
+from gradopt_jax.stats.sites import Round
 
 _KEPT = 1000
 """How many rounds a site remembers."""
@@ -46,6 +47,7 @@ class Follower:
 
     Attributes:
         payloads: Those that have been read or made, until their posts are in a record.
+        summaries: One for each of `records`. They are made once, as a step may read them often.
         drifts: How often it has reloaded since other sites had other parameters.
     """
 
@@ -53,6 +55,7 @@ class Follower:
         self.model, self.ledger, self.index = model, Ledger(-1), Index([], [], {})
         self.payloads: dict[PostId, list[bytes]] = {}
         self.records: collections.deque[Record] = collections.deque(maxlen=_KEPT)
+        self.summaries: collections.deque[Round] = collections.deque(maxlen=_KEPT)
         self.reloads = self.drifts = 0
         self._clock, self._patience = clock, patience
         self._history: dict[int, tuple[int, Sequence[float]]] = {}
@@ -111,6 +114,7 @@ class Follower:
         if self.records and record.round <= self.records[-1].round:
             return  # It is replaying, after a reload.
         self.records.append(record)
+        self.summaries.append(Round.of(record.round, record.entries))
         if self._is_outvoted(record):
             # If the snapshot and the rounds since did not help last time, all take a new snapshot.
             if record.round - self._drifted_at <= 2:

@@ -14,7 +14,7 @@ from gradopt_jax.sites.agreed import Agreed, on_cpu
 from gradopt_jax.sites.ledger import NOT_FINITE, Header
 from gradopt_jax.sites.member import Member, Terms
 from gradopt_jax.sites.store import StoppedError, Store
-from gradopt_jax.stats.sites import Round, SiteStats
+from gradopt_jax.stats.sites import SiteStats
 
 _FIRST_PAUSE = 0.004
 
@@ -80,7 +80,7 @@ class Worker:
 
     def stats(self, seconds_waited: float) -> SiteStats:
         follower, store = self._member.follower, self.store
-        history = tuple(Round.of(x.round, x.entries) for x in follower.records.copy())
+        history = tuple(follower.summaries.copy())
         counts = store.bytes_sent, store.bytes_received, store.outages, follower.reloads
         ledger = follower.ledger
         run = ledger.round, ledger.total, tuple(ledger.live)
