@@ -13,14 +13,13 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gradopt_jax.backend import bits, boxes, host, rounding
-from gradopt_jax.checks.shapes import path_name
+from gradopt_jax.backend import bits, host, rounding
 from gradopt_jax.chunking.compensated import joined, split
 from gradopt_jax.codecs import floats, noise
 from gradopt_jax.diloco import corrections
 from gradopt_jax.mesh.axes import Axis
 from gradopt_jax.mesh.division import Division
-from gradopt_jax.sharding import gather
+from gradopt_jax.sharding import gather, tracing
 from gradopt_jax.sharding.gather import Outgoing
 from gradopt_jax.stats import search
 from gradopt_jax.sync.settings import Settings
@@ -43,7 +42,7 @@ def gathered(
     Those are this replica's shares of the inner optimizer's state, before and after the step.
     """
     old, new = (host.fetched(corrections.of(x)) for x in states)
-    by_path = {path_name(path): x for path, x in boxes.leaves_with_path(params)}
+    by_path = dict(zip(tracing.paths(params), jax.tree.leaves(params), strict=True))
     landings, sent = {}, dict(outgoing)
     for i, x in outgoing.items() if is_compensated(states[0]) else ():
         if gather.is_lossy(x.codec) and floats.is_narrow(by_path[x.path]):
@@ -55,8 +54,7 @@ def gathered(
     for i, own in landings.items():
         if own.correction is not None:
             changed[sent[i].path], words = own.chosen(found[i], seed)
-            names = own.division.replicas
-            choices[i] = words, names
+            choices[i] = words, own.division.replicas
     arrived = gather.exactly(settings, axis, choices)
     for i, own in landings.items():
         found[i] = own.jump(found[i], arrived.get(i), seed).astype(outgoing[i].share.dtype)

@@ -32,7 +32,7 @@ def update(
 ) -> tuple[optax.Updates, ShardedState]:
     traced = Traced.of(inner, layout, gradients, state.sharded_state, params, extra)
     _check_stored(settings.owner, layout, state.sharded_state, traced.state)
-    paths = [shapes.path_name(path) for path, _ in boxes.leaves_with_path(gradients)]
+    paths = tracing.paths(gradients)
     # `init` could not see what a function among the extra arguments computes.
     if any(map(callable, extra.values())):
         refusals.check_islands(settings.owner, traced, paths)

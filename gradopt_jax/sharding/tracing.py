@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from gradopt_jax.backend import boxes
+from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.chunking.graph import Graph, Value
 from gradopt_jax.mesh.division import Division
 from gradopt_jax.sharding import islands
@@ -23,6 +24,11 @@ class _AnyButScalars:
 
 def names(tree: Any) -> list[tuple[str, ...]]:
     return [boxes.names(path) for path, _ in boxes.leaves_with_path(tree)]
+
+
+def paths(tree: Any) -> list[str]:
+    """Returns each array's path, as a codec rule and a message get it."""
+    return [path_name(path) for path, _ in boxes.leaves_with_path(tree)]
 
 
 def whole_graph(fn: Callable[..., Any], args: Any, divisions: Sequence[Division]) -> Graph:

@@ -103,7 +103,7 @@ def sharded(
         )
         if traced is None:
             return
-        paths = ["/".join(x) for x in tracing.names(params)]
+        paths = tracing.paths(params)
         refusals.check_islands(owner, traced, paths)
         rows = zip(paths, jax.tree.leaves(params), traced.gradients, strict=True)
         if any(
