@@ -54,15 +54,21 @@ def torch_worker(names: list[str]) -> dict[str, Any]:
         for module in (*model, model):
             fsdp.fully_shard(module, mesh=mesh, mp_policy=policy)
         optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-
-        def step(_: None) -> None:
-            model(batch).square().mean().backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-
-        return one_sync.measure(optimizer.zero_grad, step, barrier)
+        return timed_in_torch(model, optimizer, batch, barrier)
 
     return {name: timed(TORCH[name]) for name in names}
+
+
+def timed_in_torch(model: Any, optimizer: Any, batch: Any, barrier: Any) -> dict[str, float]:
+    """Times PyTorch's step, with the same loss and clip as ours."""
+    import torch
+
+    def step(_: None) -> None:
+        model(batch).square().mean().backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+
+    return one_sync.measure(optimizer.zero_grad, step, barrier)
 
 
 def main(

@@ -6,7 +6,7 @@ import jax
 import optax
 from harness import scanned
 from tables import one_sync
-from tables.sharded_link import EXAMPLES, LAYERS, WIDTH, main
+from tables.sharded_link import EXAMPLES, LAYERS, WIDTH, main, timed_in_torch
 
 import gradopt_jax as gx
 
@@ -50,13 +50,7 @@ def torch_worker(names: list[str]) -> dict[str, Any]:
         options = {"fused": True} if name == "AdamW" else {}
         kind = getattr(torch.optim, name)
         optimizer = ZeroRedundancyOptimizer(model.parameters(), kind, lr=1e-3, **options)
-
-        def step(_: None) -> None:
-            model(batch).square().mean().backward()
-            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            optimizer.step()
-
-        return one_sync.measure(optimizer.zero_grad, step, barrier)
+        return timed_in_torch(model, optimizer, batch, barrier)
 
     return {name: timed(TORCH[name]) for name in names}
 
