@@ -4,17 +4,27 @@ from collections.abc import Callable, Collection, Hashable, Sequence
 from typing import Any, TypeVar
 
 import jax
+from jax import lax
 
 from gradopt_jax.backend.tracing import with_default_promotion
 
 Tree = TypeVar("Tree")
 
 
+def stopped(tree: Tree) -> Tree:
+    """Returns `tree` with no derivative. Constants stay as they are, for a reader of graphs."""
+
+    def stop(x: Any) -> Any:
+        return lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x
+
+    return jax.tree.map(stop, tree)
+
+
 def as_if(exact: Callable[..., Any], results: Tree, *arguments: Any) -> Tree:
     """Returns `results`, with the derivative that `exact(*arguments)` has.
 
     `exact` runs only under differentiation, which may be long after this call, so it must not
-    close over a tracer. Compute `results` from `lax.stop_gradient` of the arguments.
+    close over a tracer. Compute `results` from the `stopped` arguments.
     """
 
     @jax.custom_jvp

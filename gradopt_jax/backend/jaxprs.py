@@ -9,6 +9,8 @@ import numpy as np
 from jax.extend import core, source_info_util
 from jax.sharding import AbstractMesh
 
+from gradopt_jax.backend.known_calls import WORTH_STORING
+
 Traced = Any
 """A jaxpr, with or without its constants."""
 Equation = core.JaxprEqn
@@ -28,7 +30,7 @@ ELEMENTWISE = frozenset(
     shift_right_logical sign sin sinh sqrt square sub tan tanh xor bitcast_convert_type""".split()  # noqa: SIM905
 )
 UNCHANGING = frozenset(
-    {"copy", "name", "reshard", "sharding_constraint", "stop_gradient", "worth_storing"}
+    {"copy", "name", "reshard", "sharding_constraint", "stop_gradient", WORTH_STORING}
 )
 REDUCTIONS = frozenset(f"reduce_{x}" for x in ("sum", "prod", "max", "min", "and", "or"))
 _NO_MESH = AbstractMesh((), ())

@@ -15,6 +15,7 @@ from jax import lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from gradopt_jax.backend import platform
+from gradopt_jax.backend.known_calls import STORED, named
 
 Tree = TypeVar("Tree")
 
@@ -34,6 +35,7 @@ def _barriers(tree: Tree) -> Tree:
 
 
 @jax.jit
+@named(STORED)
 def stored(tree: Tree) -> Tree:
     """Makes XLA compute `tree` once, so that all who read it see the same bits.
 

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from gradopt_jax.backend import platform
+from gradopt_jax.backend.known_calls import SQUARES, named
 
 _SCALES = 2.0**-68, 2.0**40
 _WORTH_A_BRANCH = 2**14
@@ -58,10 +59,11 @@ def row_norms(x: jax.Array) -> jax.Array:
 
 
 @jax.jit(static_argnames="lead")
+@named(SQUARES)
 def squares(x: jax.Array, lead: int = 0) -> jax.Array:
     """Returns the sum of squares of a real array at both scales. It is NaN unless all is finite.
 
-    The first `lead` axes are kept. Do not rename it: `sharding` knows the call by its name.
+    The first `lead` axes are kept.
     """
     x = x if x.size < _WORTH_A_BRANCH or x.ndim == lead else row_norms(x)
     if any(jax.typeof(x).sharding.spec):  # Explicit axes allow only some reshapes.

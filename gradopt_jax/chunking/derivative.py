@@ -5,7 +5,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from gradopt_jax.backend import derivatives, host, jaxprs
 from gradopt_jax.chunking import whole
@@ -36,8 +35,8 @@ def differentiable(
     if floats.is_float(step):
         step = derivatives.refused(_THROUGH_CODES, step, step)
     known = graph.constants | dict(zip(graph.inputs, arguments, strict=True))
-    graph.constants = {k: _stopped(x) for k, x in graph.constants.items()}
-    results = evaluate(jax.tree.map(_stopped, arguments))
+    graph.constants = {k: derivatives.stopped(x) for k, x in graph.constants.items()}
+    results = evaluate(derivatives.stopped(list(arguments)))
 
     jaxpr = jaxprs.opened(graph.traced)
     plain = {i: x for i, x in enumerate(results) if not isinstance(x, Packed)}
@@ -63,7 +62,3 @@ def _following(step: jax.Array, behind: Any) -> jax.Array:
     arrays = jax.tree.leaves(host.fetched(behind))
     zero = 0 * sum(jnp.sum(x).real for x in arrays if floats.is_numeric(x))
     return (step + zero).astype(step.dtype)
-
-
-def _stopped(x: Any) -> Any:
-    return lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x

@@ -14,12 +14,14 @@ import numpy as np
 from jax import lax
 
 from gradopt_jax.backend import jaxprs
+from gradopt_jax.backend.known_calls import PLACES, WORTH_STORING, named
 from gradopt_jax.mesh import axes
 
 
 @jax.jit
+@named(WORTH_STORING)
 def worth_storing(x: jax.Array) -> jax.Array:
-    """Marks a narrow value that an update follows from. The graph knows the call by its name."""
+    """Marks a narrow value that an update follows from."""
     return jnp.copy(x)
 
 
@@ -47,7 +49,7 @@ class Op:
     @property
     def is_marked(self) -> bool:
         """Whether this operation is a call of `worth_storing`."""
-        return self.name == "worth_storing"
+        return self.name == WORTH_STORING
 
     @property
     def large(self) -> bool:
@@ -55,7 +57,7 @@ class Op:
 
     @property
     def is_elementwise(self) -> bool:
-        known = self.name in jaxprs.ELEMENTWISE | jaxprs.UNCHANGING | {"broadcast_in_dim", "places"}
+        known = self.name in jaxprs.ELEMENTWISE | jaxprs.UNCHANGING | {"broadcast_in_dim", PLACES}
         shapes = {value.type.shape for value in self.inputs if value.large or value.type.size != 1}
         return known and shapes <= {self.outputs[0].type.shape}
 
@@ -74,7 +76,7 @@ class Op:
 
     def on_rows(self, places: jax.Array, *inputs: Any) -> jax.Array:
         """Computes the entries at `places`, from those of the large inputs and from scalars."""
-        if self.name == "places":
+        if self.name == PLACES:
             return places
         if self.name in jaxprs.UNCHANGING or self.name == "broadcast_in_dim":
             return jnp.broadcast_to(inputs[0], places.shape)
@@ -108,7 +110,7 @@ class Graph:
         traced, results = jax.make_jaxpr(fn, return_shape=True)(*arrays)
         self.traced, self.results = traced, results
         """The jaxpr of `fn`, and the shapes of what it returns."""
-        self._large, self._kept = large, {"places", "worth_storing", *kept}
+        self._large, self._kept = large, {PLACES, WORTH_STORING, *kept}
         self.constants: dict[Value, Any] = {}
         self._numbers: dict[Any, list[Value]] = {}
         """Equal scalars, such as a decay rate, are one value, so that leaves can be joined."""

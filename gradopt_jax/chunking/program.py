@@ -11,6 +11,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.backend import ordering, platform
+from gradopt_jax.backend.known_calls import PLACES
 from gradopt_jax.chunking import low_bit
 from gradopt_jax.chunking.graph import Op, Value
 from gradopt_jax.chunking.low_bit import BLOCK, Kind, Packed
@@ -147,7 +148,7 @@ class Program:
     @functools.cached_property
     def is_fresh(self) -> bool:
         """Whether each target has one value throughout, as most state has at the start."""
-        return not any(x.large for x in self.sources) and all(x.name != "places" for x in self.ops)
+        return not any(x.large for x in self.sources) and all(x.name != PLACES for x in self.ops)
 
     @functools.cached_property
     def is_direct(self) -> bool:

@@ -7,6 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from gradopt_jax.backend.known_calls import PLACES, named
+
 # 2**32 over the golden ratio: steps of this size visit all uint32 values, far apart.
 _STRIDE = np.uint32(0x9E3779B9)
 # A fingerprint reads so many values along each axis. To read all would be another pass.
@@ -76,11 +78,9 @@ def uniform(seed: jax.Array, count: int) -> jax.Array:
 
 
 @jax.jit
+@named(PLACES)
 def places(x: jax.Array) -> jax.Array:
-    """Returns the flat index of each entry of `x` as a uint32, sharded like `x`.
-
-    Do not rename it: `chunking/graph.py` recognises the jitted call by the name "places".
-    """
+    """Returns the flat index of each entry of `x` as a uint32, sharded like `x`."""
     index, sharding = jnp.zeros_like(x, jnp.uint32), jax.typeof(x).sharding
     for axis, size in enumerate(x.shape):
         along = lax.broadcasted_iota(

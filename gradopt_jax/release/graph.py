@@ -10,15 +10,12 @@ from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 
 from gradopt_jax.backend import host, jaxprs, offers, ordering
+from gradopt_jax.backend.known_calls import GRADIENT, SQUARES, STORED, named
 from gradopt_jax.chunking.graph import AnyButScalars, Graph, Op, Value
 from gradopt_jax.gradients.rewrite.graph import barred
 
 SEED = "gradopt_jax_seed"
 """The name of the loss's cotangent, from which the backward pass starts."""
-GRADIENT = "gradopt_jax_gradient"
-"""The name of the jitted call that returns the gradients, and then all else that goes with them."""
-SQUARES, STORED = "squares", "stored"
-"""The calls of `sums.squares` and `ordering.stored`."""
 _BY_ENTRY = jaxprs.ELEMENTWISE | jaxprs.UNCHANGING | {"broadcast_in_dim", *jaxprs.ANY_CALLS}
 
 
@@ -39,10 +36,11 @@ seeded.defvjp(lambda loss: (loss, None), _named)
 def as_gradient(fn: Callable[[Any], Any], params: Any) -> Any:
     """Returns `fn(params)`, as the call that a `StepGraph` takes for the gradient."""
 
-    def gradopt_jax_gradient(params: Any) -> Any:
+    @named(GRADIENT)
+    def gradient(params: Any) -> Any:
         return fn(params)
 
-    return jax.jit(gradopt_jax_gradient)(params)
+    return jax.jit(gradient)(params)
 
 
 class StepGraph(Graph):

@@ -14,14 +14,14 @@ import jax.numpy as jnp
 from jax import lax
 
 from gradopt_jax.backend import jaxprs, layers, sums
+from gradopt_jax.backend.known_calls import PLACES, SQUARES, STORED, WORTH_STORING
 from gradopt_jax.chunking.graph import Op, Value
 from gradopt_jax.codecs import noise
 from gradopt_jax.release import leaves
-from gradopt_jax.release.graph import SQUARES, STORED
 
 Axes = Sequence[int | None]
 _PASSING = "device_put", "gradopt_jax_observed"
-_BY_ENTRY = "select_n", "worth_storing", STORED, "psum", "psum_invariant"
+_BY_ENTRY = "select_n", WORTH_STORING, STORED, "psum", "psum_invariant"
 _JOINS = {f"reduce_{x}": getattr(jnp, x) for x in ("sum", "prod", "max", "min")}
 _JOINS |= {"reduce_and": jnp.all, "reduce_or": jnp.any}
 
@@ -54,7 +54,7 @@ def of(op: Op, value: Value, axis: int, count: int) -> LayerOp | None:
         return None
     if op.name == leaves.NAME:
         return _of_leaf(op, value, axis, count)
-    if op.name in (*_PASSING, *_BY_ENTRY, "places"):
+    if op.name in (*_PASSING, *_BY_ENTRY, PLACES):
         return _by_entry(op, axis, count)
     if op.eqn is None or _splits_layers(op, axis):
         return None
@@ -80,9 +80,9 @@ def _by_entry(op: Op, axis: int, count: int) -> LayerOp | None:
         return None
 
     def run(operands: Sequence[Any], layer: jax.Array) -> Sequence[Any]:
-        if op.name == "places":
+        if op.name == PLACES:
             return [_places(operands[0], result.shape, axis, layer)]
-        if op.name in (*_PASSING, "worth_storing"):  # A layer is on the device anyway.
+        if op.name in (*_PASSING, WORTH_STORING):  # A layer is on the device anyway.
             return operands
         return jaxprs.as_traced(op.eqn, operands) if op.eqn else op.function(*operands)
 

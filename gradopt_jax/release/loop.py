@@ -9,15 +9,16 @@ import jax.numpy as jnp
 from jax import lax
 
 from gradopt_jax.backend import host, jaxprs, ordering
+from gradopt_jax.backend.known_calls import PLACES, STORED
 from gradopt_jax.chunking.graph import Op, Value
 from gradopt_jax.release import layer_ops, leaves
-from gradopt_jax.release.graph import STORED, is_hosted, scan_parts
+from gradopt_jax.release.graph import is_hosted, scan_parts
 from gradopt_jax.release.layer_ops import LayerOp
 from gradopt_jax.release.plan import Plan
 
 Layer = tuple[Value, int | None]
 """One layer of a value along an axis, or with None, all of the value."""
-_CHEAP = jaxprs.ELEMENTWISE | jaxprs.UNCHANGING | {leaves.NAME, STORED, "places", "iota"}
+_CHEAP = jaxprs.ELEMENTWISE | jaxprs.UNCHANGING | {leaves.NAME, STORED, PLACES, "iota"}
 _CHEAP |= {"broadcast_in_dim", "reshape", "transpose", "squeeze", "slice", "concatenate"}
 _CHEAP |= {"device_put", "gradopt_jax_observed"}
 

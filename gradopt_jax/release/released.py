@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax import lax
 from jax.extend import core
 from jax.interpreters.partial_eval import dce_jaxpr
 from jax.sharding import PartitionSpec as P
@@ -123,11 +122,7 @@ def _run(plan: Plan, arrays: list[Any]) -> Any:
     # The outputs start with the new parameters and the new state, in the order of the inputs.
     homes = dict(zip(step.outputs, step.inputs, strict=False))
     closure = [x for x in step.constants.values() if isinstance(x, jax.core.Tracer)]
-    step.constants = {x: _stopped(array) for x, array in step.constants.items()}
-    found = passes.run(plan, list(map(_stopped, arrays)), homes)
+    step.constants = {x: derivatives.stopped(array) for x, array in step.constants.items()}
+    found = passes.run(plan, derivatives.stopped(arrays), homes)
     found = derivatives.refused(_NO_DERIVATIVE, list(map(jnp.asarray, found)), arrays, closure)
     return jax.tree.structure(step.results).unflatten(found)
-
-
-def _stopped(x: Any) -> Any:
-    return lax.stop_gradient(x) if isinstance(x, jax.core.Tracer) else x

@@ -10,14 +10,13 @@ from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, S
 from typing import NamedTuple
 
 from gradopt_jax.backend import jaxprs
+from gradopt_jax.backend.known_calls import PLACES, SQUARES
 from gradopt_jax.chunking.graph import Graph, Op, Value
 
 CHUNKED = "gradopt_jax_chunked"
 """The operation that stands for a whole update of `chunked`."""
-SQUARES = "squares"
-"""The call of `sums.squares`, by which our own transformations take norms. Its results add up."""
 _PASSING = CHUNKED, "optimization_barrier"
-_BY_ENTRY = jaxprs.ELEMENTWISE | jaxprs.UNCHANGING | {"places"}
+_BY_ENTRY = jaxprs.ELEMENTWISE | jaxprs.UNCHANGING | {PLACES}
 
 
 @dataclasses.dataclass(eq=False)

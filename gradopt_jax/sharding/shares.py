@@ -15,6 +15,7 @@ import numpy as np
 from jax import lax
 
 from gradopt_jax.backend import layers, sums
+from gradopt_jax.backend.known_calls import PLACES, SQUARES
 from gradopt_jax.chunking.graph import Graph, Op, Value
 from gradopt_jax.codecs import noise
 from gradopt_jax.mesh import axes, division
@@ -180,7 +181,7 @@ class Run:
             return own.rearranged(x.type.shape, kept).share(self.wholes[x])
 
         operands = list(map(operand, op.inputs))
-        if op.name == "places":
+        if op.name == PLACES:
             return own.flat_index(noise.places(operands[0]))
         return owners.bind(op, operands)[0]
 
@@ -193,7 +194,7 @@ class Run:
         if op.name == "dot_general":
             product = functools.reduce(jnp.multiply, (x.astype(value.type.dtype) for x in operands))
             return _Sum(value, own.names, product.sum())
-        if op.name == islands.SQUARES:  # Its result has a last axis for its two scales.
+        if op.name == SQUARES:  # Its result has a last axis for its two scales.
             kept = kept.rearranged((*kept.shape, 2), [*range(len(kept.shape)), None])
             term = kept.among_zeros(sums.squares(operands[0], len(kept.shape) - 1))
             return _Sum(value, own.names, term.reshape(value.type.shape))

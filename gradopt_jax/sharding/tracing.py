@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 
 from gradopt_jax.backend import boxes
+from gradopt_jax.backend.known_calls import SQUARES
 from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.chunking.graph import AnyButScalars, Graph, Value
 from gradopt_jax.mesh.division import Division
-from gradopt_jax.sharding import islands
 from gradopt_jax.sharding.owners import Share
 from gradopt_jax.sharding.shares import Run
 
@@ -31,7 +31,7 @@ def whole_graph(fn: Callable[..., Any], args: Any, divisions: Sequence[Division]
     for x, own in zip(leaves, divisions, strict=True):
         kind = jax.typeof(x)
         likes.append(jax.ShapeDtypeStruct(own.shape, kind.dtype, weak_type=kind.weak_type))
-    return Graph(lambda *x: fn(*structure.unflatten(x)), likes, AnyButScalars(), [islands.SQUARES])
+    return Graph(lambda *x: fn(*structure.unflatten(x)), likes, AnyButScalars(), [SQUARES])
 
 
 def run(
