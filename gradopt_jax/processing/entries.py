@@ -1,17 +1,17 @@
 """Transformations that change a gradient entry by entry. None of them hides a NaN or an inf."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
+from jax import lax
 
 from gradopt_jax.checks.shapes import check_shape
 from gradopt_jax.codecs import floats, noise
 from gradopt_jax.processing import settings
-from gradopt_jax.processing.leafwise import Scalar, leafwise, wide_zeros
+from gradopt_jax.processing.leafwise import Numbered, Scalar, leafwise, wide_zeros
 from gradopt_jax.stats import norms
 
 
@@ -46,8 +46,8 @@ def smooth(smoothing_factor: Scalar = 0.9) -> optax.GradientTransformationExtraA
     """
     settings.check("smooth", smoothing_factor=smoothing_factor)
 
-    def start(x: Any, _: int) -> Smoothed:
-        return Smoothed(jnp.zeros((), bool), wide_zeros(x))
+    def start(params: Numbered) -> list[Smoothed]:
+        return [Smoothed(jnp.zeros((), bool), wide_zeros(x)) for x in params.values()]
 
     def check(path: str, gradient: jax.Array, memory: Smoothed) -> None:
         check_shape("smooth", path, jnp.shape(gradient), memory.previous.shape)
@@ -80,8 +80,13 @@ def dropout(
     """
     settings.check("dropout", dropout_prob=dropout_prob, seed=seed)
 
-    def start(_: Any, number: int) -> jax.Array:
-        return noise.seed_from(jax.random.fold_in(jax.random.key(seed), np.uint32(number)))
+    def seed_of(number: jax.Array) -> jax.Array:
+        return noise.seed_from(jax.random.fold_in(jax.random.key(seed), number))
+
+    def start(params: Numbered) -> list[jax.Array]:
+        # One draw for all leaves, since XLA would compile the generator again for each.
+        seeds = jax.vmap(seed_of)(jnp.array(list(params), jnp.uint32))
+        return [lax.dynamic_index_in_dim(seeds, i, keepdims=False) for i in range(len(params))]
 
     return leafwise("dropout", _drop, dropout_prob, start=start)
 

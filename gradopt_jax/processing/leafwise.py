@@ -1,7 +1,7 @@
 """Turns a rule for one leaf into a transformation."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +14,8 @@ from gradopt_jax.codecs import floats
 from gradopt_jax.contract.wrapper import transformation
 
 Scalar = float | jax.Array
+Numbered = dict[int, Any]
+"""The floating-point leaves of a pytree, by their places among all its leaves."""
 Rule = Callable[..., tuple[jax.Array, Any]]
 """`(x, memory, *settings) -> (x, memory)`, for reals of at least 32 bits."""
 
@@ -39,7 +41,7 @@ def leafwise(
     owner: str,
     rule: Rule,
     *settings: Scalar,
-    start: Callable[[Any, int], Any] | None = None,
+    start: Callable[[Numbered], Sequence[Any]] | None = None,
     record: type | None = None,
     check: Callable[[str, jax.Array, Any], None] = lambda path, gradient, memory: None,
 ) -> optax.GradientTransformationExtraArgs:
@@ -49,7 +51,7 @@ def leafwise(
         owner: How error messages start.
         rule: From `(gradient, memory, *settings)` to the output and the next memory.
         *settings: The rule's scalar arguments.
-        start: From a parameter and its number, to its first memory. Without it there is none.
+        start: From the parameters to the first memory of each. Without it there is none.
         record: The memory's type, if it is a NamedTuple.
         check: Raises if a gradient does not fit its memory.
     """
@@ -58,8 +60,9 @@ def leafwise(
         if start is None:
             return LeafwiseState(None)
         leaves, structure = jax.tree.flatten(params)
-        memories = [start(x, i) if floats.is_numeric(x) else None for i, x in enumerate(leaves)]
-        return LeafwiseState(structure.unflatten(memories))
+        numbered = {i: x for i, x in enumerate(leaves) if floats.is_numeric(x)}
+        memories = dict(zip(numbered, start(numbered), strict=True))
+        return LeafwiseState(structure.unflatten(map(memories.get, range(len(leaves)))))
 
     def update(
         gradients: optax.Updates, state: LeafwiseState, params: optax.Params = None, **_: Any

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import optax
 
 from gradopt_jax.processing import settings
-from gradopt_jax.processing.leafwise import Scalar, leafwise
+from gradopt_jax.processing.leafwise import Numbered, Scalar, leafwise
 from gradopt_jax.stats import moments, norms
 
 
@@ -100,8 +100,8 @@ def scale_by_mean_norm(pull: Scalar = 0.9) -> optax.GradientTransformationExtraA
     """
     settings.check("scale_by_mean_norm", pull=pull)
 
-    def start(*_: object) -> MeanNorm:
-        return MeanNorm(jnp.zeros((), jnp.int32), jnp.zeros(2, jnp.float32))
+    def start(params: Numbered) -> list[MeanNorm]:
+        return [MeanNorm(jnp.zeros((), jnp.int32), jnp.zeros(2, jnp.float32)) for _ in params]
 
     return leafwise("scale_by_mean_norm", _pull, pull, start=start, record=MeanNorm)
 
@@ -157,7 +157,7 @@ def clip_spikes(
     """
     settings.check("clip_spikes", z_score=z_score, decay=decay, warmup_steps=warmup_steps)
 
-    def start(*_: object) -> jax.Array:
-        return jnp.zeros(3, jnp.float32)
+    def start(params: Numbered) -> list[jax.Array]:
+        return [jnp.zeros(3, jnp.float32) for _ in params]
 
     return leafwise("clip_spikes", _clip_spike, z_score, decay, warmup_steps, start=start)

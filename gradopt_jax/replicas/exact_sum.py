@@ -5,11 +5,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from gradopt_jax.backend.tracing import jit_arrays
 from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.codecs import floats
 from gradopt_jax.mesh import axes, inputs, stacking
-from gradopt_jax.mesh.axes import AxisName
+from gradopt_jax.mesh.axes import Axis, AxisName
 from gradopt_jax.sync.wire import Wire
 
 
@@ -38,11 +37,18 @@ def sum_all_reduce(xs: Any, axis_name: AxisName) -> Any:
     xs = jax.tree.map(_wide_enough, xs)
     for path, x in () if axis.bound else jax.tree.leaves_with_path(xs):
         inputs.check_stacked(owner, f'"{path_name(path)}"', x.shape, axis)
+    return _summed(xs, axis) if axis.bound else _compiled(xs, axis)
 
+
+def _summed(xs: Any, axis: Axis) -> Any:
     def on_replica(xs: Any, *_: None) -> tuple[Any, None]:
-        return Wire(axes.find(axis_name, owner)).all_reduce(xs), None
+        return Wire(axes.find(axis.name, "sum_all_reduce")).all_reduce(xs), None
 
-    return jit_arrays(lambda xs: stacking.place(on_replica, axis, xs, None, None)[0])(xs)
+    return stacking.place(on_replica, axis, xs, None, None)[0]
+
+
+# A logger may call it on every step, outside `jit`.
+_compiled = jax.jit(_summed, static_argnums=1, inline=True)
 
 
 def _wide_enough(x: jax.typing.ArrayLike) -> jax.Array:

@@ -88,6 +88,7 @@ def edit(state: Any, change: Callable[[Names, Any], Any]) -> Any:
     return structure.unflatten([change(names, x) for (_, names), x in pairs])
 
 
+@jax.jit(inline=True)
 def filled(x: jax.Array, value: jax.typing.ArrayLike, where: Any = True) -> jax.Array:
     """Fills `x` with `value`, but keeps its type and placement, so that no step compiles again."""
     return jnp.where(where, jnp.asarray(value).astype(x.dtype), x)

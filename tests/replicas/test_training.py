@@ -7,7 +7,7 @@ import optax
 import pytest
 from jax.sharding import AxisType
 from jax.sharding import PartitionSpec as P
-from support import MODES, Replicas, assert_close, assert_same, each, mesh_of, normal
+from support import MODES, Replicas, assert_close, assert_same, compilations, each, mesh_of, normal
 
 import gradopt_jax as gx
 
@@ -146,5 +146,8 @@ def test_sum_all_reduce_is_exact():
     assert_same({k: np.asarray(x)[-1] for k, x in mapped.items()}, expected)
     with jax.set_mesh(mesh_of(N)):
         assert_same(gx.sum_all_reduce(xs, "data"), expected)
+        with compilations() as compiled:
+            assert_same(gx.sum_all_reduce(xs, "data"), expected)
+        assert not compiled
         with pytest.raises(ValueError, match="stacked"):
             gx.sum_all_reduce(np.ones(3), "data")
