@@ -33,20 +33,28 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Thins the cases out, so that CI stays short, unless GRADOPT_ALL_CASES is set.
-
-    JAX's versions differ in what a test leans on, and hardly in its cases, so one of them does.
-    """
-    if "GRADOPT_ALL_CASES" in os.environ:
-        return
     cases, kept = collections.defaultdict(list), set()
     for item in items:
         cases[item.nodeid.partition("[")[0]].append(item)
     for own in cases.values():
-        if config.option.markexpr == "versions":
-            own = [x for x in own if x.get_closest_marker("versions")][-1:]
-        kept.update(own[::2] if own and own[0].get_closest_marker("sweep") else own)
+        own = _thinned(own, config.option.markexpr)
+        kept.update(own)
+        for item in own[:-1]:
+            if item.get_closest_marker("wide") and not item.get_closest_marker("core"):
+                item.add_marker("long")
     items[:] = [item for item in items if item in kept]
+
+
+def _thinned(cases, selection):
+    """Thins one test's cases out, so that CI stays short, unless GRADOPT_ALL_CASES is set.
+
+    JAX's versions differ in what a test leans on, and hardly in its cases, so one of them does.
+    """
+    if "GRADOPT_ALL_CASES" in os.environ:
+        return cases
+    if selection == "versions":
+        return [x for x in cases if x.get_closest_marker("versions")][-1:]
+    return cases[::2] if cases[0].get_closest_marker("sweep") else cases
 
 
 def pytest_ignore_collect(collection_path):

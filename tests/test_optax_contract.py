@@ -238,6 +238,7 @@ def test_any_pytree_works_and_so_do_its_shapes(row, params):
     assert types(jax.eval_shape(tx.init, params)) == types(tx.init(shapes)) == types(state)
 
 
+@pytest.mark.wide
 @pytest.mark.versions
 @rows(ROWS)
 def test_a_step_with_donated_buffers_compiles_once(row):

@@ -108,6 +108,7 @@ def test_a_chunk_is_a_box_of_whole_blocks_near_the_chunk_size(shape, granule, bo
     assert loop.box(shape, 10**6, granule) == box
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("kind", "axes", "remote"),
     [

@@ -84,6 +84,7 @@ def test_num_chunks_and_chunk_size():
     assert gx.chunked(optax.adam(1), 77).chunk_size == 77
 
 
+@pytest.mark.wide
 @pytest.mark.versions
 @pytest.mark.parametrize(("mode", "bits"), [("checked", None), *((mode, 8) for mode in MODES)])
 def test_it_runs_after_an_all_reduce(mode, bits):

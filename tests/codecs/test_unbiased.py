@@ -35,6 +35,7 @@ HARD = np.stack(
 )
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("bits", "error", "bias"),
     [(1, 0.58, 0.02), (2, 0.14, 0.008), (3, 0.037, 0.004), (4, 0.016, 0.002)],

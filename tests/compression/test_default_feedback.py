@@ -77,6 +77,7 @@ SETTINGS = {
 }
 
 
+@pytest.mark.wide
 @each("name", [*SETTINGS, "compress"])
 def test_no_step_after_a_drop_or_a_spike_is_further_off_than_usual(name):
     tx = (

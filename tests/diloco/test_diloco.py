@@ -95,6 +95,7 @@ def check(run, expected):
 INNER, OUTER = optax.sgd(0.1, 0.5), optax.sgd(0.7, 0.9, nesterov=True)
 
 
+@pytest.mark.wide
 @pytest.mark.versions
 @each("mode", MODES)
 def test_it_follows_the_paper_wherever_it_runs(mode):

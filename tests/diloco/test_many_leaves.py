@@ -71,6 +71,7 @@ def in_numpy(key, end, steps, delay, weight):
     return copies, agreed
 
 
+@pytest.mark.wide
 @pytest.mark.versions
 @pytest.mark.parametrize(
     ("delay", "checked", "streams"),

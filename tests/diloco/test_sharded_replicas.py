@@ -69,6 +69,7 @@ def test_diloco_trains_as_on_whole_parameters_and_keeps_its_state_sharded(kind, 
     assert len(large) >= 10 and all("fsdp" in x.sharding.spec for x in large)
 
 
+@pytest.mark.wide
 @each("kind", KINDS)
 @each("more", [{}, {"delay": 1}])
 def test_a_sync_sends_one_compressed_shard(kind, more):

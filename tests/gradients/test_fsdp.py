@@ -110,6 +110,7 @@ def test_it_equals_jax_on_two_axes_with_constraints(kind, axis, layout):
         )
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("axis", "layout"),
     [

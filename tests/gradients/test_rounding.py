@@ -57,6 +57,7 @@ def summing(bits, way="one level"):
     return jax.jit(lambda params, parts: grad_fn(params, parts)[1])
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("bits", "way", "roundings"),
     [(2, "one level", 1.9), (4, "two levels", 1.5), (1, "FSDP", 1), (4, "all_reduce", 1.75)],

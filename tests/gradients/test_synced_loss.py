@@ -69,6 +69,7 @@ def products(fn, *args):
     return text.count("stablehlo.dot_general")
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("trainer", TRAINERS)
 def test_a_trainer_gets_its_own_gradient_on_fewer_bytes(trainer):
     kind = AxisType.Explicit if trainer in (scaled, through_aux) else AxisType.Auto

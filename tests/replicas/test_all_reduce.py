@@ -48,6 +48,7 @@ def test_sum_adds_up():
     assert_close(out, {k: x.sum(0) for k, x in grads.items()}, 1e-3)
 
 
+@pytest.mark.wide
 @each("mode", ["jit", "checked", "vmap"])
 @each("codec", [gx.Quantize(4), gx.PowerSGD(2)])
 def test_the_warm_up_is_dense_and_outlasts_a_reset(codec, mode):

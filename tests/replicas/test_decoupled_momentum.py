@@ -26,6 +26,7 @@ def by_the_paper(momenta):
     return direction
 
 
+@pytest.mark.wide
 @each("mode", MODES)
 def test_it_follows_the_paper_and_survives_an_inf(mode):
     run = Replicas(gx.decoupled_momentum("data", decay=0.9, k=3, tile=4), normal(SHAPES), N, mode)

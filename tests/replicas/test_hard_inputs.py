@@ -57,6 +57,7 @@ def check_promises(codec, shapes, n, mode="jit"):
     return run, int(stats.total_bytes_communicated) / int(stats.gradient_syncs), grads
 
 
+@pytest.mark.wide
 @each("n", [1, 2, pytest.param(3, marks=pytest.mark.core), 5, 8])
 def test_the_promises_hold_at_any_replica_count(n):
     run, sent, grads = check_promises(mixed, MIXED, n)
@@ -64,6 +65,7 @@ def test_the_promises_hold_at_any_replica_count(n):
     assert sent <= 0.3 * 2 * sum(x[0].nbytes for x in grads.values()) * (n - 1) / n
 
 
+@pytest.mark.wide
 @pytest.mark.versions
 @each("mode", MODES[1:])
 def test_the_promises_hold_wherever_update_runs(mode):

@@ -35,6 +35,7 @@ def test_with_no_codec_it_is_the_weighted_mean(mode):
     assert_close(run.update(grads, weights), expected)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize(
     ("codec", "settings", "mode"),
     [
@@ -61,6 +62,7 @@ def test_nothing_is_lost_and_a_nan_changes_no_residual(codec, settings, mode):
     assert int(gx.distributed_stats(run.state).nonfinite_steps) == 1
 
 
+@pytest.mark.wide
 @each("dtype", [jnp.bfloat16, jnp.float16, np.complex64])
 @each("codec", [None, gx.Quantize(8)])
 def test_other_dtypes_keep_their_type(dtype, codec):

@@ -43,6 +43,7 @@ def check(faults, steps=6):
     assert faults.spikes[0].rise == pytest.approx(norms.max() / norms[:3, 2].mean(), 0.2)
 
 
+@pytest.mark.wide
 @pytest.mark.versions
 @each("mode", MODES)
 def test_the_replica_and_the_leaf_are_named_wherever_it_runs(mode):
@@ -69,6 +70,7 @@ def test_a_checkpoint_still_tells_and_a_reset_forgets():
     assert not (cleared or cleared.nonfinite or cleared.spikes)
 
 
+@pytest.mark.wide
 @each("replicas", [1, 2, 8])
 def test_counts_peaks_and_faults_outlive_a_resize(replicas):
     run = Replicas(TRACKED, PARAMS, N)

@@ -66,6 +66,7 @@ def pending(state):
     return np.asarray(residual).reshape(-1, *residual.shape[-2:]).sum(0)
 
 
+@pytest.mark.wide
 @pytest.mark.parametrize("name", cases.CASES)
 def test_a_state_since_format_3_keeps_every_array_and_gives_the_same_output(name):
     sample = cases.FOLDER / f"format_{4 if name in cases.SINCE_4 else 3}" / f"{name}.npz"

@@ -100,6 +100,7 @@ def test_all_replicas_skip_a_step_that_one_finds_not_finite():
     assert agreed(optax.tree.get(ours.state, "notfinite_count")) == 1
 
 
+@pytest.mark.wide
 @pytest.mark.versions
 @each("mode", ["jit", "checked"])
 @each("wrap", ["8", "16", "0", "chunked"])
@@ -163,6 +164,7 @@ START = optax.tree.scale(
 BATCH = normal((32, 256), 1)
 
 
+@pytest.mark.wide
 @pytest.mark.versions
 @each("is_logged", [True, False])
 @each("mode", ["jit", "checked", "jit_auto"])

@@ -94,6 +94,7 @@ SPECS = {
 }
 
 
+@pytest.mark.wide
 @pytest.mark.versions
 @each("name", ["adafactor", "muon"])
 @each("mode", ["jit", "checked"])

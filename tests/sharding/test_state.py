@@ -31,6 +31,7 @@ def assert_alike(name, found, wanted):
     assert_close(found, wanted, 1e-5 if name == "muon" else 3e-3)
 
 
+@pytest.mark.wide
 @each("n", [2, 3, 8])
 @each("name", INNERS)
 def test_a_run_saved_on_four_replicas_goes_on_with_others(name, n, tmp_path):
