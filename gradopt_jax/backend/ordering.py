@@ -158,7 +158,17 @@ def _slice(tree: Tree, start: jax.Array, size: int, axis: int) -> Tree:
 def touch(tree: Any) -> jax.Array:
     """Reads one value of each array into a scalar, so that whatever uses it comes after them."""
     arrays = [x for x in jax.tree.leaves(tree) if x.size and jnp.issubdtype(x.dtype, jnp.inexact)]
-    return sum((x[(0,) * x.ndim].real.astype(jnp.float32) for x in arrays), jnp.float32(0))
+    return sum((_first(x).real.astype(jnp.float32) for x in arrays), jnp.float32(0))
+
+
+def _first(x: jax.Array) -> jax.Array:
+    if not any(jax.typeof(x).sharding.spec):
+        return x[(0,) * x.ndim]
+    # An Explicit axis cannot be indexed. A sum sends one number, where a reshard would send all.
+    for _ in range(x.ndim):
+        is_first = jnp.arange(x.shape[0]).reshape(-1, *[1] * (x.ndim - 1)) == 0
+        x = jnp.where(is_first, x, 0).sum(0, x.dtype)
+    return x
 
 
 def after(first: Any, gate: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gradopt_jax.backend import boxes
+from gradopt_jax.backend import boxes, explicit
 from gradopt_jax.checks.shapes import check_sizes, path_name
 from gradopt_jax.codecs import floats, noise
 from gradopt_jax.codecs.base import BaseCodec, Codec, Payload, identity, nbytes
@@ -166,8 +166,9 @@ def decode(compressed: Compressed) -> Any:
 
 
 def _encode_leaf(codec: BaseCodec, x: jax.Array, key: jax.Array) -> Payload:
-    payload = codec.encode(x, key)
-    return payload if codec == Identity() else floats.nan_unless(jnp.isfinite(x).all(), payload)
+    if codec == Identity():
+        return codec.encode(x, key)
+    return floats.nan_unless(jnp.isfinite(x).all(), codec.encode(explicit.gathered(x), key))
 
 
 def _decode_leaf(codec: BaseCodec, like: jax.ShapeDtypeStruct, payload: Payload) -> jax.Array:

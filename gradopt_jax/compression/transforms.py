@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gradopt_jax.backend import derivatives, ordering
+from gradopt_jax.backend import derivatives, explicit, ordering
 from gradopt_jax.checks.arguments import check_count
 from gradopt_jax.checks.shapes import check_against_params, check_sizes
 from gradopt_jax.codecs import floats, trees
@@ -114,6 +114,13 @@ def _transformation(
 
     @jax.jit
     def run(gradients: optax.Updates, state: CompressState) -> tuple[Any, CompressState]:
+        result, following = on_whole_leaves(*explicit.gathered((gradients, state)))
+        result = explicit.sharded_like(gradients, result) if decoded else result
+        return result, explicit.sharded_like(state, following)
+
+    def on_whole_leaves(
+        gradients: optax.Updates, state: CompressState
+    ) -> tuple[Any, CompressState]:
         leaves, structure = trees.describe(gradients, rule), jax.tree.structure(gradients)
         arrays, state = jax.lax.stop_gradient((jax.tree.leaves(gradients), state))
         memory = slots.read_state(carry, leaves, state.residual, state.factors, state.recent_sizes)

@@ -157,7 +157,7 @@ class Meter:
     def _mapped(self, fn: Any, arrays: Any, specs: Any, out: P) -> Any:
         names = axes.axis_names(self.exchange.axis_name)
         mapped = functools.partial(shards.map_shards, fn, names, in_specs=specs, out_specs=out)
-        return droppable.sealed(mapped, lax.stop_gradient(arrays))
+        return droppable.sealed(shards.untyped(mapped, out), lax.stop_gradient(arrays))
 
     def _sums(self, place: Place, lead: int, times: int, own: Any, result: jax.Array) -> Sums:
         """Measures real arrays with `lead` axes of layers. With no `own`, it is the result."""

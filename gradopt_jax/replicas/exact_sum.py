@@ -4,11 +4,13 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec as P
 
 from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.codecs import floats
-from gradopt_jax.mesh import axes, inputs, stacking
+from gradopt_jax.mesh import axes, inputs, shards, stacking
 from gradopt_jax.mesh.axes import Axis, AxisName
+from gradopt_jax.mesh.stacking import Split
 from gradopt_jax.sync.wire import Wire
 
 
@@ -44,7 +46,15 @@ def _summed(xs: Any, axis: Axis) -> Any:
     def on_replica(xs: Any, *_: None) -> tuple[Any, None]:
         return Wire(axes.find(axis.name, "sum_all_reduce")).all_reduce(xs), None
 
-    return stacking.place(on_replica, axis, xs, None, None)[0]
+    # Along Explicit model axes, each shard is summed where it lies.
+    specs = jax.tree.map(lambda x: _own_spec(x, axis), xs)
+    return stacking.place(on_replica, axis, xs, None, None, split=Split(specs, specs))[0]
+
+
+def _own_spec(x: jax.Array, axis: Axis) -> P:
+    """Returns how one replica's array is sharded."""
+    spec = jax.typeof(x).sharding.spec[0 if axis.bound else 1 :]
+    return shards.without(P(*spec), axis.names)
 
 
 # A logger may call it on every step, outside `jit`.

@@ -1,0 +1,83 @@
+"""Calls on a model whose every leaf, even the smallest, is sharded over an Explicit axis."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from jax import P
+from jax.sharding import AxisType
+from support import assert_close, assert_same, compilations, each, normal
+
+import gradopt_jax as gx
+
+SHAPES = {"in": (64, 128), "gain": (2,), "layers": (2, 128, 128), "layers_bias": (2, 128)}
+SPECS = dict.fromkeys(SHAPES, P(None, "model")) | {"gain": P("model")}
+START = {name: x / 10 for name, x in normal(SHAPES).items()}
+ADAMW = optax.adamw(1e-3, eps=1e-3)
+STATS = {"has_stats": True, "stacked": lambda path: int(path.startswith("layers"))}
+# An optimizer, and the options of its step.
+STEPS = {
+    "has_stats": (ADAMW, STATS),
+    "compress": (optax.chain(gx.compress(gx.TopK(ratio=0.5)), ADAMW), {}),
+    "diloco": (gx.diloco(ADAMW, "data", sync_every=2), {}),
+}
+pytestmark = pytest.mark.versions
+
+
+def mesh():
+    return jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)
+
+
+def placed(tree, specs):
+    return jax.device_put(tree, jax.tree.map(lambda x: jax.NamedSharding(mesh(), x), specs))
+
+
+def loss_fn(params, x):
+    def layer(x, own):
+        return jnp.tanh(jnp.dot(x, own[0], out_sharding=P("data")) + own[1]), None
+
+    first, _ = layer(x, (params["in"], params["layers_bias"][0]))
+    last, _ = jax.lax.scan(layer, first, (params["layers"], params["layers_bias"]))
+    return jnp.square(last).mean() * (1 + params["gain"].sum())
+
+
+@each("name", list(STEPS))
+def test_a_step_trains_as_on_whole_parameters(name):
+    (tx, options), ends = STEPS[name], []
+    with jax.set_mesh(mesh()):
+        step = jax.jit(gx.value_and_update(loss_fn, tx, "data", **options))
+        batch = placed(normal((8, 64)), P("data"))
+        for specs in P(), SPECS:
+            params = placed(START, specs)
+            state = tx.init(params)
+            params = gx.stack_replicas(params, "data") if name == "diloco" else params
+            for _ in range(2):
+                _, params, state, *stats = jax.block_until_ready(step(params, state, batch))
+            with compilations() as compiled:
+                jax.block_until_ready(step(params, state, batch))
+            ends.append(jax.device_get((params, [x.whole.norm for x in stats])))
+    assert_close(*ends, 1e-4)
+    assert not compiled and all("model" in x.sharding.spec for x in params.values())
+
+
+@each("has_mesh", [True, False])
+@each("codec", [gx.Quantize(4), gx.TopK(ratio=0.1)])
+def test_a_payload_does_not_depend_on_the_sharding(codec, has_mesh):
+    def round_trips(tree):
+        tx = gx.encoder(codec)
+        return gx.decode(gx.encode(codec, tree)), gx.decode(tx.update(tree, tx.init(tree))[0])
+
+    sharded = placed(START, SPECS)
+    with jax.set_mesh(mesh() if has_mesh else None):
+        found = jax.device_get(round_trips(sharded))
+    assert_close(found, round_trips(START), 1e-6)
+
+
+def test_sum_all_reduce_sums_each_shard_where_it_lies():
+    parts = normal(SHAPES, 1, (2,))
+    with jax.set_mesh(mesh()):
+        sharded = placed(parts, {name: P("data", *spec) for name, spec in SPECS.items()})
+        total = jax.jit(lambda x: gx.sum_all_reduce(x, "data"))
+        assert_same(total(sharded), {name: np.sum(x, 0) for name, x in parts.items()})
+        assert {x.axes for x in gx.audit(total, sharded).collectives} == {("data",)}
