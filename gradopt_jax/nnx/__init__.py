@@ -273,6 +273,7 @@ def value_and_update(
     weight: Weight = None,
     local_replicas: int | None = None,
     weights: CodecOrRule = None,
+    per_layer: Callable[[str], bool] | None = None,
     min_size: int = 1024,
     param_specs: shards.ParamSpecs = None,
 ) -> Callable[..., Any]:
@@ -293,6 +294,8 @@ def value_and_update(
         weight: As for `synced_value_and_grad`.
         local_replicas: As for `synced_value_and_grad`.
         weights: As for `synced_value_and_grad`.
+        per_layer: As for `synced_value_and_grad`. By default each layer travels by itself, unless
+            the gradient is held.
         min_size: As for `synced_value_and_grad`.
         param_specs: As for `synced_value_and_grad`.
 
@@ -320,6 +323,7 @@ def value_and_update(
         "weight": weight,
         "local_replicas": local_replicas,
         "weights": weights,
+        "per_layer": per_layer,
         "min_size": min_size,
         "param_specs": param_specs,
     }

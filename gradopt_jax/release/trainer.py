@@ -58,6 +58,8 @@ class Trainer:
         tx = optax.with_extra_args_support(tx)
         # A sync of the optimizer's own works on the whole gradient, in parts or in shares.
         is_held = order.syncs(state) or bool(search.holders(state, STATE))
+        # Microbatches add up their gradients. Sent a layer at a time, each would be sent by itself.
+        is_held = is_held or self.options["microbatches"] > 1
         grad_fn = self._in_parts(state) if order.syncs(state) else self._synced[not is_held]
 
         # A leaf with no gradient, such as an Equinox module's function, is None to the optimizer.
@@ -110,7 +112,7 @@ class Trainer:
 
         loss = dataclasses.replace(self.loss, fn=seeded)
         make = functools.partial(synced.of_loss, loss, self.axis_name, **self.options)
-        return {False: make(per_layer=None), True: make(per_layer=lambda path: True)}
+        return {False: make(), True: make(per_layer=self.options["per_layer"] or _all_leaves)}
 
     def _in_parts(self, state: optax.OptState) -> Callable[..., Any]:
         """Returns the gradient function for an optimizer that sums over the replicas itself."""
@@ -126,6 +128,10 @@ class Trainer:
             has_aux=self.loss.has_aux,
             stacked_params=has_copies(state),
         )
+
+
+def _all_leaves(path: str) -> bool:
+    return True
 
 
 def has_copies(state: optax.OptState) -> bool:

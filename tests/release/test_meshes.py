@@ -104,6 +104,30 @@ def test_fsdp(clip, codec):
         assert ours.bytes_sent <= 1.001 * theirs.bytes_sent  # A few scalars travel apart.
 
 
+@each("has_stats", [False, True])
+def test_microbatches_are_sent_once(has_stats):
+    with on_mesh():
+        (loss, params), sent = model("scanned"), []
+        for count in 1, 2:
+            options = {"microbatches": count, "has_stats": has_stats}
+            step = gx.value_and_update(loss, ADAMW, "data", gx.Quantize(4), **options)
+            tokens = jax.device_put(np.tile(TOKENS, (2, 1)), P("data"))
+            sent.append(gx.audit(step, params, ADAMW.init(params), tokens).bytes_sent)
+    assert sent[1] < 1.05 * sent[0]
+
+
+@pytest.mark.long
+@each("microbatches", [1, 2])
+def test_a_leaf_can_be_gathered_once_and_held(microbatches):
+    options = {"param_specs": FSDP, "per_layer": lambda path: False, "microbatches": microbatches}
+    with on_mesh(data=2):
+        loss, params = model("scanned")
+        grad_fn = gx.synced_value_and_grad(loss, "data", **options)
+        params = jax.device_put(params, FSDP)
+        ours, theirs, _ = compared(loss, ADAMW, params, grad_fn, "data", **options)
+    assert ours.bytes_sent == theirs.bytes_sent
+
+
 @pytest.mark.long
 @each("specs", [None, THREE_AXES])
 def test_low_bit_state_on_three_axes(specs):
