@@ -25,8 +25,8 @@ STEPS = {
 pytestmark = pytest.mark.versions
 
 
-def mesh():
-    return jax.make_mesh((2, 2), ("data", "model"), (AxisType.Explicit,) * 2)
+def mesh(kinds=(AxisType.Explicit, AxisType.Explicit)):
+    return jax.make_mesh((2, 2), ("data", "model"), kinds)
 
 
 def placed(tree, specs):
@@ -34,8 +34,11 @@ def placed(tree, specs):
 
 
 def loss_fn(params, x):
+    explicit = jax.sharding.get_abstract_mesh().explicit_axes
+    spec = P(*(name if name in explicit else None for name in ("data", "model")))
+
     def layer(x, own):
-        return jnp.tanh(jnp.dot(x, own[0], out_sharding=P("data")) + own[1]), None
+        return jnp.tanh(jnp.dot(x, own[0], out_sharding=spec) + own[1]), None
 
     first, _ = layer(x, (params["in"], params["layers_bias"][0]))
     last, _ = jax.lax.scan(layer, first, (params["layers"], params["layers_bias"]))
@@ -59,6 +62,22 @@ def test_a_step_trains_as_on_whole_parameters(name):
             ends.append(jax.device_get((params, [x.whole.norm for x in stats])))
     assert_close(*ends, 1e-4)
     assert not compiled and all("model" in x.sharding.spec for x in params.values())
+
+
+@pytest.mark.wide
+@each("kinds", [(AxisType.Auto, AxisType.Explicit), (AxisType.Explicit, AxisType.Auto)])
+def test_gradients_accumulate_on_a_mesh_with_both_kinds_of_axis(kinds):
+    tx, grad_fn = gx.accumulate(2, optax.sgd(1.0)), jax.jit(jax.grad(loss_fn))
+    with jax.set_mesh(mesh(kinds)):
+        step = jax.jit(gx.value_and_update(loss_fn, tx, "data", microbatches=2))
+        params, batch = jax.device_put((START, normal((8, 64))), (SPECS, P("data")))
+        expected, state = (
+            jax.tree.map(jnp.subtract, params, grad_fn(params, batch)),
+            tx.init(params),
+        )
+        for _ in range(2):
+            _, params, state = jax.block_until_ready(step(params, state, batch))
+    assert_close(params, expected, 1e-5)
 
 
 @each("has_mesh", [True, False])

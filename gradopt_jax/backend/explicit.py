@@ -1,9 +1,6 @@
-"""Lets code that flattens arrays run on those whose types shard them over Explicit mesh axes.
+"""Serves arrays whose types shard them over Explicit mesh axes. No mesh need be set."""
 
-JAX refuses such a reshape, where under Auto axes XLA would gather the array. The mesh is read from
-the types, so none need be set.
-"""
-
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -12,8 +9,26 @@ from jax.sharding import PartitionSpec as P
 Tree = TypeVar("Tree")
 
 
+def result_types(fn: Callable[..., Any], *args: Any) -> Any:
+    """Does what `jax.eval_shape` does, which drops the shardings if any mesh axis is Auto."""
+    traced, shapes = jax.make_jaxpr(fn, return_shape=True)(*args)
+    return with_shardings(shapes, traced.out_avals)
+
+
+def with_shardings(shapes: Tree, types: Sequence[Any]) -> Tree:
+    """Returns the `shapes` of a trace's results, with the shardings that their `types` have."""
+    likes, structure = jax.tree.flatten(shapes)
+    for i, kind in enumerate(types):
+        if any(kind.sharding.spec):
+            likes[i] = likes[i].update(sharding=kind.sharding)
+    return structure.unflatten(likes)
+
+
 def gathered(tree: Tree) -> Tree:
-    """Returns `tree` with each array whole along the Explicit axes."""
+    """Returns `tree` with each array whole along the Explicit axes, so that it can be flattened.
+
+    JAX refuses that reshape of a sharded array, where under Auto axes XLA would gather it.
+    """
 
     def whole(x: Any) -> Any:
         sharding = jax.typeof(x).sharding

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.sharding import PartitionSpec as P
 
+from gradopt_jax.backend import explicit
 from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.codecs import floats
 from gradopt_jax.gradients import batch_arguments, tracing
@@ -75,7 +76,7 @@ class Microbatches:
         """Returns the types of a microbatch."""
         if self.count == 1:
             return WHOLE
-        batch = jax.eval_shape(lambda own: jax.tree.map(lambda x: x[0], own._stacks()), self)
+        batch = explicit.result_types(lambda x: jax.tree.map(lambda y: y[0], x._stacks()), self)
         return self.whole._replace(batch=batch)
 
     def mean(self, fn: Callable[[Microbatch], Result], axis: Axis | None = None) -> Result:
@@ -99,7 +100,7 @@ class Microbatches:
         shares = relative(weights, mean=True) / self.count
         scanned = self._stacks(), jnp.arange(self.count), shares
         first = jax.tree.map(lambda x: x[0], scanned[:2])
-        (loss, _), grads = on_microbatch.eval_shape(*first, self.whole.carried)
+        (loss, _), grads = explicit.result_types(on_microbatch, *first, self.whole.carried)
         wide = jax.tree.map(_in_float32, (loss, grads))
         start = axes.zeros(wide), self.whole.carried
         start = axis.varying(start) if axis and axis.bound else start

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from gradopt_jax.backend import host, ordering
+from gradopt_jax.backend import explicit, host, ordering
 from gradopt_jax.backend.tracing import jit_update
 from gradopt_jax.checks import shapes
 from gradopt_jax.checks.arguments import check_transformation
@@ -136,8 +136,9 @@ def accumulating(
 
         # The count alone decides, so all replicas take the same branch.
         due = state.calls + 1 >= accumulation_steps
-        traced, (outputs, next_state) = jax.make_jaxpr(step, return_shape=True)()
-        next_state = jax.tree.structure((outputs, next_state)).unflatten(traced.out_avals)[1]
+        traced, results = jax.make_jaxpr(step, return_shape=True)()
+        outputs, _ = explicit.with_shardings(results, traced.out_avals)
+        _, next_state = jax.tree.structure(results).unflatten(traced.out_avals)
         # A step may widen the state, as float32 gradients do to the moments of bfloat16 parameters.
         # It also moves a restored state to the memory where it belongs.
         waiting = jax.tree.map(_typed_as, state.inner_state, next_state)
