@@ -78,6 +78,7 @@ class Member:
         outcomes: For each own post that is settled, why it was left out, or "".
         lacks_quorum: Its own post is on offer, but too few others are to close the round.
         others: The other sites that the open round waits for, or has posts of.
+        overdue: Those whose posts it has been waiting for, for longer than a pause.
     """
 
     def __init__(self, name: str, terms: Terms, model: Model, clock: Callable[[], float]) -> None:
@@ -85,6 +86,7 @@ class Member:
         self.follower = Follower(model, clock, terms.patience)
         self.outcomes: list[str] = []
         self.lacks_quorum, self.others = False, set[str]()
+        self.overdue = set[str]()
         self._terms, self._model, self._clock = terms, model, clock
         self._pending: list[_Pending] = []
         self._headers: dict[PostId, Header] = {}
@@ -126,7 +128,7 @@ class Member:
     def poll(self) -> Steps[bool]:
         """Does what is due now, and returns whether there was anything."""
         before, listing = self.ledger, (yield from self._listed())
-        now = self._clock()
+        now, self.overdue = self._clock(), set()
         self._check_name(number for _, name, number in listing.joins if name == self.name)
         for each in self._pending:
             yield from self._offer(each, listing)
@@ -196,7 +198,10 @@ class Member:
             return False
         if self._quorum_at[0] != round_:
             self._quorum_at = round_, now
-        return live <= posted or now - self._quorum_at[1] >= self._terms.grace
+        waited = now - self._quorum_at[1]
+        if self._terms.longest_pause < waited < self._terms.grace:
+            self.overdue = live - posted - {self.name}
+        return live <= posted or waited >= self._terms.grace
 
     def _quorum(self, present: set[str]) -> int:
         """Once a site has left the run, the quorum is at most the number of those that have not."""

@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gradopt_jax.sites import news, settings
+from gradopt_jax.sites import settings
 from gradopt_jax.sites.agreed import Agreed, on_cpu
 from gradopt_jax.sites.ledger import NOT_FINITE, Header
 from gradopt_jax.sites.member import Member, Terms
+from gradopt_jax.sites.news import News
 from gradopt_jax.sites.store import StoppedError, Store
 from gradopt_jax.stats.sites import SiteStats
 
@@ -62,8 +63,7 @@ class Worker:
         self._member = member = Member(name, terms, model, time.monotonic)
         is_founder = store.run(settings.agree(described), terms.patience)
         store.run(member.join(uuid.uuid4().hex, is_founder), terms.patience)
-        news.of_start(name, member.ledger)
-        self._ledger = member.ledger
+        self._news = News(name, member.ledger, terms.grace)
         model.compile()
         self.view, self._digest = View(model.params, member.ledger.round), model.digest
         self._inbox: queue.SimpleQueue[Progress | None] = queue.SimpleQueue()
@@ -128,8 +128,7 @@ class Worker:
         member, view = self._member, self.view
         if member.ledger.round < view.round:  # It is replaying, from an older snapshot.
             return
-        news.of_rounds(member.name, self._ledger, member.ledger)
-        self._ledger = member.ledger
+        self._news.of_rounds(member.ledger, member.overdue)
         fault = member.outcomes[-1] if member.outcomes else ""
         if fault and len(member.outcomes) > view.outcomes:
             self._model.pieces.forget()

@@ -1,5 +1,6 @@
 """What a `Site` reports."""
 
+import collections
 import dataclasses
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -71,8 +72,12 @@ class SiteStats:
         return {name: x for name, x in found.items() if name != "history"}
 
     def summary(self) -> str:
-        """Returns the fields as lines of text, with the latest posts that were left out."""
-        lines = [f"Round {x} left out {name}: {reason}." for x, name, reason in self.left_out[-5:]]
+        """Returns the fields as lines of text, who took part, and the latest posts left out."""
+        rounds = collections.Counter(name for x in self.history for name in x.counted)
+        lines = [
+            f"{name} counted in {n} of {len(self.history)} rounds." for name, n in rounds.items()
+        ]
+        lines += [f"Round {x} left out {name}: {reason}." for x, name, reason in self.left_out[-5:]]
         return "\n".join([display.text("Site", self.numbers()), *lines])
 
     def _repr_html_(self) -> str:

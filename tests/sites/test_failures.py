@@ -25,6 +25,16 @@ def test_a_dead_site_holds_up_one_round_and_no_step(join):
     assert sites[0].stats().members == ("a",) and sites[0].stats().seconds_waited == 0
 
 
+def test_the_log_names_a_site_that_a_round_waits_for(join, caplog, monkeypatch):
+    caplog.set_level("INFO", "gradopt_jax.sites")
+    monkeypatch.setattr(member.Terms, "longest_pause", 0.05)
+    a, b = join("a"), join("b")
+    kill(b)
+    a.step(moved(a.params, 1))
+    until(lambda: 'Site "a": round 1 waits up to 20 s for "b".' in caplog.messages)
+    assert a.stats().round == 0
+
+
 def test_a_site_waits_only_for_a_quorum(join):
     a = join("a", quorum=2, **PLAIN)
     params = a.step(moved(a.params, 1))
@@ -47,8 +57,8 @@ def test_a_site_that_has_left_is_not_waited_for(join, caplog):
     until(lambda: sites[1]._leader.worker.view.round == 2)
     one_round(sites[1:], params[1:])
     assert sites[1].stats().history[-1].counted.keys() == {"b"}
-    assert 'Site "b", round 2: "a" has left.' in caplog.messages
-    assert 'Site "b" has joined after round 0, which had no other site.' in caplog.messages
+    assert 'Site "b": as of round 2, "a" has left.' in caplog.messages
+    assert "b counted in 2 of 3 rounds" in sites[1].stats().summary()
 
 
 @each("quorum", [1, 2])
