@@ -1,6 +1,7 @@
 """`forecast`: what each recipe will send, take and hold on a cluster, from shapes alone."""
 
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -8,11 +9,12 @@ import jax.numpy as jnp
 import optax
 
 from gradopt_jax.backend.tracing import with_default_promotion
-from gradopt_jax.checks.arguments import check_integer, check_real, unknown
+from gradopt_jax.checks.arguments import check_integer, check_setting, unknown
 from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.reports import link_bytes
 from gradopt_jax.reports.link_bytes import Leaves
 from gradopt_jax.reports.recipes import DENSE_SHARE, DEVICES, RECIPES, Recipe
+from gradopt_jax.stats import display
 from gradopt_jax.stats.forecast import Estimate, Forecast
 from gradopt_jax.sync import plan
 
@@ -20,6 +22,8 @@ from gradopt_jax.sync import plan
 _RARE_SYNC_BYTES = 8
 # A matrix with more rows a column, or columns a row, is taken for an embedding. Muon skips those.
 _EMBEDDING = 8
+# A smaller share of the memory or of the bytes goes unmentioned.
+_WORTH_A_REMARK = 0.1
 
 
 @with_default_promotion
@@ -59,9 +63,10 @@ def forecast(
     check_integer("forecast", "hosts", hosts, 1)
     check_integer("forecast", "devices", devices, 1)
     for name, x in (("gbit", gbit), ("step_seconds", step_seconds)):
-        check_real("forecast", name, x, "above 0", lambda x: 0 < x < math.inf)
+        check_setting("forecast", name, x, "above 0", lambda x: 0 < x < math.inf)
     if not isinstance(device_kind, str) or device_kind not in DEVICES:
         raise unknown("forecast", "device_kind", device_kind, DEVICES)
+    gbit, step_seconds = float(gbit), float(step_seconds)
     leaves, device = _leaves(params), DEVICES[device_kind]
     size, table = sum(x.size for x in leaves), []
     for recipe in RECIPES:
@@ -74,18 +79,37 @@ def forecast(
             name=recipe.name,
             call=recipe.call(devices > 1, link_bytes.layer_count(leaves) is not None),
             host_bytes_sent=link_bytes.of(recipe, leaves, hosts, devices),
-            memory_bytes=_memory(recipe, leaves, hosts * devices) // sharing,
+            memory_bytes=_memory(recipe, leaves, hosts, devices),
             work_seconds=step_seconds + (0 if is_alone else work / sharing),
             hidden_seconds=step_seconds * device.overlap if recipe.codec is None else 0,
             link_share=device.link_share if recipe.codec else DENSE_SHARE,
-            gbit=float(gbit),
+            gbit=gbit,
         )
         table.append(estimate)
     count = f"{size / 1e9:.3g}B" if size >= 1e9 else f"{size / 1e6:.3g}M"
     setting = (
         f"{count} parameters, on {hosts} x {devices} devices ({device_kind}) at {gbit:g} Gbit/s."
     )
-    return Forecast(tuple(table), setting, device.memory_bytes)
+    remarks = tuple(_remarks(leaves, hosts, devices, table[0].host_bytes_sent))
+    return Forecast(tuple(table), setting, device.memory_bytes, remarks)
+
+
+def _remarks(leaves: Leaves, hosts: int, devices: int, dense_bytes: int) -> Iterator[str]:
+    """Yields what a reader could not guess about the rows for this cluster."""
+    replicas, size = hosts * devices, sum(x.size * x.dtype.itemsize for x in leaves)
+    undivided = [x for x in leaves if x.ndim > 1 and _shards(x, replicas) < replicas]
+    share = sum(x.size * x.dtype.itemsize for x in undivided) / size
+    if share > _WORTH_A_REMARK:
+        yield (
+            f"{replicas} devices divide no axis of {share:.0%} of the model. FSDP then shards "
+            "within a host, if it can: give the mesh two axes, and name both in the call."
+        )
+    in_two_levels = 2 * (hosts - 1) / hosts * size
+    if dense_bytes > (1 + _WORTH_A_REMARK) * in_two_levels:
+        yield (
+            "The dense all-reduce is one ring. One that first adds up within each host, as NCCL "
+            f"can, sends {display.human_bytes(in_two_levels)}."
+        )
 
 
 def _leaves(params: Any) -> Leaves:
@@ -118,14 +142,20 @@ def _products(recipe: Recipe, leaves: Leaves) -> float:
     return recipe.products * total
 
 
-def _memory(recipe: Recipe, leaves: Leaves, replicas: int) -> int:
-    """Returns the bytes of the parameters, their gradient and the state, in one replica."""
+def _memory(recipe: Recipe, leaves: Leaves, hosts: int, devices: int) -> int:
+    """Returns the bytes of the parameters, their gradient and the state, on one device."""
     total = 0
     for x in leaves:
         moments = 1 if recipe.inner == "muon" else 2
-        own = x.size * (
-            (2 + moments) * x.dtype.itemsize + _RARE_SYNC_BYTES * bool(recipe.sync_every)
-        )
-        is_sharded = recipe.weights and any(link_bytes.sharded_spec(x.shape, replicas))
-        total += own // replicas if is_sharded else own
+        own = x.size * (2 + moments) * x.dtype.itemsize
+        if recipe.sync_every:
+            own = (own + x.size * _RARE_SYNC_BYTES) // _shards(x, devices)
+        elif recipe.weights:
+            own //= max(_shards(x, hosts * devices), _shards(x, devices))
+        total += own
     return total
+
+
+def _shards(leaf: jax.ShapeDtypeStruct, devices: int) -> int:
+    """Returns `devices` if so many can share a leaf evenly, and else 1."""
+    return devices if any(link_bytes.sharded_spec(leaf.shape, devices)) else 1

@@ -7,11 +7,14 @@ from gradopt_jax.stats import display
 
 # A recipe pays if dense training takes this many times as long.
 _PAYS = 1.1
+# These recipes have kept the loss of each model that was tried to about 2%.
+_CLOSE_TO_DENSE = "4 bits", "FSDP"
 _LEGEND = """\
 A device holds its parameters, gradient and AdamW's state. Activations come on top.
-In the calls, tx is your optimizer, muon is optax.contrib.muon(...), param_specs has the
-parameters' PartitionSpecs, and stacked(path) is 1 for a stack of layers and else 0.
-A diloco call is the new tx. "data" then numbers the hosts, and a second mesh axis shards each copy:
+In the calls, tx is your optimizer, and param_specs has the parameters' PartitionSpecs.
+stacked(path) is 1 for a stack of layers and else 0, where a path is a string such as "layers/up".
+muon is optax.contrib.muon(...). It skips stacks, unless muon_weight_dimension_numbers names them.
+A diloco call is the new tx. "data" numbers the hosts, and param_specs shard along a second axis:
   state, copies = tx.init(params), gx.stack_replicas(params, "data")
   losses, copies, state = jax.jit(gx.value_and_update(loss_fn, tx, "data"))(copies, state, batch)"""
 
@@ -60,31 +63,47 @@ class Forecast:
         table: An `Estimate` for dense training, and then one for each recipe.
         setting: The model and the cluster, in words.
         device_bytes: The memory of one device.
+        remarks: What the rows take for granted on this cluster, in words.
     """
 
     table: tuple[Estimate, ...]
     setting: str
     device_bytes: float
+    remarks: tuple[str, ...] = ()
 
     @property
     def pays(self) -> bool:
-        """Whether any recipe's step is at least a tenth faster than the dense one."""
-        return any(self.table[0].seconds >= _PAYS * x.seconds for x in self.table[1:])
+        """Whether a recipe that fits a device is at least a tenth faster than dense training."""
+        return bool(self._paying())
+
+    def _fitting(self) -> list[Estimate]:
+        """Returns the recipes that fit a device, or all if none does."""
+        recipes = list(self.table[1:])
+        return [x for x in recipes if x.memory_bytes <= self.device_bytes] or recipes
+
+    def _paying(self) -> list[Estimate]:
+        return [x for x in self._fitting() if self.table[0].seconds >= _PAYS * x.seconds]
 
     def _verdict(self) -> str:
-        dense, *recipes = self.table
-        first = next((x for x in recipes if x.memory_bytes < self.device_bytes), recipes[0])
+        dense, paying = self.table[0], self._paying()
         if not dense.host_bytes_sent:
             return "Compression will not pay: on one host, nothing crosses a slow link."
-        if not self.pays:
+        if not paying and dense.memory_bytes > self.device_bytes:
+            return (
+                "Compression will not pay beside the dense row, but that does not fit. Plain FSDP "
+                "sends more, so time it with gx.tune."
+            )
+        if not paying:
             return (
                 "Compression will not pay: the link is not the bottleneck, and no recipe makes "
                 "a step a tenth faster."
             )
-        fastest = min(self.table, key=lambda x: x.seconds)
+        first, fastest = paying[0], min(x.seconds for x in paying)
         speed = dense.seconds / first.seconds
         verdict = f"With {first.name}, a step runs at {speed:.1f}x the speed of a dense one."
-        if first.seconds < _PAYS * fastest.seconds:
+        if first.name not in _CLOSE_TO_DENSE:
+            return f"{verdict} That may cost loss: check it on your model."
+        if first.seconds < _PAYS * fastest:
             return f"{verdict} Fewer bytes would gain little more."
         return f"{verdict} The later rows send less, but may cost loss: check them on your model."
 
@@ -95,7 +114,7 @@ class Forecast:
                 f"These do not fit a device of {display.human_bytes(self.device_bytes)}: "
                 f"{', '.join(too_large)}. gx.value_and_update with gx.chunked holds less."
             )
-        return notes
+        return [*notes, *self.remarks]
 
     def _cells(self) -> list[list[str]]:
         rows = [["recipe", "a host sends", "a step", "speed", "a device holds"]]

@@ -118,6 +118,39 @@ def test_it_says_whether_compression_pays():
     assert slow.table[0].seconds_at(3200) == fast.table[0].seconds == 2
 
 
+def test_the_verdict_names_only_a_recipe_that_fits_and_gains():
+    params = {"w": array(40, 32768, 32768)}  # Of all recipes, only FSDP fits.
+    cluster = {"hosts": 4, "devices": 8, "step_seconds": jnp.float32(10)}
+    slow, fast = (gx.forecast(params, **cluster, gbit=x) for x in (10, 400))
+    assert slow.pays and "With FSDP" in slow.summary()
+    assert not fast.pays and "will not pay beside the dense row" in fast.summary()
+
+
+def test_fsdp_shards_within_a_host_where_the_cluster_does_not_divide_a_leaf():
+    params, cluster = {"w": array(1024, 1024)}, CLUSTER | {"hosts": 3}
+    found = gx.forecast(params, **cluster)
+    row = found.table[ROWS.index("FSDP")]
+    assert "12 devices divide no axis of 100%" in found.summary()
+    assert row.memory_bytes == 16 * 1024**2 / 4
+    assert f"sends {2 * 2 / 3 * 4 * 1024**2 / 1e6:.3g} MB" in found.summary()
+    assert not gx.forecast(params, **CLUSTER | {"devices": 1}).remarks
+
+
+@pytest.mark.long
+def test_the_bytes_of_fsdp_within_a_host_are_within_5_percent_of_audit_s():
+    params = MODELS["listed"][:2]
+    row = gx.forecast(params, **CLUSTER | {"hosts": 3, "devices": 2}).table[ROWS.index("FSDP")]
+    mesh = jax.sharding.Mesh(np.reshape(jax.devices()[:6], (3, 2)), ("data", "chip"))
+    specs = jax.tree.map(lambda x: P("chip") if x.ndim > 1 else P(), params)
+    call = row.call.replace('"data"', '("data", "chip")')[:-1] + ", local_replicas=2)"
+    with jax.set_mesh(mesh):
+        arrays = jax.device_put(optax.tree.zeros_like(params), specs)
+        batch = jax.device_put(np.ones((6 * WIDTH, WIDTH), np.float32), P(("data", "chip")))
+        grad_fn = eval(call, {"gx": gx, "loss_fn": loss_fn, "param_specs": specs})
+        report = gx.audit(grad_fn, arrays, batch, devices_per_host=2)
+    assert row.host_bytes_sent == pytest.approx(report.host_bytes_sent, rel=0.05)
+
+
 def test_the_plot_has_each_recipe_s_time_on_the_forecast_s_link(forecasts):
     found = forecasts("scanned")
     lines = gx.plot.step_time(found, ax=Figure().subplots()).lines
@@ -136,7 +169,7 @@ def test_the_plot_has_each_recipe_s_time_on_the_forecast_s_link(forecasts):
         (ONE, {"devices": 2.5}, "devices must be"),
         (ONE, {"gbit": "10G"}, "gbit must be"),
         (ONE, {"step_seconds": float("nan")}, "step_seconds must be"),
-        (ONE, {"device_kind": "H100"}, 'Did you mean "h100"'),
+        (ONE, {"device_kind": "H100"}, 'There are "h100", "cpu"'),
     ],
 )
 def test_a_bad_argument_is_named(params, change, message):
