@@ -1,4 +1,4 @@
-"""Calls on a model whose every leaf, even the smallest, is sharded over an Explicit axis."""
+"""Calls where every leaf is sharded over an Explicit axis, and on meshes with Auto axes too."""
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,7 @@ STEPS = {
     "compress": (optax.chain(gx.compress(gx.TopK(ratio=0.5)), ADAMW), {}),
     "diloco": (gx.diloco(ADAMW, "data", sync_every=2), {}),
 }
+MIXED = [(AxisType.Auto, AxisType.Explicit), (AxisType.Explicit, AxisType.Auto)]
 pytestmark = pytest.mark.versions
 
 
@@ -65,7 +66,7 @@ def test_a_step_trains_as_on_whole_parameters(name):
 
 
 @pytest.mark.wide
-@each("kinds", [(AxisType.Auto, AxisType.Explicit), (AxisType.Explicit, AxisType.Auto)])
+@each("kinds", MIXED)
 def test_gradients_accumulate_on_a_mesh_with_both_kinds_of_axis(kinds):
     tx, grad_fn = gx.accumulate(2, optax.sgd(1.0)), jax.jit(jax.grad(loss_fn))
     with jax.set_mesh(mesh(kinds)):
@@ -78,6 +79,44 @@ def test_gradients_accumulate_on_a_mesh_with_both_kinds_of_axis(kinds):
         for _ in range(2):
             _, params, state = jax.block_until_ready(step(params, state, batch))
     assert_close(params, expected, 1e-5)
+
+
+@pytest.mark.wide
+@pytest.mark.filterwarnings("error")
+@each("spec", [P(), P(None, "model")])
+@each("kinds", MIXED)
+def test_replica_axes_of_both_kinds_are_compressed(kinds, spec):
+    def loss(w, x):
+        return jnp.square(jnp.tanh(x @ jax.sharding.reshard(w, P()))).mean()
+
+    names, w, x = ("data", "model"), normal((256, 256)) / 16, normal((2048, 256), 1)
+    sent = []
+    with jax.set_mesh(mesh(kinds)):
+        in_order = names if kinds[0] is AxisType.Explicit else names[::-1]
+        arguments = jax.device_put((w, x), (spec, P(in_order)))
+        expected = jax.jit(jax.grad(loss))(*arguments)
+        for codec in None, gx.Quantize(4):
+            options = {"param_specs": spec, "weights": codec if any(spec) else None}
+            grad_fn = jax.jit(gx.synced_value_and_grad(loss, names, codec, **options))
+            sent.append(gx.audit(grad_fn, *arguments).bytes_sent)
+            error = grad_fn(*arguments)[1] - expected
+            assert jnp.linalg.norm(error) < (0.3 if codec else 1e-5) * jnp.linalg.norm(expected)
+    assert sent[1] < sent[0] / 6
+
+
+@each("kinds", MIXED)
+def test_sharded_moves_no_state_on_a_mesh_with_both_kinds_of_axis(kinds):
+    tx = gx.sharded(ADAMW, "data", gx.Quantize(4), param_specs=P("model"))
+    with jax.set_mesh(mesh(kinds)):
+        w = jax.device_put(normal((256, 256)), P("model"))
+        # A device sends the update of its quarter, in 4 bits, to one other replica.
+        assert gx.audit(tx.update, w, tx.init(w), w).bytes_sent < 1.1 * w.size / 4 / 2
+
+
+def test_a_layout_that_jax_can_only_send_around_is_named():
+    with jax.set_mesh(mesh(MIXED[0])), pytest.warns(match="Give both axes the same type"):
+        copies = gx.stack_replicas(START["in"], ("data", "model"))
+        gx.sum_all_reduce(copies, ("data", "model"))
 
 
 @each("has_mesh", [True, False])

@@ -197,7 +197,7 @@ def _products(
         if starts is None:
             return rows
         whole = lax.dynamic_update_slice(jnp.zeros(shape[:rank], rows.dtype), rows, starts[:rank])
-        return whole * (math.prod(shape) // result.size)
+        return whole * (math.prod(shape) // max(result.size, 1))
 
     result = ordering.stored_to_vectorise(result)
     mine = own if own is None or starts is None else lax.dynamic_slice(own, starts, result.shape)

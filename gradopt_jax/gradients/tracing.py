@@ -84,12 +84,17 @@ def as_only_replica(attempt: Callable[..., Any], fn: Callable[..., Any], axis: A
     return attempt(functools.reduce(alone, axis.names if axis else (), fn))
 
 
+def _batch_position(call: Call) -> int | None:
+    """Returns the position after the parameters, or if they come last, the first one."""
+    return next((x for x in call.others if isinstance(x, int)), None)
+
+
 def _lacks_split_batch(call: Call, axis: Axis) -> bool:
     if not set(axis.names) <= set(jax.sharding.get_abstract_mesh().explicit_axes):
         return False
     arrays = [x for x in jax.tree.leaves(list(call.others.values())) if isinstance(x, jax.Array)]
     typed = shards.names_in(shards.spec_of_type(jax.typeof(x)) for x in arrays)
-    return call.batch_position is not None and set(typed).isdisjoint(axis.names)
+    return _batch_position(call) is not None and set(typed).isdisjoint(axis.names)
 
 
 def _with_split_batch(call: Call, axis: Axis) -> Call:
@@ -98,5 +103,5 @@ def _with_split_batch(call: Call, axis: Axis) -> Call:
             return x
         return jax.sharding.reshard(x, P(axis.name, *shards.spec_of_type(jax.typeof(x))[1:]))
 
-    at = call.batch_position
+    at = _batch_position(call)
     return call if at is None else call.replacing({at: jax.tree.map(split, call.args[at])})

@@ -144,21 +144,27 @@ def find(axis_name: AxisName, owner: str) -> Axis:
     if axis is None:
         known, name = jax.sharding.get_abstract_mesh().axis_names, quoted(axis_name)
         situation = f"the mesh has the axes {quoted(known)}" if known else "no mesh is set"
+        call = f"jax.set_mesh(jax.sharding.Mesh(jax.devices(), ({name},)))"
+        if isinstance(axis_name, tuple):
+            call = "jax.set_mesh(mesh), with a mesh that has these axes,"
         raise ValueError(
-            f"{owner}: the axis {name} is unknown here, and {situation}. Call "
-            f"jax.set_mesh(jax.sharding.Mesh(jax.devices(), ({name},))) first, or run inside "
-            "a shard_map, pmap or vmap that names it. For no replicas, pass axis_name=None."
+            f"{owner}: the axis {name} is unknown here, and {situation}. Call {call} first, or run "
+            "inside a shard_map, pmap or vmap that names it. For no replicas, pass axis_name=None."
         )
     return axis
 
 
 def in_mesh_order(axis: Axis) -> Axis:
-    """Returns a tuple of mesh axes in the mesh's own order, and without those of size 1."""
-    sizes = jax.sharding.get_abstract_mesh().shape
+    """Returns a tuple of mesh axes in the mesh's own order, and without those of size 1.
+
+    The Explicit ones come first, as they do where a type and XLA both cut one axis of an array.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
     if axis.bound or len(axis.names) == 1:
         return axis
-    names = tuple(name for name, size in sizes.items() if name in axis.names and size > 1)
-    return dataclasses.replace(axis, name=names or axis.names[:1])
+    names = [name for name, size in mesh.shape.items() if name in axis.names and size > 1]
+    names.sort(key=lambda name: name not in mesh.explicit_axes)
+    return dataclasses.replace(axis, name=tuple(names) or axis.names[:1])
 
 
 def zeros(likes: Any) -> Any:

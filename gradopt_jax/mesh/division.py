@@ -34,15 +34,18 @@ def position(names: Names) -> jax.Array | int:
     return lax.axis_index(names) if names else 0
 
 
-def axis_for(shape: Shape, replicas: int, by_layer: bool) -> int:
-    """Returns the axis along which the replicas divide a shard.
+def axis_for(shape: Shape, grid: Shape, replicas: int, by_layer: bool) -> int:
+    """Returns the axis along which the replicas divide a shard of `shape`, out of such a `grid`.
 
     The first of three or more axes may number scanned layers. A backward pass can scatter each
     layer as it comes only along another axis, so that one is the last choice, unless `by_layer`.
     """
     even = [axis for axis, size in enumerate(shape) if size % replicas == 0]
-    if len(shape) > 2 and not by_layer:
-        even.sort(key=lambda axis: axis == 0)
+    # JAX cannot divide an axis over an Auto mesh axis and then an Explicit one, so those that the
+    # model leaves whole come first.
+    even.sort(key=lambda axis: grid[axis] > 1)
+    if len(shape) > 2:
+        even.sort(key=lambda axis: axis == 0, reverse=by_layer)
     return even[0] if even else int(np.argmax(shape))
 
 
@@ -88,7 +91,7 @@ class Division:
         left = tuple(x for x in replicas if x not in sharded.names)
         if count(left) == 1 or math.prod(sharded.local_shape) < LEAST:
             return sharded
-        axis = axis_for(sharded.local_shape, count(left), by_layer)
+        axis = axis_for(sharded.local_shape, sharded.grid, count(left), by_layer)
         return dataclasses.replace(sharded, replicas=left, axis=axis)
 
     @property

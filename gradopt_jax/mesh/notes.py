@@ -36,7 +36,7 @@ class Note(NamedTuple):
         shard = tuple(size // count for size, count in zip(self.shape, self.grid, strict=True))
         grid = list(self.grid)
         if math.prod(shard) >= division.LEAST:
-            grid[division.axis_for(shard, replicas, self.by_layer)] *= replicas
+            grid[division.axis_for(shard, self.grid, replicas, self.by_layer)] *= replicas
         return tuple(grid)
 
     def padded_shape(self, grid: Sequence[int]) -> Shape:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from gradopt_jax.backend import boxes
 from gradopt_jax.backend.tracing import partition
 from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.mesh import axes
+
+_WORTH_A_WARNING = 2**12
 
 ParamSpecs = Any
 """A prefix of the parameters' pytree with PartitionSpecs or shardings, or None."""
@@ -256,10 +259,30 @@ def _merged(first: P, second: P) -> P:
     return P(*(names_in([P(a), P(b)]) or None for a, b in pairs))
 
 
+def _check_order(spec: P) -> None:
+    """Warns if `spec` cuts an axis over an Auto mesh axis and then over an Explicit one.
+
+    A type puts its Explicit axes first, so XLA moves such an array between the two layouts.
+    """
+    mesh = jax.sharding.get_abstract_mesh()
+    for entry in spec:
+        names = [x for x in names_in([P(entry)]) if mesh.shape[x] > 1]
+        for first, second in itertools.pairwise(names):
+            if first in mesh.auto_axes and second in mesh.explicit_axes:
+                warnings.warn(
+                    f'gradopt_jax: an array is cut over the Auto mesh axis "{first}" and then the '
+                    f'Explicit one "{second}", which JAX can do only by sending it uncompressed. '
+                    "Give both axes the same type.",
+                    stacklevel=1,
+                )
+
+
 def _moved(x: jax.Array, spec: P, names: Sequence[Any]) -> jax.Array:
     """Reshards `x` along the Explicit ones of `names`, where `shard_map` wants types to match."""
     mesh = jax.sharding.get_abstract_mesh()
     if not set(names) & set(mesh.explicit_axes):
         return x
+    if x.size >= _WORTH_A_WARNING:
+        _check_order(spec)
     wanted = without(spec, mesh.auto_axes, x.ndim)
     return jax.sharding.reshard(x, _merged(wanted, without(_spec_of(x), names)))

@@ -189,7 +189,6 @@ def test_a_nan_on_one_replica_leaves_the_others_norms():
 
 def test_it_serves_nnx_with_aux_and_one_device():
     nnx = import_nnx()
-    import gradopt_jax.nnx  # noqa: F401
 
     def fn(model, x):
         return jnp.square(model(x)).mean(), "aux"
@@ -216,3 +215,17 @@ def test_misuse_gets_the_fix():
         stats.leaf("layer/up")
     with pytest.raises(ValueError, match="`stacked` names"):
         stats.layers("embed")
+
+
+def test_an_empty_sharded_leaf_has_no_part_in_the_norm():
+    specs = {"w": P("data"), "empty": P(None, "data")}
+    grad_fn = gx.synced_value_and_grad(
+        lambda p, x: (x @ p["w"]).sum() + p["empty"].sum(),
+        "data",
+        param_specs=specs,
+        has_stats=True,
+    )
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:2], ("data",))):
+        params = jax.device_put({"w": jnp.ones((4, 4)), "empty": jnp.ones((0, 4))}, specs)
+        *_, stats = jax.jit(grad_fn)(params, jnp.ones((8, 4)))
+    assert float(stats.whole.norm) == pytest.approx(8 * 4)

@@ -7,7 +7,7 @@ be split along any axis.
 
 import collections
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import jax
@@ -57,8 +57,9 @@ class BatchAxes(Marks):
         self._bits: dict[Names, int] = collections.defaultdict(int)
         self._from_params = program.downstream([x for x in program.main.inputs if x not in data])
 
+        self._unseen = self._unnamed_auto_axes(data.values())
         for value, spec in data.items():
-            self._pin(value, spec)
+            self._pin(value, self._completed(value, spec))
         self.inputs: dict[Value, list[int]] = {}
         has_arguments = any(x.shape and x not in fixed for x in data)
         for value in () if self.pinned else data:
@@ -210,7 +211,33 @@ class BatchAxes(Marks):
             if spec is not None and is_about_replicas:
                 return P(*spec, *[None] * (len(result.shape) - len(spec)))
         spec = shards.spec_of_type(result.type)
-        return spec if any(spec) and set(shards.names_in([spec])) & set(self._names) else None
+        is_about_replicas = set(shards.names_in([spec])) & set(self._names)
+        return self._completed(result, spec) if is_about_replicas else None
+
+    def _unnamed_auto_axes(self, specs: Iterable[P]) -> Names:
+        """Returns the Auto replica axes that no spec of an input, a constraint or a map names."""
+        stated = list(specs)
+        for step in self.graph.steps:
+            if step.name == "sharding_constraint":
+                stated.append(getattr(step.eqn.params["sharding"], "spec", P()))
+            elif step.name in (graph.ENTER_MAP, graph.LEAVE_MAP):
+                stated.append(step.spec or P())
+        named, auto = shards.names_in(stated), jax.sharding.get_abstract_mesh().auto_axes
+        return tuple(x for x in self._names if x in auto and x not in named)
+
+    def _completed(self, value: Value, spec: P) -> P:
+        """Returns a type's spec, with the Auto replica axes that it cannot show.
+
+        They are taken to cut the batch further, where the first Explicit replica axis cuts it.
+        """
+        explicit = [x for x in self._names if x in jax.sharding.get_abstract_mesh().explicit_axes]
+        entries = list(spec)
+        for axis, entry in enumerate(entries):
+            names = *shards.names_in([P(entry)]), *self._unseen
+            if self._unseen and set(explicit[:1]).intersection(names):
+                is_even = value.shape[axis] % self._shards(names) == 0
+                entries[axis] = names if is_even else entry
+        return P(*entries)
 
     def _fitting(self, entry: object) -> int:
         """Returns the bits that may stay on an axis whose spec is stated to have `entry`."""
