@@ -9,7 +9,6 @@ import optax
 from flax import nnx
 
 import gradopt_jax as gx
-import gradopt_jax.nnx
 
 
 class Model(nnx.Module):

@@ -14,7 +14,6 @@ from flax import nnx
 from jax.sharding import PartitionSpec as P
 
 import gradopt_jax as gx
-import gradopt_jax.nnx
 
 
 class Model(nnx.Module):

@@ -1,5 +1,8 @@
 """Optax transformations that make JAX training send less, store less and show its gradients."""
 
+import importlib
+from types import ModuleType
+
 from gradopt_jax import plot
 from gradopt_jax.chunking.compensated import compensated
 from gradopt_jax.chunking.packing import pack_state, unpack_state
@@ -135,3 +138,10 @@ __all__ = [
     "value_and_grad",
     "value_and_update",
 ]
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Imports `gradopt_jax.nnx` when it is first used, since that imports Flax."""
+    if name == "nnx":
+        return importlib.import_module("gradopt_jax.nnx")
+    raise AttributeError(f"module 'gradopt_jax' has no attribute {name!r}")

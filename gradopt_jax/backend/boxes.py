@@ -1,5 +1,6 @@
 """Flax's boxes: pytree nodes that hold an array with its sharding. Flax itself is not imported."""
 
+import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -14,6 +15,20 @@ def is_variable(node: Any) -> bool:
     `nnx.Optimizer` hands Variables to `init`, but bare arrays to `update`.
     """
     return hasattr(type(node), "get_metadata") and hasattr(type(node), "get_raw_value")
+
+
+def is_module(node: Any) -> bool:
+    """Returns whether `node` is a Flax NNX module, without importing Flax."""
+    nnx = sys.modules.get("flax.nnx")
+    return nnx is not None and isinstance(node, nnx.Module)
+
+
+def params_of(model: Any) -> Any:
+    """Returns the `nnx.Param`s of a module, and any other pytree as it is."""
+    if not is_module(model):
+        return model
+    nnx = sys.modules["flax.nnx"]
+    return nnx.state(model, nnx.Param)
 
 
 def is_box(node: Any) -> bool:

@@ -52,7 +52,7 @@ def value_and_update(
         axis_name: The replica axis, or a tuple of axes. With None, the gradient is JAX's own.
         codec: The codec or the rule for sending the gradient, or None to send it exactly.
         has_aux: `fn` returns `(loss, aux)`.
-        has_stats: Also return this step's `StepStats`.
+        has_stats: Also return this step's `StepStats`. A `track_gradients` in `tx` gets them too.
         stacked: As for `synced_value_and_grad`. It serves the statistics alone.
         microbatches: As for `synced_value_and_grad`.
         weight: As for `synced_value_and_grad`.

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec as P
 
@@ -61,11 +62,15 @@ class Trainer:
         # Microbatches add up their gradients. Sent a layer at a time, each would be sent by itself.
         is_held = is_held or self.options["microbatches"] > 1
         grad_fn = self._in_parts(state) if order.syncs(state) else self._synced[not is_held]
+        is_tracked = bool(search.holders(state, "gradient_watch"))
 
         # A leaf with no gradient, such as an Equinox module's function, is None to the optimizer.
         params = with_arrays(params)
         arrays, rebuild = partition(params, has_gradient)
         trained = jax.tree.map(lambda x: x if has_gradient(x) else None, params)
+
+        if self.axis_name is None:
+            _check_not_stacked(self.loss.owner, trained, state)
 
         def whole(trained: optax.Params) -> optax.Params:
             return rebuild(dict(zip(arrays, jax.tree.leaves(trained), strict=True)))
@@ -76,13 +81,15 @@ class Trainer:
             return grads, kept((value, stats))
 
         def update(update_fn: Any, gradient: Any, trained: Any, state: Any) -> Any:
-            grads, (value, _) = gradient[0], unkept(gradient[1])
+            grads, (value, stats) = gradient[0], unkept(gradient[1])
+            # By the statistics, a tracker tells which replica a fault came from.
+            given = {"stats": stats[0], **extra} if stats and is_tracked else extra
             call = self.loss.call((for_loss(whole(trained)), *args), kwargs)
             objective = jax.tree_util.Partial(_objective, call)
             offered = {"value": self.loss.split(value)[0], "grad": grads}
             updates, state = stand_ins.offering(
                 offered | {"value_fn": objective, "obj_fn": objective},
-                lambda asked: update_fn(grads, state, trained, **asked, **extra),
+                lambda asked: update_fn(grads, state, trained, **asked, **given),
             )
             return optax.apply_updates(trained, updates), state, gradient[1]
 
@@ -137,6 +144,17 @@ def _all_leaves(path: str) -> bool:
 def has_copies(state: optax.OptState) -> bool:
     """Returns whether each replica has parameters of its own, as under `diloco`."""
     return bool(search.holders(state, "global_params"))
+
+
+def _check_not_stacked(owner: str, params: optax.Params, state: optax.OptState) -> None:
+    """Refuses the copies of `diloco`, which a loss might otherwise broadcast over in silence."""
+    shapes = set(map(jnp.shape, jax.tree.leaves(params)))
+    for holder in search.holders(state, "global_params"):
+        if not shapes.issuperset(map(jnp.shape, holder.entries("global_params").values())):
+            raise ValueError(
+                f"{owner}: the parameters are diloco's copies, one for each replica. Pass its axis "
+                'too, as in value_and_update(fn, tx, "data").'
+            )
 
 
 def _objective(call: Call, params: optax.Params) -> jax.Array:

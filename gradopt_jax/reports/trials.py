@@ -12,7 +12,7 @@ import numpy as np
 import optax
 from jax.experimental import multihost_utils
 
-from gradopt_jax.backend import sums
+from gradopt_jax.backend import boxes, sums
 from gradopt_jax.backend.tracing import partition
 from gradopt_jax.codecs import floats, trees
 from gradopt_jax.gradients.call import has_gradient
@@ -27,7 +27,7 @@ from gradopt_jax.stats import norms
 
 _REPEATS = 7
 _OF_ALL_REDUCE = "param_specs", "local_replicas", "min_size"
-_OF_PARTS = "argnums", "has_aux", "holomorphic", "allow_int"
+_OF_PARTS = "argnums", "has_aux", "holomorphic"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +59,8 @@ class Task:
     params: optax.Params
     axis_name: AxisName
     options: Mapping[str, Any]
+    is_module: bool
+    """The user's model is an NNX module, whose state only the functions of `gx.nnx` write back."""
 
     def needs_feedback(self, codec: trees.CodecOrRule) -> bool:
         """Returns whether the one-line call would refuse a codec, or what a rule picks."""
@@ -68,6 +70,21 @@ class Task:
     @property
     def _trained(self) -> optax.Params:
         return jax.tree.map(lambda x: x if has_gradient(x) else None, self.params)
+
+    def _function(self, plain: Callable[..., Any]) -> Callable[..., Any]:
+        """Returns the form of a gradient function that takes the `arguments`."""
+        if not any(map(boxes.is_module, self.arguments)):
+            return plain
+        import gradopt_jax.nnx  # Only now, since it imports Flax.
+
+        return getattr(gradopt_jax.nnx, plain.__name__)
+
+    def _source(self, plain: Callable[..., Any], *args: str, **options: Any) -> str:
+        """Returns the call of a gradient function that the user is to paste."""
+        name = f"nnx.{plain.__name__}" if self.is_module else plain.__name__
+        return source.call(
+            name, "loss_fn", source.of(self.axis_name, "axis_name"), *args, **options
+        )
 
     def tried(self, codecs: Sequence[trees.CodecOrRule]) -> list[Trial]:
         """Returns a trial for each codec. The first is the dense one."""
@@ -106,18 +123,16 @@ class Task:
 
     def _in_one_line(self, codec: trees.CodecOrRule, is_dense: bool) -> tuple[Any, Any, str]:
         options = {k: x for k, x in self.options.items() if not (is_dense and k == "weights")}
-        grad_fn = synced_value_and_grad(self.loss_fn, self.axis_name, codec, **options)
+        make = self._function(synced_value_and_grad)
+        grad_fn = make(self.loss_fn, self.axis_name, codec, **options)
 
         def step(arguments: Sequence[Any], _: None) -> Any:
             value, gradients, *stats = grad_fn(*arguments)
             # The loss is returned too, or its forward pass and its gathers might be left out.
             return gradients, jax.tree.leaves(value)[0], stats
 
-        given = (
-            source.of(self.axis_name, "axis_name"),
-            *[source.of(codec, "codec")] * (not is_dense),
-        )
-        return step, None, source.call("synced_value_and_grad", "loss_fn", *given, **options)
+        given = [] if is_dense else [source.of(codec, "codec")]
+        return step, None, self._source(synced_value_and_grad, *given, **options)
 
     def _with_feedback(self, codec: trees.CodecOrRule, _: bool) -> tuple[Any, Any, str]:
         specs = shards.specs_of(
@@ -136,7 +151,7 @@ class Task:
             for names in (_OF_ALL_REDUCE, _OF_PARTS)
         )
         tx = all_reduce(self.axis_name, codec, **of_tx)
-        grad_fn = value_and_grad(self.loss_fn, self.axis_name, **of_parts)
+        grad_fn = self._function(value_and_grad)(self.loss_fn, self.axis_name, **of_parts)
         likes = jax.eval_shape(lambda: self._trained)
 
         def step(arguments: Sequence[Any], state: optax.OptState) -> Any:
@@ -145,7 +160,7 @@ class Task:
 
         axis = source.of(self.axis_name, "axis_name")
         reducer = source.call("all_reduce", axis, source.of(codec, "codec"), **of_tx)
-        parts = source.call("value_and_grad", "loss_fn", axis, **of_parts)
+        parts = self._source(value_and_grad, **of_parts)
         return step, tx.init(self._trained), f"grad_fn, tx = {parts}, optax.chain({reducer}, tx)"
 
 

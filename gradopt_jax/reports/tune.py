@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec as P
 
+from gradopt_jax.backend import boxes
 from gradopt_jax.backend.tracing import with_default_promotion
 from gradopt_jax.checks.arguments import unknown
 from gradopt_jax.checks.shapes import shapes_by_path
@@ -87,7 +88,7 @@ def tune(
     times your model's whole gradient, and otherwise only the sync.
 
     Args:
-        params: The parameters, or without `loss_fn`, their `jax.ShapeDtypeStruct`s.
+        params: The parameters or an NNX module. Without `loss_fn`, their shapes will do.
         axis_name: The replica axis.
         codecs: Codecs or rules to try. By default, bfloat16 and 8, 4 and 2 bits. One that needs
             error feedback is tried in `all_reduce`, and can be best only if its error is measured.
@@ -116,13 +117,14 @@ def tune(
     if codecs is not None and not isinstance(codecs, list | tuple):
         raise TypeError(f"{owner}: codecs must be a list, as in [Quantize(4)], not {codecs!r}.")
     _check_options(owner, options, loss_fn, args, gradients)
+    is_module, trained = boxes.is_module(params), boxes.params_of(params)
     if loss_fn is None:
-        params, sample = _stand_ins(owner, params, gradients, axis, options.get("param_specs"))
-        task = Task(_linear_loss, [params, sample], params, axis_name, options)
+        trained, sample = _stand_ins(owner, trained, gradients, axis, options.get("param_specs"))
+        task = Task(_linear_loss, [trained, sample], trained, axis_name, options, is_module)
     else:
         arguments = list(args)
-        arguments.insert(options.get("argnums", 0), params)
-        task = Task(loss_fn, arguments, params, axis_name, options)
+        arguments.insert(options.get("argnums", 0) % (len(args) + 1), params)
+        task = Task(loss_fn, arguments, trained, axis_name, options, is_module)
 
     dense = Identity()
     others = [c for c in (_CANDIDATES if codecs is None else codecs) if c not in (None, dense)]
@@ -174,8 +176,8 @@ def _stand_ins(
     owner: str, params: optax.Params, sample: Any, axis: Axis, param_specs: shards.ParamSpecs
 ) -> tuple[optax.Params, optax.Updates]:
     """Returns parameters, and a gradient for each replica: the sample, or random values."""
-    # Integer parameters have no gradient to send.
-    is_trained = jax.tree.map(floats.is_numeric, params)
+    # Integers have no gradient to send, nor has a leaf such as an Equinox module's function.
+    is_trained = jax.tree.map(lambda x: hasattr(x, "dtype") and floats.is_numeric(x), params)
     params, sample = _only(is_trained, params), _only(is_trained, sample)
     leaves, structure = jax.tree.flatten(params)
     specs = shards.specs_of(owner, params, param_specs, concrete=True)

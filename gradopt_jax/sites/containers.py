@@ -12,11 +12,6 @@ from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.mesh import shards
 
 
-def is_module(x: Any) -> bool:
-    nnx = sys.modules.get("flax.nnx")
-    return nnx is not None and isinstance(x, nnx.Module)
-
-
 def tree_of(params: Any) -> Any:
     """Returns a pytree as it is, and of a module its `nnx.Param`s."""
     if hasattr(params, "opt_state") and hasattr(params, "params"):
@@ -24,8 +19,7 @@ def tree_of(params: Any) -> Any:
             "pass the parameters, and not the whole TrainState, as in "
             "state.replace(params=site.step(state.params))."
         )
-    nnx = sys.modules.get("flax.nnx")
-    return nnx.state(params, nnx.Param) if nnx and is_module(params) else params
+    return boxes.params_of(params)
 
 
 def synced(tree: Any) -> dict[int, tuple[str, Any]]:
@@ -52,7 +46,7 @@ def with_arrays(
 
 def holding(params: Any, tree: Any, in_place: bool = True) -> Any:
     """Undoes `tree_of`."""
-    if not is_module(params):
+    if not boxes.is_module(params):
         return tree
     nnx = sys.modules["flax.nnx"]
     module = params if in_place else nnx.clone(params)

@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import optax
 
+from gradopt_jax.backend import boxes
 from gradopt_jax.checks.arguments import check_integer, check_real, check_transformation
 from gradopt_jax.codecs import trees
 from gradopt_jax.codecs.quantize import Quantize
@@ -89,7 +90,7 @@ class Site:
         self._homes = [Home.of(x) for _, x in found.values()]
         self._chunk = transfer.chunk_for(sum(math.prod(x.shape) for x in self._homes))
         # Only the other leaves are kept, so that the caller's arrays can be freed.
-        self._module = params if containers.is_module(params) else None
+        self._module = params if boxes.is_module(params) else None
         self._tree = containers.with_arrays(tree, self._numbers, [0.0] * len(found))
         arrays = [transfer.fetched(x, self._chunk) for _, x in found.values()]
 

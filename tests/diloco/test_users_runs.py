@@ -159,7 +159,6 @@ def test_outer_nesterov_follows_numpy():
 @each("kind", KINDS)
 def test_an_nnx_module_trains_with_its_own_statistics_and_noise_on_each_replica(kind):
     nnx = import_nnx()
-    import gradopt_jax.nnx
 
     def loss(model, x):
         hidden = model.drop(model.norm(model.layer(x)))
@@ -167,7 +166,7 @@ def test_an_nnx_module_trains_with_its_own_statistics_and_noise_on_each_replica(
 
     @nnx.jit
     def step(model, optimizer, x):
-        grad_fn = gradopt_jax.nnx.value_and_grad(loss, "data", has_aux=True, stacked_params=True)
+        grad_fn = gx.nnx.value_and_grad(loss, "data", has_aux=True, stacked_params=True)
         aux, grads = grad_fn(model, x)
         optimizer.update(model, grads)
         return aux

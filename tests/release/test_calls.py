@@ -53,6 +53,40 @@ def test_a_wrong_argument_is_refused_at_once(arguments, message):
         gx.value_and_update(*arguments)
 
 
+def test_the_copies_of_diloco_need_their_axis():
+    tx, params = gx.diloco(TX, "data", sync_every=2), jnp.ones((4, 4))
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:2], ("data",))):
+        step = gx.value_and_update(lambda w, x: (x @ w).mean(), tx)
+        with pytest.raises(ValueError, match="diloco's copies"):
+            step(gx.stack_replicas(params, "data"), tx.init(params), params)
+
+
+@each("is_nnx", [False, True])
+def test_a_tracker_gets_the_statistics_and_names_the_replica(is_nnx):
+    tx = optax.chain(gx.track_gradients(), optax.sgd(1e-6))
+    batches = np.random.default_rng(0).normal(size=(20, 64, 8))
+    batches[17, -1] *= 100
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:2], ("data",))):
+        if is_nnx:
+            nnx = import_nnx()
+            layer = nnx.Linear(8, 8, rngs=nnx.Rngs(0))
+            optimizer = nnx.Optimizer(layer, tx, wrt=nnx.Param)
+            step = gx.nnx.value_and_update(lambda f, x: (f(x) ** 2).mean(), "data", has_stats=True)
+            step = nnx.jit(step)
+            for x in batches:
+                jax.block_until_ready(step(layer, optimizer, x))
+            state = nnx.state(optimizer)
+        else:
+            step = gx.value_and_update(
+                lambda w, x: ((x @ w) ** 2).mean(), tx, "data", has_stats=True
+            )
+            step, params = jax.jit(step), jnp.eye(8)
+            state = tx.init(params)
+            for x in batches:
+                _, params, state, _ = jax.block_until_ready(step(params, state, x))
+    assert [(x.step, x.replica) for x in gx.find_faults(state).found] == [(17, 1)]
+
+
 def test_a_second_codec_beside_all_reduce_is_refused():
     (loss, params), tx = model("scanned"), optax.chain(gx.all_reduce("data"), TX)
     with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:2], ("data",))):
@@ -92,7 +126,6 @@ def test_an_equinox_module_keeps_what_is_no_array():
 @pytest.mark.long
 def test_nnx_changes_the_model_and_the_optimizer_as_the_plain_calls_do(options, low_bit):
     nnx = import_nnx()
-    import gradopt_jax.nnx
 
     class Block(nnx.Module):
         def __init__(self, rngs):
@@ -127,7 +160,7 @@ def test_nnx_changes_the_model_and_the_optimizer_as_the_plain_calls_do(options, 
         )
 
     x = np.random.default_rng(0).standard_normal((8, 64), np.float32)
-    step = gradopt_jax.nnx.value_and_update(loss, has_aux=True, **options)
+    step = gx.nnx.value_and_update(loss, has_aux=True, **options)
     with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:2], ("data",))):
         (*found, objects), (*expected, _) = trained(step), trained(by_hand)
         assert_close(found, expected)

@@ -9,7 +9,7 @@ import optax
 import pytest
 from jax import P
 from jax.sharding import AxisType
-from support import each, mesh_of, normal
+from support import assert_close, each, import_nnx, mesh_of, normal
 
 import gradopt_jax as gx
 from gradopt_jax.reports import source, trials
@@ -131,3 +131,33 @@ def test_a_wrong_argument_is_named(options, message):
 )
 def test_a_codec_s_source_makes_that_codec(codec):
     assert eval(source.of(codec, "codec"), {"gx": gx, "jnp": jnp, "np": np}) == codec
+
+
+@pytest.mark.wide
+@each("codec", [None, gx.Sign(), gx.Quantize(4)])
+def test_the_call_for_an_nnx_module_writes_its_state_back(codec, monkeypatch):
+    nnx = import_nnx()
+    model = nnx.Sequential(
+        nnx.Linear(128, 32, rngs=nnx.Rngs(0)), nnx.BatchNorm(32, momentum=0.0, rngs=nnx.Rngs(0))
+    )
+    known = {"gx": gx, "optax": optax, "tx": optax.sgd(1.0)}
+    known["loss_fn"] = lambda model, x: jnp.sin(model(x)).mean()
+    with_clock(monkeypatch, 9, 1)
+    with jax.set_mesh(mesh_of(2)):
+        given = {"loss_fn": known["loss_fn"], "args": [BATCH]} if codec else {}
+        call = gx.tune(model, "data", [codec or gx.Quantize(8)], **given).call
+        assert not model.layers[1].mean[...].any()
+        exec(call if call.startswith("grad_fn") else f"grad_fn = {call}", known)
+        nnx.jit(known["grad_fn"])(model, BATCH)
+        assert_close(model.layers[1].mean[...], model.layers[0](BATCH).mean(0))
+
+
+def test_a_function_among_the_leaves_and_a_position_from_the_end_are_served():
+    with jax.set_mesh(mesh_of(2)):
+        backwards = {"loss_fn": lambda x, params: loss_fn(params, x), "argnums": -1}
+        tunings = (
+            gx.tune(PARAMS | {"activation": jax.nn.relu}, "data", []),
+            gx.tune(PARAMS, "data", [], args=[BATCH], **backwards),
+        )
+    for tuning in tunings:
+        assert tuning.table[0].bytes_sent == pytest.approx(4 * 128**2, rel=0.01)
