@@ -8,8 +8,6 @@ from collections.abc import Callable, Iterable
 import jax
 import numpy as np
 
-_FEW = 2
-
 
 def check_integer(owner: str, name: str, value: object, low: int, high: float = math.inf) -> None:
     """Raises unless `value` is an integer from `low` to `high`. A bool does not count as one.
@@ -104,8 +102,6 @@ def unknown(owner: str, kind: str, name: object, known: Iterable[str]) -> ValueE
     names = list(known)
     containing = [each for each in names if str(name) in each]
     near = list(dict.fromkeys(difflib.get_close_matches(str(name), names) + containing))[:5]
-    if len(names) <= _FEW:  # All are quickly read, and the nearest may not be what was meant.
-        near = []
     listed = ", ".join(f'"{each}"' for each in near or names[:10])
     more = ", ..." if len(names) > 10 else "."
     hint = f"Did you mean {listed}?" if near else f"There are {listed}{more}"

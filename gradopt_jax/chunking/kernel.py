@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from gradopt_jax.backend import tile_update, tiles
+from gradopt_jax.backend.known_calls import PLACES, WORTH_STORING
 from gradopt_jax.backend.layout import Shape
 from gradopt_jax.chunking import low_bit
 from gradopt_jax.chunking.low_bit import BLOCK, Packed
@@ -15,10 +16,10 @@ from gradopt_jax.chunking.program import Program
 
 _IN_KERNELS = frozenset(
     """abs add add_any and bitcast_convert_type broadcast_in_dim convert_element_type copy div eq
-    exp ge gt integer_pow le log lt max min mul name ne neg not or places pvary reshard rsqrt
+    exp ge gt integer_pow le log lt max min mul name ne neg not or pvary reshard rsqrt
     select_n sharding_constraint shift_left shift_right_arithmetic shift_right_logical sign sqrt
-    square stop_gradient sub tanh worth_storing xor""".split()  # noqa: SIM905
-)
+    square stop_gradient sub tanh xor""".split()  # noqa: SIM905
+) | {PLACES, WORTH_STORING}
 
 
 def view_of(program: Program, shape: Shape) -> tiles.View | None:

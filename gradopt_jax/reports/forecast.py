@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 from gradopt_jax.backend.tracing import with_default_promotion
-from gradopt_jax.checks.arguments import check_integer, check_setting, unknown
+from gradopt_jax.checks.arguments import check_integer, check_setting
 from gradopt_jax.checks.shapes import path_name
 from gradopt_jax.reports import link_bytes
 from gradopt_jax.reports.link_bytes import Leaves
@@ -65,7 +65,9 @@ def forecast(
     for name, x in (("gbit", gbit), ("step_seconds", step_seconds)):
         check_setting("forecast", name, x, "above 0", lambda x: 0 < x < math.inf)
     if not isinstance(device_kind, str) or device_kind not in DEVICES:
-        raise unknown("forecast", "device_kind", device_kind, DEVICES)
+        raise ValueError(
+            f'forecast: device_kind is {device_kind!r}. Pass "h100" for any accelerator, or "cpu".'
+        )
     gbit, step_seconds = float(gbit), float(step_seconds)
     leaves, device = _leaves(params), DEVICES[device_kind]
     size, table = sum(x.size for x in leaves), []

@@ -169,7 +169,7 @@ def test_the_plot_has_each_recipe_s_time_on_the_forecast_s_link(forecasts):
         (ONE, {"devices": 2.5}, "devices must be"),
         (ONE, {"gbit": "10G"}, "gbit must be"),
         (ONE, {"step_seconds": float("nan")}, "step_seconds must be"),
-        (ONE, {"device_kind": "H100"}, 'There are "h100", "cpu"'),
+        (ONE, {"device_kind": "a100"}, '"h100" for any accelerator'),
     ],
 )
 def test_a_bad_argument_is_named(params, change, message):
