@@ -68,8 +68,7 @@ class Trainer:
         params = with_arrays(params)
         arrays, rebuild = partition(params, has_gradient)
         trained = jax.tree.map(lambda x: x if has_gradient(x) else None, params)
-
-        if self.axis_name is None:
+        if self.axis_name is None and order.syncs(state):
             _check_not_stacked(self.loss.owner, trained, state)
 
         def whole(trained: optax.Params) -> optax.Params:

@@ -82,9 +82,8 @@ class Task:
     def _source(self, plain: Callable[..., Any], *args: str, **options: Any) -> str:
         """Returns the call of a gradient function that the user is to paste."""
         name = f"nnx.{plain.__name__}" if self.is_module else plain.__name__
-        return source.call(
-            name, "loss_fn", source.of(self.axis_name, "axis_name"), *args, **options
-        )
+        axis = source.of(self.axis_name, "axis_name")
+        return source.call(name, "loss_fn", axis, *args, **options)
 
     def tried(self, codecs: Sequence[trees.CodecOrRule]) -> list[Trial]:
         """Returns a trial for each codec. The first is the dense one."""

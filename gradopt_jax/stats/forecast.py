@@ -7,7 +7,7 @@ from gradopt_jax.stats import display
 
 # A recipe pays if dense training takes this many times as long.
 _PAYS = 1.1
-# These recipes have kept the loss of each model that was tried to about 2%.
+# These recipes send 4 bits or more. The others have cost some models loss.
 _CLOSE_TO_DENSE = "4 bits", "FSDP"
 _LEGEND = """\
 A device holds its parameters, gradient and AdamW's state. Activations come on top.
