@@ -17,6 +17,7 @@ from gradopt_jax.mesh import axes, inputs, stacking
 from gradopt_jax.mesh.axes import AxisName
 from gradopt_jax.processing import settings
 from gradopt_jax.processing.leafwise import wide_zeros
+from gradopt_jax.stats.step_stats import StepStats
 
 
 class Pending(NamedTuple):
@@ -126,6 +127,8 @@ def accumulating(
     ) -> tuple[optax.Updates, AccumulateState]:
         pending, weight, bound = _open(axis_name, gradients, state, fast_weights(params), extra)
         pending = _add(pending, gradients, weight)
+        # One call's statistics would hide the faults of the calls before it from a tracker.
+        extra = {name: x for name, x in extra.items() if not isinstance(x, StepStats)}
 
         def step() -> tuple[optax.Updates, optax.OptState]:
             summed: dict[str, Any] = {} if weight is None else {"replica_weight": pending.weight}

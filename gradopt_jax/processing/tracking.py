@@ -186,7 +186,12 @@ def _observe_gradients(
     sizes = [0 if x is None else floats.widened(x).size for x in leaves]
     sparsity = near_zero[: len(leaves) + 1] / np.maximum(np.array([sum(sizes), *sizes], "f4"), 1)
     totals = totals.with_step(norm[: len(leaves) + 1], sparsity)
-    new = watch.with_step(norm[None] if replica_norms is None else replica_norms, rows)
+    each = norm[None]
+    if replica_norms is not None:
+        # A NaN that arose after the replicas were measured is a fault too, though of no replica.
+        is_later = ~jnp.isfinite(each) & jnp.isfinite(replica_norms).all(0, keepdims=True)
+        each = jnp.where(is_later, each, replica_norms)
+    new = watch.with_step(each, rows)
     return totals, new._replace(last=jnp.where(jnp.isfinite(norm), norm, watch.last))
 
 

@@ -87,6 +87,22 @@ def test_a_tracker_gets_the_statistics_and_names_the_replica(is_nnx):
     assert [(x.step, x.replica) for x in gx.find_faults(state).found] == [(17, 1)]
 
 
+@each("where", ["inside accumulate", "after a link"])
+def test_the_statistics_hide_no_nan_from_a_tracker(where):
+    tracked = optax.chain(gx.track_gradients(), optax.apply_if_finite(optax.sgd(1e-6), 9))
+    batches, params = np.ones((4, 16, 8)), jnp.eye(8)
+    if where == "inside accumulate":
+        tx, batches[2, 0] = gx.accumulate(2, tracked), np.nan
+    else:
+        tx = optax.chain(optax.scale_by_schedule(lambda n: 1 / (1 - n)), tracked)
+    with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:2], ("data",))):
+        step = gx.value_and_update(lambda w, x: (x @ w).mean(), tx, "data", has_stats=True)
+        step, state = jax.jit(step), tx.init(params)
+        for x in batches:
+            _, params, state, _ = jax.block_until_ready(step(params, state, x))
+    assert "step 1: the parameters, NaN or inf" in str(gx.find_faults(state))
+
+
 def test_a_second_codec_beside_all_reduce_is_refused():
     (loss, params), tx = model("scanned"), optax.chain(gx.all_reduce("data"), TX)
     with jax.set_mesh(jax.sharding.Mesh(jax.devices()[:2], ("data",))):
