@@ -1,5 +1,7 @@
 """Calls where every leaf is sharded over an Explicit axis, and on meshes with Auto axes too."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -102,6 +104,27 @@ def test_replica_axes_of_both_kinds_are_compressed(kinds, spec):
             error = grad_fn(*arguments)[1] - expected
             assert jnp.linalg.norm(error) < (0.3 if codec else 1e-5) * jnp.linalg.norm(expected)
     assert sent[1] < sent[0] / 6
+
+
+@pytest.mark.wide
+@each("kinds", MIXED)
+def test_positions_on_the_other_kind_of_axis_are_named_and_then_compressed(kinds):
+    def loss(params, x):
+        return jnp.square(jnp.tanh(x @ params[0]) @ params[1] - x).mean()
+
+    def sent(loss):
+        grad_fn = gx.synced_value_and_grad(loss, ("data", "model"), gx.Quantize(8))
+        return gx.audit(grad_fn, params, batch).bytes_sent
+
+    advice = P("data", None, None) if kinds[0] is AxisType.Auto else P(None, "model", None)
+    with jax.set_mesh(mesh(kinds)):
+        params = jax.device_put([normal((64, 64))] * 2, P())
+        batch = jax.device_put(normal((512, 8, 64)), P("data", "model"))
+        with pytest.warns(match=re.escape(f"with_sharding_constraint(x, {advice})")):
+            sent(loss)
+        pinned = sent(lambda params, x: loss(params, jax.lax.with_sharding_constraint(x, advice)))
+    # A ring of 4 sends 2 * 3/4 of the gradient, which has a byte a value and its scales.
+    assert pinned < 1.1 * 1.5 * 2 * 64 * 64
 
 
 @each("kinds", MIXED)

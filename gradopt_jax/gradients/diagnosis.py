@@ -218,7 +218,8 @@ def checked(
 
     for i, value in enumerate(rewrite.inputs):
         is_assumed = i in assumed and value.size >= _WORTH_A_WARNING
-        is_guessed = bool(rewrite.plan.marks.inputs.get(value))
+        marks = rewrite.plan.marks
+        is_guessed = bool(marks.inputs.get(value)) or value in marks.completed
         if isinstance(found[i], jax.core.Tracer) and (is_assumed or is_guessed):
             found[i] = placement.observed(found[i], functools.partial(report, i))
     return found
@@ -234,15 +235,21 @@ def _other_weight(
     if not unknown:
         return None
     return (
-        f'"{path}" of shape {rewrite.inputs[i].shape} is sharded as {spec}, which '
-        f" its type does not show under Auto mesh axes. So its "
-        "gradient is held and sent whole. Pass the parameters' PartitionSpecs as param_specs."
+        f'"{path}" of shape {rewrite.inputs[i].shape} is sharded as {spec}, which its type does '
+        "not show under Auto mesh axes. So its gradient is held and sent whole. Pass the "
+        "parameters' PartitionSpecs as param_specs."
     )
 
 
 def _other_batch(rewrite: Rewrite, i: int, spec: P) -> str | None:
     """Returns what to say if a sum is split otherwise than an input that it sums over."""
     plan, replicas = rewrite.plan, set(rewrite.axis.names)
+    if (guess := plan.marks.completed.get(rewrite.inputs[i])) is not None:
+        for entry, guessed in zip(spec, guess, strict=False):
+            if replicas.intersection(shards.names_in([P(entry)])) - {
+                *shards.names_in([P(guessed)])
+            }:
+                return _placed_otherwise(rewrite, i, spec, "the gradient")
     for bit, entry in zip(plan.marks.inputs.get(rewrite.inputs[i], ()), spec, strict=False):
         names = shards.names_in([P(entry)])
         if replicas.isdisjoint(names):
@@ -255,10 +262,15 @@ def _other_batch(rewrite: Rewrite, i: int, spec: P) -> str | None:
             taken = next((cut.names for cut in cuts if cut.summed in summed), ())
             is_alike = taken == names[: len(taken)] and replicas.isdisjoint(names[len(taken) :])
             if summed and not is_alike:
-                return (
-                    f"{rewrite.program.names[i - rewrite.program.weights]} is placed as {spec}, "
-                    "which a trace cannot see under Auto mesh axes, and the batch was taken to lie "
-                    f"otherwise. So XLA moves activations for the gradient of {step.line}. In the "
-                    f"loss, pass that array through jax.lax.with_sharding_constraint(x, {spec})."
-                )
+                return _placed_otherwise(rewrite, i, spec, f"the gradient of {step.line}")
     return None
+
+
+def _placed_otherwise(rewrite: Rewrite, i: int, spec: P, gradient: str) -> str:
+    constraint = shards.only(spec, jax.sharding.get_abstract_mesh().auto_axes)
+    return (
+        f"{rewrite.program.names[i - rewrite.program.weights]} is placed as {spec}, which a trace "
+        "cannot see under Auto mesh axes, and the batch was taken to lie otherwise. So XLA moves "
+        f"activations for {gradient}. In the loss, pass that array through "
+        f"jax.lax.with_sharding_constraint(x, {constraint})."
+    )

@@ -43,6 +43,7 @@ class BatchAxes(Marks):
 
     Attributes:
         inputs: The bit of each axis of each of `data`, if the batch had to be guessed.
+        completed: The spec of each of `data` for which Auto axes were guessed beside its type's.
         pinned: The bits of the pinned axes.
         guessed: The bits of the guesses.
         tables: The guesses that look like a table or a mask: they are constants of the step, or
@@ -58,8 +59,12 @@ class BatchAxes(Marks):
         self._from_params = program.downstream([x for x in program.main.inputs if x not in data])
 
         self._unseen = self._unnamed_auto_axes(data.values())
+        self.completed: dict[Value, P] = {}
         for value, spec in data.items():
-            self._pin(value, self._completed(value, spec))
+            whole = self._completed(value, spec)
+            self._pin(value, whole)
+            if whole != spec:
+                self.completed[value] = whole
         self.inputs: dict[Value, list[int]] = {}
         has_arguments = any(x.shape and x not in fixed for x in data)
         for value in () if self.pinned else data:
@@ -191,7 +196,8 @@ class BatchAxes(Marks):
             if result in self._from_params and not any(bits & candidates for _, bits in arriving):
                 spec = None
             else:
-                arriving = [(at, bits & self._fitting(spec[at])) for at, bits in arriving]
+                free = self._out_of_sight(step)
+                arriving = [(at, bits & (self._fitting(spec[at]) | free)) for at, bits in arriving]
         is_new = super()._mark(step, result, arriving)
         return is_new | (spec is not None and self._pin(result, spec))
 
@@ -238,6 +244,18 @@ class BatchAxes(Marks):
                 is_even = value.shape[axis] % self._shards(names) == 0
                 entries[axis] = names if is_even else entry
         return P(*entries)
+
+    def _out_of_sight(self, step: Step) -> int:
+        """Returns the bits of the axes that a step's stated spec can say nothing about.
+
+        A constraint names only Auto mesh axes, and a type only Explicit ones.
+        """
+        mesh = jax.sharding.get_abstract_mesh()
+        auto, explicit = (
+            set(self._names).intersection(x) for x in (mesh.auto_axes, mesh.explicit_axes)
+        )
+        seen = auto if auto and step.name == "sharding_constraint" else explicit
+        return sum(bits for names, bits in self._bits.items() if seen.isdisjoint(names))
 
     def _fitting(self, entry: object) -> int:
         """Returns the bits that may stay on an axis whose spec is stated to have `entry`."""
