@@ -23,12 +23,12 @@ def is_module(node: Any) -> bool:
     return nnx is not None and isinstance(node, nnx.Module)
 
 
-def params_of(model: Any) -> Any:
-    """Returns the `nnx.Param`s of a module, and any other pytree as it is."""
+def params_of(model: Any, wanted: Any = None) -> Any:
+    """Returns a module's `nnx.Param`s or its `wanted` variables, and any other pytree as it is."""
     if not is_module(model):
         return model
     nnx = sys.modules["flax.nnx"]
-    return nnx.state(model, nnx.Param)
+    return nnx.state(model, wanted or nnx.Param)
 
 
 def is_box(node: Any) -> bool:

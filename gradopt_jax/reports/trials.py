@@ -12,7 +12,7 @@ import numpy as np
 import optax
 from jax.experimental import multihost_utils
 
-from gradopt_jax.backend import boxes, sums
+from gradopt_jax.backend import sums
 from gradopt_jax.backend.tracing import partition
 from gradopt_jax.codecs import floats, trees
 from gradopt_jax.gradients.call import has_gradient
@@ -72,8 +72,8 @@ class Task:
         return jax.tree.map(lambda x: x if has_gradient(x) else None, self.params)
 
     def _function(self, plain: Callable[..., Any]) -> Callable[..., Any]:
-        """Returns the form of a gradient function that takes the `arguments`."""
-        if not any(map(boxes.is_module, self.arguments)):
+        """Returns the form of a gradient function for this kind of model."""
+        if not self.is_module:
             return plain
         import gradopt_jax.nnx  # Only now, since it imports Flax.
 

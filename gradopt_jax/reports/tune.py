@@ -117,13 +117,19 @@ def tune(
     if codecs is not None and not isinstance(codecs, list | tuple):
         raise TypeError(f"{owner}: codecs must be a list, as in [Quantize(4)], not {codecs!r}.")
     _check_options(owner, options, loss_fn, args, gradients)
-    is_module, trained = boxes.is_module(params), boxes.params_of(params)
+    # An `nnx.DiffState` has a position, and a filter for the variables that are trained.
+    argnums, is_module = options.get("argnums", 0), boxes.is_module(params)
+    position = getattr(argnums, "argnum", argnums)
+    if not isinstance(position, int):
+        raise TypeError(f"{owner}: argnums must be the one position of `params`.")
+    trained = boxes.params_of(params, getattr(argnums, "filter", None))
     if loss_fn is None:
         trained, sample = _stand_ins(owner, trained, gradients, axis, options.get("param_specs"))
-        task = Task(_linear_loss, [trained, sample], trained, axis_name, options, is_module)
+        arguments = [trained, jax.tree.leaves(sample)]  # In boxes, it would be taken for weights.
+        task = Task(_linear_loss, arguments, trained, axis_name, options, is_module)
     else:
         arguments = list(args)
-        arguments.insert(options.get("argnums", 0) % (len(args) + 1), params)
+        arguments.insert(position % (len(args) + 1), params)
         task = Task(loss_fn, arguments, trained, axis_name, options, is_module)
 
     dense = Identity()
@@ -148,8 +154,6 @@ def _check_options(
         raise ValueError(f"{owner}: it takes the gradients from loss_fn, so leave out `gradients`.")
     for name in [*_OF_LOSS.intersection(options), *["args"] * len(args)] * (loss_fn is None):
         raise ValueError(f"{owner}: `{name}` is about the loss, so also pass loss_fn.")
-    if not isinstance(options.get("argnums", 0), int):
-        raise TypeError(f"{owner}: argnums must be the one position of `params`.")
 
 
 def choose(trials: Sequence[Trial]) -> Any:
@@ -162,14 +166,14 @@ def choose(trials: Sequence[Trial]) -> Any:
     return min(quick, key=lambda trial: (trial.relative_error, -trial.bytes_sent)).codec
 
 
-def _linear_loss(params: optax.Params, sample: optax.Updates) -> jax.Array:
-    """Returns a loss whose gradient on each replica is that replica's entry of `sample`."""
+def _linear_loss(params: optax.Params, sample: Sequence[jax.Array]) -> jax.Array:
+    """Returns a loss whose gradient on each replica is its entry of each leaf in `sample`."""
 
     def term(x: jax.Array, each: jax.Array) -> jax.Array:
         whole = shards.placed(x, P(*shards.placement(each)[1:]))  # Explicit axes want to be told.
         return (whole * each).real.astype(jnp.float32).sum() / len(each)
 
-    return jnp.stack(jax.tree.leaves(jax.tree.map(term, params, sample))).sum()
+    return jnp.stack(list(map(term, jax.tree.leaves(params), sample))).sum()
 
 
 def _stand_ins(

@@ -161,3 +161,17 @@ def test_a_function_among_the_leaves_and_a_position_from_the_end_are_served():
         )
     for tuning in tunings:
         assert tuning.table[0].bytes_sent == pytest.approx(4 * 128**2, rel=0.01)
+
+
+@pytest.mark.long
+def test_a_module_s_metadata_and_its_diff_state_are_read():
+    nnx = import_nnx()
+    sharded = nnx.with_partitioning(nnx.initializers.normal(), ("data", None))
+    with jax.set_mesh(mesh_of(2, AxisType.Auto)):
+        layer = nnx.Linear(128, 128, use_bias=False, kernel_init=sharded, rngs=nnx.Rngs(0))
+        dense, coded = gx.tune(layer, "data", [gx.Quantize(4)], weights=gx.Quantize(8)).table
+        lora = nnx.LoRALinear(128, 128, lora_rank=4, rngs=nnx.Rngs(0))
+        given = {"loss_fn": lambda model, x: model(x).mean(), "args": [BATCH]}
+        tuning = gx.tune(lora, "data", [], argnums=nnx.DiffState(0, nnx.LoRAParam), **given)
+    assert coded.bytes_sent < dense.bytes_sent / 4
+    assert tuning.table[0].bytes_sent == pytest.approx(4 * 2 * 128 * 4, rel=0.01)
