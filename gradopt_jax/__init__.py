@@ -1,7 +1,7 @@
 """Optax transformations that make JAX training send less, store less and show its gradients."""
 
-import importlib
-from types import ModuleType
+import importlib as _importlib
+import types as _types
 
 from gradopt_jax import plot
 from gradopt_jax.chunking.compensated import compensated
@@ -140,8 +140,8 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> ModuleType:
+def __getattr__(name: str) -> _types.ModuleType:
     """Imports `gradopt_jax.nnx` when it is first used, since that imports Flax."""
     if name == "nnx":
-        return importlib.import_module("gradopt_jax.nnx")
+        return _importlib.import_module("gradopt_jax.nnx")
     raise AttributeError(f"module 'gradopt_jax' has no attribute {name!r}")

@@ -139,7 +139,8 @@ def test_sharded_moves_no_state_on_a_mesh_with_both_kinds_of_axis(kinds):
 def test_a_layout_that_jax_can_only_send_around_is_named():
     with jax.set_mesh(mesh(MIXED[0])), pytest.warns(match="Give both axes the same type"):
         copies = gx.stack_replicas(START["in"], ("data", "model"))
-        gx.sum_all_reduce(copies, ("data", "model"))
+        total = gx.sum_all_reduce(copies, ("data", "model"))
+    assert_close(total, 4 * START["in"])
 
 
 @each("has_mesh", [True, False])

@@ -216,9 +216,9 @@ def checked(
             problems.append(problem)
             _warn(owner, problem)
 
+    marks = rewrite.plan.marks
     for i, value in enumerate(rewrite.inputs):
         is_assumed = i in assumed and value.size >= _WORTH_A_WARNING
-        marks = rewrite.plan.marks
         is_guessed = bool(marks.inputs.get(value)) or value in marks.completed
         if isinstance(found[i], jax.core.Tracer) and (is_assumed or is_guessed):
             found[i] = placement.observed(found[i], functools.partial(report, i))
@@ -246,9 +246,8 @@ def _other_batch(rewrite: Rewrite, i: int, spec: P) -> str | None:
     plan, replicas = rewrite.plan, set(rewrite.axis.names)
     if (guess := plan.marks.completed.get(rewrite.inputs[i])) is not None:
         for entry, guessed in zip(spec, guess, strict=False):
-            if replicas.intersection(shards.names_in([P(entry)])) - {
-                *shards.names_in([P(guessed)])
-            }:
+            unforeseen = set(axes.axis_names(entry)) - set(axes.axis_names(guessed))
+            if unforeseen & replicas:
                 return _placed_otherwise(rewrite, i, spec, "the gradient")
     for bit, entry in zip(plan.marks.inputs.get(rewrite.inputs[i], ()), spec, strict=False):
         names = shards.names_in([P(entry)])

@@ -58,17 +58,18 @@ class Trainer:
         """
         tx = optax.with_extra_args_support(tx)
         # A sync of the optimizer's own works on the whole gradient, in parts or in shares.
-        is_held = order.syncs(state) or bool(search.holders(state, STATE))
+        syncs = order.syncs(state)
+        is_held = syncs or bool(search.holders(state, STATE))
         # Microbatches add up their gradients. Sent a layer at a time, each would be sent by itself.
         is_held = is_held or self.options["microbatches"] > 1
-        grad_fn = self._in_parts(state) if order.syncs(state) else self._synced[not is_held]
+        grad_fn = self._in_parts(state) if syncs else self._synced[not is_held]
         is_tracked = bool(search.holders(state, "gradient_watch"))
 
         # A leaf with no gradient, such as an Equinox module's function, is None to the optimizer.
         params = with_arrays(params)
         arrays, rebuild = partition(params, has_gradient)
         trained = jax.tree.map(lambda x: x if has_gradient(x) else None, params)
-        if self.axis_name is None and order.syncs(state):
+        if self.axis_name is None and syncs:
             _check_not_stacked(self.loss.owner, trained, state)
 
         def whole(trained: optax.Params) -> optax.Params:

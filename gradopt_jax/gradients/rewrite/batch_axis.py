@@ -251,9 +251,8 @@ class BatchAxes(Marks):
         A constraint names only Auto mesh axes, and a type only Explicit ones.
         """
         mesh = jax.sharding.get_abstract_mesh()
-        auto, explicit = (
-            set(self._names).intersection(x) for x in (mesh.auto_axes, mesh.explicit_axes)
-        )
+        auto = set(self._names).intersection(mesh.auto_axes)
+        explicit = set(self._names).intersection(mesh.explicit_axes)
         seen = auto if auto and step.name == "sharding_constraint" else explicit
         return sum(bits for names, bits in self._bits.items() if seen.isdisjoint(names))
 
